@@ -4,10 +4,14 @@ from typing import Protocol
 
 import trio
 
+from devices.costs import Kernel, Link, estimate
 from devices.errors import Code, Error, invalid
 from devices.names import LOCALHOST, DeviceSpec
 from devices.queue import TaskQueue
 from devices.timeslice import Lane, Timeslice
+
+SAME_THREAD = Link(latency=1e-6)
+BETWEEN_THREADS = Link(latency=1e-4)
 
 
 class Job(Protocol):
@@ -18,6 +22,8 @@ class Job(Protocol):
 class Device:
     """What every kind of device shares. It serves one runtime at a time."""
 
+    takes_turns = True  # On the event loop's thread, and so never beside another that does.
+
     def __init__(self, name: str) -> None:
         self.name = DeviceSpec.parse_any(name).filled_from(LOCALHOST)
         self.queue: TaskQueue[Job] = TaskQueue()
@@ -26,6 +32,14 @@ class Device:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self.name)!r})"
+
+    def cost(self, kernel: Kernel) -> float:
+        """The seconds that a kernel is expected to take here."""
+        return estimate(kernel)
+
+    def link_to(self, other: "Device") -> Link:
+        """What a transfer is expected to take."""
+        return SAME_THREAD if self.takes_turns and other.takes_turns else BETWEEN_THREADS
 
     def attach(self, timeslice: Timeslice) -> None:
         if self._lanes:

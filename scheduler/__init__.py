@@ -14,6 +14,7 @@ from scheduler.runtime.process import Runtime
 
 # Most programs use few of these, and so need not wait for the rest to load.
 _LAZY = {
+    "RayCluster": "scheduler.cluster",
     "Ragged": "scheduler.functions.composites",
     "Sparse": "scheduler.functions.composites",
     "Variable": "scheduler.tracing.variable",
@@ -24,6 +25,7 @@ _LAZY = {
     "make_examples": "scheduler.formats.examples.making",
     "op": "scheduler.tracing.op",
     "partition": "scheduler.export.partitioned",
+    "trace": "scheduler.timeline",
     "while_loop": "scheduler.tracing.control",
 }
 
