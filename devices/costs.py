@@ -30,8 +30,12 @@ def checked_seconds(what: str, value: Any) -> float:
 class Link:
     """The way from one device to another."""
 
-    latency: float = field(default=0.0, converter=lambda s: checked_seconds("A latency", s))
+    latency: float = field(default=0.0)
     bandwidth: float = field(default=math.inf)  # Bytes a second.
+
+    @latency.validator
+    def _check_latency(self, _: "Attribute[float]", value: Any) -> None:
+        checked_seconds("A latency", value)
 
     @bandwidth.validator
     def _check_bandwidth(self, _: "Attribute[float]", value: Any) -> None:
