@@ -1,6 +1,7 @@
 """What a kernel and a transfer take, in seconds: for simulating devices, and for placing work."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from attrs import Attribute, field, frozen
@@ -46,7 +47,80 @@ class Link:
         return self.latency + size / self.bandwidth
 
 
+# The figures below were measured on float32, on one core of an AMD EPYC with OpenBLAS.
+_CALL = 2e-6
+_PER_ELEMENT = 1e-10  # Read or written.
+_PER_MULTIPLY_ADD = 2.3e-11  # In BLAS.
+_PER_DEPTHWISE_MULTIPLY_ADD = 2e-10
+
+
+def _each(table: Mapping[str, float]) -> dict[str, float]:
+    return {op: figure for ops, figure in table.items() for op in ops.split()}
+
+
+# They give a view of an input, or look only at its shape.
+_VIEWS = frozenset(
+    """BroadcastTo ConjugateTranspose EnsureShape ExpandDims Identity IdentityN
+    PlaceholderWithDefault PreventGradient Rank Reshape ReverseV2 Shape ShapeN Size Slice Split
+    SplitV Squeeze StopGradient StridedSlice TensorListGetItem TensorListSetItem Transpose
+    Unpack""".split()
+)
+# They read only as much of their first input as they give.
+_GATHERS = frozenset({"Gather", "GatherNd", "GatherV2", "ResourceGather"})
+_PRODUCTS = frozenset({"BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum", "MatMul"})
+_CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")  # And their gradients.
+
+# How many times as long as an addition they take over an element.
+_SLOWER = _each(
+    {
+        "BiasAdd FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3 LeakyRelu MaxPool": 3,
+        "All Any ArgMax ArgMin Max Mean Min Prod Rsqrt Sqrt Sum": 2,
+        "AvgPool AvgPool3D Cos Exp Log MaxPool3D Sin": 7,
+        "Elu LogSoftmax Selu Sigmoid Softmax Tanh": 12,
+        "Cumprod Cumsum Erf Erfc Expm1 Log1p Pow ResizeBicubic ResizeBilinear": 20,
+        "FFT FFT2D IFFT IFFT2D IRFFT IRFFT2D RFFT RFFT2D": 20,
+        "Acos Asin Atan Atan2 Cosh Digamma Lgamma Sinh Softplus Tan TopKV2": 60,
+    }
+)
+# Multiply-adds of a product that take as long, for each n**3 of a matrix.
+_FACTORINGS = _each(
+    {
+        "Cholesky LogMatrixDeterminant MatrixDeterminant MatrixSolve": 2,
+        "MatrixInverse Qr": 8,
+        "SelfAdjointEigV2 Svd": 40,
+    }
+)
+
+
 def estimate(kernel: Kernel) -> float:
-    """About what NumPy takes on one core."""
-    elements = sum(map(math.prod, (*kernel.inputs, *kernel.outputs)))
-    return 1e-6 + 3e-10 * elements
+    """About what NumPy takes on one core: a call, a pass over each tensor, and any arithmetic."""
+    if kernel.op in _VIEWS:
+        return _CALL
+    tensors = (*kernel.inputs, *kernel.outputs)
+    if kernel.op in _GATHERS:
+        tensors = (*kernel.outputs, *tensors[1:])
+    passes = _PER_ELEMENT * _SLOWER.get(kernel.op, 1) * sum(map(math.prod, tensors))
+    return _CALL + passes + _arithmetic(kernel.op, tensors)
+
+
+def _arithmetic(op: str, tensors: Shapes) -> float:
+    if op in _PRODUCTS and len(tensors) == 3:
+        return _PER_MULTIPLY_ADD * _multiply_adds(tensors)
+    if op.startswith(_CONVOLUTIONS) and len(tensors) >= 3:
+        # The third is the convolution's result, or the gradient of that.
+        filter, result = tensors[-1 if "Filter" in op else 1], tensors[2]
+        if op.startswith("Depthwise"):
+            return _PER_DEPTHWISE_MULTIPLY_ADD * math.prod(result) * math.prod(filter[:2])
+        windows = math.prod(result) / max([*filter[-1:], 1]) * math.prod(filter[:-1])
+        return _PER_ELEMENT * windows + _PER_MULTIPLY_ADD * windows * math.prod(filter[-1:])
+    if op in _FACTORINGS and tensors:
+        side = min(tensors[0][-2:], default=0)
+        return _PER_MULTIPLY_ADD * _FACTORINGS[op] * math.prod(tensors[0]) * side
+    return 0.0
+
+
+def _multiply_adds(tensors: Shapes) -> float:
+    """Each of m, k and n is in two of a product's tensors, however those are transposed."""
+    leading = zip(*(shape[:-2] for shape in tensors), strict=False)
+    batch = math.prod(sizes[0] for sizes in leading if len(set(sizes)) == 1)
+    return math.sqrt(math.prod(map(math.prod, tensors)) / max(batch, 1))
