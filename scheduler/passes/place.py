@@ -2,25 +2,32 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Protocol
+from typing import TYPE_CHECKING, Final, Literal, Protocol
 
-from attrs import evolve, frozen
+from attrs import evolve, field, frozen
 
 from devices.device import Device
 from devices.device_set import DeviceSet
 from devices.dtypes import RESOURCE
 from devices.errors import Error, invalid
 from devices.names import ANYWHERE, DeviceSpec
+from devices.shapes import Shape
 from scheduler.graph.graph import Graph
 from scheduler.graph.nodes import Node, Output
 from scheduler.ops.structure import ARG, RETURN, is_constant
 from scheduler.ops.transfers import RECV_EDGE
+from scheduler.passes.choices import Choices, PlacedGraph, Reason
 from scheduler.passes.colocate import colocation_groups, is_handle, is_reference
 
-Placement = Callable[[Node], str | Device | None]
+if TYPE_CHECKING:
+    from scheduler.passes.auto import Loan
+
+AUTO: Final = "auto"
+Placement = Callable[[Node], str | Device | None] | Literal["auto"]
 
 # What a handle or a call asked for, kept in an attr once `device` says where it went.
 REQUESTED = "_requested"
+LOAN = "_loan"  # On a call, the devices that "auto" has left idle meanwhile.
 
 _FOLLOWERS = frozenset({"Identity", "IdentityN", "NoOp", "Rank", "Shape", "ShapeN", "Size"})
 
@@ -41,13 +48,18 @@ class Site:
     device: DeviceSpec  # It has the arguments, gets the results, and runs what asks for nothing.
     request: DeviceSpec = ANYWHERE  # What the call asked for, which its handles inherit.
     handles: tuple[DeviceSpec | None, ...] = ()  # The home of each argument that is a handle.
+    # The rest can steer "auto", and never a result.
+    shapes: Sequence[Shape] = field(default=(), eq=False)  # Those declared for the arguments.
+    is_nested: bool = False  # If so it has only its own device, and any that are lent to it.
+    loan: "Loan | None" = None
 
     @staticmethod
     def of(call: Node, parameters: int, placed: Graph) -> "Site":
         """The site of a placed call's callee, whose last parameters are the call's last inputs."""
         homes = [_home(value, placed) for value in call.inputs]
-        padded = [None] * parameters + homes
-        return Site(call.device, call.attrs.get(REQUESTED, ANYWHERE), tuple(padded[len(homes) :]))
+        handles = tuple(([None] * parameters + homes)[len(homes) :])
+        request, loan = call.attrs.get(REQUESTED, ANYWHERE), call.attrs.get(LOAN)
+        return Site(call.device, request, handles, is_nested=True, loan=loan)
 
 
 def _home(value: Output, placed: Graph) -> DeviceSpec | None:
@@ -59,7 +71,7 @@ def _home(value: Output, placed: Graph) -> DeviceSpec | None:
 
 def place(
     graph: Graph, site: Site, devices: DeviceSet, homes: Homes, placement: Placement | None = None
-) -> Graph:
+) -> PlacedGraph:
     """Set each node's `device` to a full name, but for constants, which any device can have.
 
     A group goes where its resource lives, else where `placement` says, else where it asks to go.
@@ -79,36 +91,58 @@ def place(
         request = node.attrs.get(REQUESTED, node.device.filled_from(site.request))
         return evolve(node, attrs={**node.attrs, REQUESTED: identifying(request)})
 
-    def choose(members: Sequence[Node]) -> DeviceSpec:
-        handles = [node for node in members if is_handle(node)]
+    def settled(members: Sequence[Node]) -> DeviceSpec | None:
+        handles = filter(is_handle, members)
         known = [*(chosen.get(node.name) for node in members), *map(homes.find, handles)]
-        if device := next(filter(None, known), None):
-            return device
-        leader = (handles or members)[0]
-        if placement and (named := placement(leader)) is not None:
-            return _named_device(named, leader, devices, site)
-        if leader.device:
-            return find(grant(leader.device))
-        if leader.schema.name in _FOLLOWERS:
-            return next(filter(None, map(chosen.get, leader.predecessors)), site.device)
-        return site.device
+        return next(filter(None, known), None)
 
-    nodes = [with_request(node) for node in graph.nodes]
-    chosen = dict.fromkeys((*graph.parameters, graph.nodes[-1].name), site.device)
-    chosen |= {name: d for name, d in zip(graph.parameters, site.handles, strict=False) if d}
-    groups = {node.name: members for members in colocation_groups(nodes) for node in members}
+    def choose(members: Sequence[Node], leader: Node) -> tuple[DeviceSpec, Reason]:
+        if device := settled(members):
+            return device, _tie(members)
+        if placement == AUTO:
+            return scheduled[leader.name], Reason.AUTO
+        if callable(placement) and (named := placement(leader)) is not None:
+            return _named_device(named, leader, devices, site), Reason.PLACEMENT
+        if leader.device:
+            return find(grant(leader.device)), Reason.ASKED
+        inputs = leader.predecessors if leader.schema.name in _FOLLOWERS else ()
+        if device := next(filter(None, map(chosen.get, inputs)), None):
+            return device, Reason.FOLLOWS
+        return site.device, Reason.DEFAULT
+
+    nodes: Sequence[Node] = [with_request(node) for node in graph.nodes]
+    passed = {name: d for name, d in zip(graph.parameters, site.handles, strict=False) if d}
+    chosen = dict.fromkeys((*graph.parameters, graph.nodes[-1].name), site.device) | passed
+    reasons = dict.fromkeys(chosen, Reason.DEFAULT) | dict.fromkeys(passed, Reason.RESOURCE)
+    groups = colocation_groups(nodes)
+    if placement == AUTO:
+        from scheduler.passes.auto import schedule  # Which most programs never need.
+
+        free = evolve(graph, nodes=tuple(nodes))
+        nodes, scheduled = schedule(free, site, devices, groups, settled)
+    group_of = {node.name: members for members in groups for node in members}
     for node in nodes:
-        if node.name in groups:
+        if node.name in group_of:
             _refuse_split_handles(node, graph)
         if node.name not in chosen and not is_constant(node):
-            members = groups.get(node.name, (node,))
-            device = choose(members)
+            members = group_of.get(node.name, (node,))
+            leader = next(filter(is_handle, members), members[0])
+            device, reason = choose(members, leader)
+            tie = _tie(members) if members[1:] else reason
             for member in members:
                 if member.schema not in (ARG, RETURN) and not is_constant(member):
-                    chosen[member.name] = (
-                        homes.settle(member, device) if is_handle(member) else device
-                    )
-    return evolve(graph, nodes=tuple(evolve(n, device=chosen.get(n.name, ANYWHERE)) for n in nodes))
+                    home = homes.settle(member, device) if is_handle(member) else device
+                    chosen[member.name] = home
+                    reasons[member.name] = reason if member is leader and home == device else tie
+    placed = tuple(evolve(node, device=chosen.get(node.name, ANYWHERE)) for node in nodes)
+    requests = {node.name: node.device for node in nodes if node.device}
+    choices = Choices(site.device, site.shapes, chosen, reasons, requests)
+    return PlacedGraph(graph.name, placed, graph.parameters, choices=choices)
+
+
+def _tie(members: Sequence[Node]) -> Reason:
+    has_resource = any(is_handle(node) or RESOURCE in node.dtypes for node in members)
+    return Reason.RESOURCE if has_resource else Reason.COLOCATION
 
 
 def _named_device(named: str | Device, node: Node, devices: DeviceSet, site: Site) -> DeviceSpec:

@@ -9,7 +9,7 @@ from devices.device import Device
 from devices.errors import Code, Error, invalid
 from scheduler.compiler.variant import Fallback
 from scheduler.functions.function import Function
-from scheduler.passes.place import Placement
+from scheduler.passes.place import AUTO, Placement
 from scheduler.runtime.executable import Request
 from scheduler.runtime.specializer import RegionSpecializer
 
@@ -84,9 +84,11 @@ class FunctionRuntime:
         jit: bool = False,
     ) -> Instance:
         """Compile `function` for `target`, which is read relative to this device, unless done."""
-        if placement is not None and not callable(placement):
+        is_auto = isinstance(placement, str) and placement == AUTO
+        if not (placement is None or is_auto or callable(placement)):
             raise invalid(
-                f"placement must be a function from a node to a device's name, not {placement!r}."
+                f"placement must be a function from a node to a device's name, or {AUTO!r}, "
+                f"not {placement!r:.80}."
             )
         request = self._request(function, attrs or {}, target, placement, bool(jit))
         await trio.lowlevel.checkpoint()

@@ -1,0 +1,125 @@
+"""Ways to give each task a device. None is best for every graph."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from scheduler.passes.auto.work import CONTROL, Work
+
+_RELUCTANCE = 1e-9  # Seconds, so that a tie goes to a device that has the inputs.
+
+
+class Proposal(NamedTuple):
+    devices: Sequence[int]  # For each task.
+    order: Sequence[int]  # Of the tasks, for a device that has several ready at once.
+
+
+def proposals(work: Work) -> Iterator[Proposal]:
+    """Those with fewer transfers come first."""
+    totals = work.costs.sum(axis=0)[work.kinds[: work.machine.usable]]
+    if fastest := int(totals.argmin()):
+        yield all_on(fastest, work)
+    yield in_blocks(work, totals.tolist())
+    yield listed(work, by_rank=True)
+    yield listed(work, by_rank=False)
+
+
+def all_on(device: int, work: Work) -> Proposal:
+    return Proposal([work.homes.get(g, device) for g in work.groups], range(len(work.groups)))
+
+
+def in_blocks(work: Work, totals: Sequence[float]) -> Proposal:
+    """Cut the depth-first order into one run for each device, so that branches stay whole."""
+    speeds = np.array([min(totals) / total if total else 1.0 for total in totals])
+    ends = np.cumsum(speeds) / speeds.sum() * sum(work.least)
+    middles = np.cumsum(work.least) - np.array(work.least) / 2
+    blocks = np.searchsorted(ends[:-1], middles).tolist()
+    assignment = _Assignment(work)
+    for task, block in enumerate(blocks):
+        assignment.put(task, None if work.is_free[task] else block)
+    return Proposal(assignment.finish(), range(len(blocks)))
+
+
+def listed(work: Work, *, by_rank: bool) -> Proposal:
+    """Put each task where it would end soonest.
+
+    By rank this is HEFT. Otherwise tasks are taken as they become ready, as devices take them.
+    """
+    machine, assignment = work.machine, _Assignment(work)
+    kinds = np.array(work.kinds)
+    idle_from = np.zeros(len(machine.devices))
+    ends = assignment.ends
+    waiting_for = [len({need.task for need in needs}) for needs in work.needs]
+    ready = [(0.0, -work.ranks[task], task) for task, count in enumerate(waiting_for) if not count]
+    heapq.heapify(ready)
+    order = []
+    while ready:
+        *_, task = heapq.heappop(ready)
+        order.append(task)
+        is_free = work.is_free[task]
+        starts = np.zeros_like(idle_from) if is_free else idle_from.copy()
+        moves = np.zeros_like(idle_from)
+        for producer, _, size in work.needs[task]:
+            if (source := assignment.device_of(producer)) is not None:
+                np.maximum(starts, ends[producer] + machine.delays(source, size), out=starts)
+                moves[source] -= _RELUCTANCE
+        starts += work.costs[task][kinds]
+        best = None if is_free else int((starts + moves)[: machine.usable].argmin())
+        if (device := assignment.put(task, best)) is not None:
+            ends[task] = float(starts[device])
+            if not is_free:
+                idle_from[device] = ends[task]
+        for reader in work.readers[task]:
+            waiting_for[reader] -= 1
+            if not waiting_for[reader]:
+                since = 0.0 if by_rank else max([ends[need.task] for need in work.needs[reader]])
+                heapq.heappush(ready, (since, -work.ranks[reader], reader))
+    return Proposal(assignment.finish(), order)
+
+
+class _Assignment:
+    """Keeps groups together, and finds a device for each task that costs nothing.
+
+    One that needs nothing computed, such as a variable's read, goes where it is first used. Any
+    other follows its last input.
+    """
+
+    def __init__(self, work: Work) -> None:
+        self._work = work
+        self._devices = dict(work.homes)  # By group.
+        self._is_early = [False] * len(work.groups)
+        self.ends = [0.0] * len(work.groups)
+
+    def device_of(self, task: int) -> int | None:
+        return self._devices.get(self._work.groups[task])
+
+    def put(self, task: int, device: int | None) -> int | None:
+        """Return where the task has gone, if that is known yet. It comes after those it needs."""
+        needs = self._work.needs[task]
+        if device is None:
+            self._is_early[task] = all(self._is_early[need.task] for need in needs)
+            placed = [
+                need
+                for need in needs
+                if self.device_of(need.task) is not None
+                and (need.slot != CONTROL or not self._is_early[need.task])
+            ]
+            if not placed:
+                return self.device_of(task)
+            last = max(
+                placed, key=lambda n: (not self._is_early[n.task], self.ends[n.task], n.size)
+            )
+            device = self._devices[self._work.groups[last.task]]
+        device = self._devices.setdefault(self._work.groups[task], device)
+        unplaced = [task]
+        for reader in unplaced:  # Which grows.
+            for need in self._work.needs[reader]:
+                if need.slot != CONTROL and self.device_of(need.task) is None:
+                    self._devices[self._work.groups[need.task]] = device
+                    unplaced.append(need.task)
+        return device
+
+    def finish(self) -> list[int]:
+        return [self._devices.get(group, 0) for group in self._work.groups]

@@ -1,0 +1,40 @@
+"""What is not for the scheduler to choose: which nodes go together, and which can't move."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+
+from attrs import frozen
+
+from devices.names import DeviceSpec
+from scheduler.graph.graph import Graph
+from scheduler.graph.nodes import Node
+from scheduler.passes.colocate import is_handle, resource_name
+from scheduler.passes.place import REQUESTED
+
+
+@frozen
+class Ties:
+    groups: Sequence[int]  # For each node, the position of a node that stands for its group.
+    homes: Mapping[int, DeviceSpec]  # Of the groups that have one.
+
+    @staticmethod
+    def of(
+        graph: Graph,
+        colocated: Sequence[Sequence[Node]],
+        settled: Callable[[Sequence[Node]], DeviceSpec | None],
+    ) -> "Ties":
+        members_of = {node.name: members for members in colocated for node in members}
+        numbers: dict[Hashable, int] = {}  # By a node's name, and by a resource's identity.
+        homes: dict[int, DeviceSpec] = {}
+        for position, node in enumerate(graph.nodes):
+            if node.name not in numbers:
+                members = members_of.get(node.name, (node,))
+                resources = [_identity(member) for member in members if is_handle(member)]
+                group = next((numbers[key] for key in resources if key in numbers), position)
+                numbers |= dict.fromkeys((*resources, *(member.name for member in members)), group)
+                if home := settled(members):
+                    homes[group] = home
+        return Ties([numbers[node.name] for node in graph.nodes], homes)
+
+
+def _identity(handle: Node) -> Hashable:
+    return handle.origin and handle.origin.model, resource_name(handle), handle.attrs[REQUESTED]

@@ -1,0 +1,134 @@
+"""A graph as the scheduler sees it: numbered tasks, what each needs, and what each costs."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from devices import Cpu, Device
+from devices.costs import Kernel
+from devices.dtypes import STRING
+from scheduler.compiler.regions import weight_arithmetic, weights_in
+from scheduler.compiler.source import INSTANT
+from scheduler.graph.nodes import Node
+from scheduler.ops.calls import WHILES
+from scheduler.ops.structure import ARG, RETURN, is_constant
+from scheduler.passes.auto.machine import Machine
+from scheduler.passes.auto.ties import Ties
+from scheduler.passes.liveness import possibly_dead
+from scheduler.passes.sizes import Sized
+
+# So much of each NumPy kernel holds the interpreter's lock, or is lost in waiting for it again.
+LOCKED_SECONDS = 2e-5
+SAMPLES = 64  # Of kernels, by which devices are told apart.
+
+CONTROL = -1  # In place of a slot.
+
+
+class Need(NamedTuple):
+    task: int
+    slot: int
+    size: int  # In bytes.
+
+
+class Work:
+    """A task is a node, by its position in the graph."""
+
+    def __init__(self, sized: Sized, machine: Machine, ties: Ties) -> None:
+        self.sized, self.machine, self.groups = sized, machine, ties.groups
+        self.homes = {group: machine.numbers[name] for group, name in ties.homes.items()}
+        graph = sized.graph
+        tasks = {node.name: task for task, node in enumerate(graph.nodes) if not is_constant(node)}
+        self.needs = [
+            [
+                Need(tasks[v.node], v.slot, sized.size(v))
+                for v in dict.fromkeys(node.inputs)
+                if v.node in tasks
+            ]
+            + [Need(tasks[name], CONTROL, 0) for name in node.control_inputs if name in tasks]
+            for node in graph.nodes
+        ]
+        self.readers: list[list[int]] = [[] for _ in graph.nodes]
+        for task, needs in enumerate(self.needs):
+            for producer in dict.fromkeys(need.task for need in needs):
+                self.readers[producer].append(task)
+
+        kinds, self.kinds = _kinds(machine.devices, sized)
+        # What may not run at all is no reason to split.
+        dead = possibly_dead(graph)
+        costs = np.array([_Tariff(device).costs(sized) for device in kinds])  # Kind, task, part.
+        costs[:, [node.name in dead for node in graph.nodes]] = 0
+        self.costs = costs[:, :, 0].T.copy()  # For each task and kind, of what can overlap.
+        self.locked_seconds = float(costs[0, :, 1].sum())
+        self.least: list[float] = self.costs[:, self.kinds[: machine.usable]].min(axis=1).tolist()
+        self.is_free: list[bool] = (self.costs.max(axis=1) == 0).tolist()
+        self.ranks = self._ranks()
+        share = sum(self.least) / len(machine.devices)
+        self.lower_bound = self.locked_seconds + max(share, *self.ranks)
+
+    def _ranks(self) -> list[float]:
+        """For each task, the longest way from its start to the end."""
+        ranks = list(self.least)
+        for task in reversed(range(len(ranks))):
+            ranks[task] += max([ranks[reader] for reader in self.readers[task]], default=0)
+        return ranks
+
+
+class Cost(NamedTuple):
+    overlapping: float = 0.0
+    locked: float = 0.0  # While no other thread of the process can work.
+
+
+class _Tariff:
+    """What nodes cost on one device. A call costs what its callees do, were they kept whole."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._is_numpy = isinstance(device, Cpu)
+        self._total = cache(lambda sized: np.sum(self.costs(sized), axis=0))
+
+    def costs(self, sized: Sized) -> list[Cost]:
+        graph = sized.graph
+        cached = weight_arithmetic(graph.nodes, graph, weights_in(graph)) if self._is_numpy else ()
+        return [Cost() if node.name in cached else self._cost(node, sized) for node in graph.nodes]
+
+    def _cost(self, node: Node, sized: Sized) -> Cost:
+        if calls := sized.calls.get(node.name):
+            each = [times * self._total(callee) for callee, times in calls.values()]
+            return Cost(
+                *(np.sum(each, axis=0) if node.schema.name in WHILES else min(each, key=sum))
+            )
+        if not _is_kernel(node):
+            return Cost()
+        seconds = self._device.cost(_kernel(node, sized))
+        if not self._is_numpy:
+            return Cost(seconds)
+        has_strings = STRING in (*node.dtypes, *map(sized.graph.dtype, node.inputs))
+        locked = seconds if has_strings else min(seconds, LOCKED_SECONDS)
+        return Cost(seconds - locked, locked)
+
+
+def _kinds(devices: Sequence[Device], sized: Sized) -> tuple[list[Device], list[int]]:
+    """One device of each kind, and each device's kind. Asking all about all would take too long."""
+    kernels, graphs = [], [sized]
+    for each in graphs:  # Which grows.
+        kernels += [(node, each) for node in each.graph.nodes if _is_kernel(node)]
+        called = {callee: None for calls in each.calls.values() for callee, _ in calls.values()}
+        graphs += [callee for callee in called if callee not in graphs]
+    by_op = {node.op: (node, each) for node, each in kernels}
+    spread = kernels[:: len(kernels) // SAMPLES + 1]
+    samples = [_kernel(*sample) for sample in (*by_op.values(), *spread)]
+    keys = [(isinstance(device, Cpu), *map(device.cost, samples)) for device in devices]
+    distinct = [*dict.fromkeys(keys)]
+    return [devices[keys.index(key)] for key in distinct], [*map(distinct.index, keys)]
+
+
+def _is_kernel(node: Node) -> bool:
+    op = node.schema
+    return not (op.waits or op.name in INSTANT or op in (ARG, RETURN))
+
+
+def _kernel(node: Node, sized: Sized) -> Kernel:
+    inputs, outputs = (tuple(map(sized.shape, values)) for values in (node.inputs, node.outputs))
+    return Kernel(node.name, node.op, inputs, outputs)
