@@ -1,17 +1,21 @@
 """A device: a trio task that drains a queue, one job at a time."""
 
-from typing import Protocol
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
 
 import trio
+from attrs import frozen
 
 from devices.costs import Kernel, Link, estimate
-from devices.errors import Code, Error, invalid
+from devices.errors import Code, Error
 from devices.names import LOCALHOST, DeviceSpec
 from devices.queue import TaskQueue
 from devices.timeslice import Lane, Timeslice
 
 SAME_THREAD = Link(latency=1e-6)
 BETWEEN_THREADS = Link(latency=1e-4)
+_UNGUARDED = nullcontext()
 
 
 class Job(Protocol):
@@ -19,19 +23,31 @@ class Job(Protocol):
         """Work for at most about a slice, without raising. Return the time taken."""
 
 
+@frozen
+class DeviceStatistics:
+    fresh: int  # Strands in its queue, of runs that have not yet had a slice.
+    spent: int  # Those of runs that have.
+    is_busy: bool  # With a kernel, even one of a run that was cancelled.
+
+
 class Device:
     """What every kind of device shares. It serves one runtime at a time."""
 
     takes_turns = True  # On the event loop's thread, and so never beside another that does.
+    is_remote = False  # In another process, so that work for it is a message.
 
     def __init__(self, name: str) -> None:
         self.name = DeviceSpec.parse_any(name).filled_from(LOCALHOST)
         self.queue: TaskQueue[Job] = TaskQueue()
+        self.is_busy = False
         self._lanes: dict[bool, Lane] = {}  # By whether the work is fresh.
         self._idle = trio.lowlevel.ParkingLot()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self.name)!r})"
+
+    def statistics(self) -> DeviceStatistics:
+        return DeviceStatistics(len(self.queue.fresh), len(self.queue.spent), self.is_busy)
 
     def cost(self, kernel: Kernel) -> float:
         """The seconds that a kernel is expected to take here."""
@@ -39,6 +55,8 @@ class Device:
 
     def link_to(self, other: "Device") -> Link:
         """What a transfer is expected to take."""
+        if other.is_remote:
+            return other.link_to(self)
         return SAME_THREAD if self.takes_turns and other.takes_turns else BETWEEN_THREADS
 
     def attach(self, timeslice: Timeslice) -> None:
@@ -62,6 +80,9 @@ class Device:
             line[0]._idle.unpark()
         self.queue.put(job, fresh=fresh)
 
+    def withdraw(self, job: Job) -> None:
+        self.queue.discard(job)
+
     @trio.lowlevel.enable_ki_protection  # Ctrl-C must not land in somebody else's call.
     async def serve(self) -> None:
         """Take this device's turns, until cancelled."""
@@ -74,30 +95,35 @@ class Device:
                 if self._is_next_in(lane) and lane.left > 0:
                     self._take_turn(lane, fresh)
 
+    def _own_turn(self, guard: AbstractContextManager[Any] = _UNGUARDED) -> Iterator[None]:
+        """For a device that shares its time with no other: a slice of each kind of work.
+
+        It yields after each job.
+        """
+        for fresh, lane in self._lanes.items():
+            jobs, left = self.queue.jobs(fresh=fresh), lane.length
+            for _ in range(len(jobs)):
+                with guard:
+                    if not jobs or left <= 0:
+                        break
+                    job = self.queue.take(fresh=fresh)
+                left -= job.drive()
+                yield
+
     def _is_next_in(self, lane: Lane) -> bool:
         return bool(lane.line) and lane.line[0] is self
 
     def _take_turn(self, lane: Lane, fresh: bool) -> None:
         jobs = self.queue.jobs(fresh=fresh)
+        self.is_busy = True
         # Not those that arrive meanwhile, which would never end under a clock that stands still.
         for _ in range(len(jobs)):
             if not jobs or lane.left <= 0:
                 break
             lane.left -= self.queue.take(fresh=fresh).drive()
+        self.is_busy = False
         lane.line.popleft()
         if jobs:
             lane.line.append(self)
         if lane.line:
             lane.line[0]._idle.unpark()
-
-
-class Cpu(Device):
-    """A device whose kernels are NumPy calls on the event loop's own thread."""
-
-    def __init__(self, name: str = "CPU:0") -> None:
-        super().__init__(name)
-        if self.name.type != "CPU":
-            raise invalid(
-                f"There is no device like {name!r}: a Cpu has a name such as 'CPU:0' or "
-                "'/job:a/cpu:1', and the only other kind is a Gpu, such as 'GPU:0'."
-            )

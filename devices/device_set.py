@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from attrs import evolve
 
-from devices.device import Cpu, Device
+from devices.cpu import Cpu
+from devices.device import Device
 from devices.errors import Code, Error, invalid
 from devices.gpu import Gpu
 from devices.names import DeviceSpec

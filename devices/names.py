@@ -92,6 +92,12 @@ class DeviceSpec:
         return f"{self.type}:{self.id}"
 
     @property
+    def short_name(self) -> str:
+        """A full name, without the task if that is the usual one."""
+        is_local = evolve(self, type=LOCALHOST.type, id=LOCALHOST.id) == LOCALHOST
+        return self.local_name if is_local else str(self)
+
+    @property
     def aliases(self) -> tuple[str, ...]:
         """The spellings under which TensorFlow looks up the device with this full name."""
         legacy = f"{evolve(self, type=None)}/{self.local_name.lower()}"

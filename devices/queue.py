@@ -27,5 +27,8 @@ class TaskQueue(Generic[J]):
         self.fresh.pop(job, None)
         self.spent.pop(job, None)
 
+    def __contains__(self, job: J) -> bool:
+        return job in self.fresh or job in self.spent
+
     def __len__(self) -> int:
         return len(self.fresh) + len(self.spent)

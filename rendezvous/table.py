@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from enum import Enum
 from typing import Any, Final, Protocol
 
+from attrs import frozen
+
 from rendezvous.keys import Key
 
 
@@ -21,6 +23,12 @@ class Waiter(Protocol):
     def wake(self, value: Any) -> None: ...
 
     def fail(self, failure: BaseException) -> None: ...
+
+
+@frozen
+class TableStatistics:
+    values: int  # Sent, and not yet received.
+    waiters: int
 
 
 class Table:
@@ -94,14 +102,29 @@ class Table:
         if self.failure is None:
             self.failure = failure
             waiting = list(self.waiting())
-            for items in (self._values, self._waiters, self._behind):
-                items.clear()
+            self.clear()
             for _, waiter in waiting:
                 waiter.fail(failure)
 
+    def clear(self) -> None:
+        """Forget all values and waiters, and wake nobody."""
+        for items in (self._values, self._waiters, self._behind):
+            items.clear()
+
     def waiting(self) -> Iterator[tuple[Key, Waiter]]:
-        for key, first in self._waiters.items():
+        for key, first in list(self._waiters.items()):
             yield from ((key, waiter) for waiter in (first, *self._behind.get(key, ())))
+
+    def unreceived(self, key: Key) -> int:
+        return 1 + len(self._behind.get(key, ())) if key in self._values else 0
+
+    def statistics(self) -> TableStatistics:
+        behind = dict(self._behind)  # Copies, since another thread may be asking.
+        values, waiters = (
+            sum(1 + len(behind.get(key, ())) for key in list(firsts))
+            for firsts in (self._values, self._waiters)
+        )
+        return TableStatistics(values, waiters)
 
     def __len__(self) -> int:
         """How many values and waiters the table holds."""

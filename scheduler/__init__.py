@@ -7,7 +7,6 @@ from devices.errors import Code, Error
 from scheduler.functions.function import Function
 from scheduler.functions.model import Model, load
 from scheduler.functions.values import Spec
-from scheduler.runtime.cluster import ClusterParent
 from scheduler.runtime.function_runtime import FunctionRuntime, Instance
 from scheduler.runtime.opening import open_blocking_runtime, open_runtime
 from scheduler.runtime.process import Runtime
@@ -51,7 +50,6 @@ else:
 
 
 __all__ = [
-    "ClusterParent",
     "Code",
     "Error",
     "Function",

@@ -115,7 +115,7 @@ class Op:
         returns = self._signature.return_annotation
         if get_origin(returns) is Waits:
             (returns,) = get_args(returns)
-        if returns is None:
+        if returns in (None, type(None)):
             return ()
         parts = get_args(returns) if get_origin(returns) is tuple else (returns,)
         return tuple(_arg(*pair) for pair in zip(self.output_names, parts, strict=True))

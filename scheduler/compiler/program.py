@@ -5,22 +5,27 @@ from typing import TYPE_CHECKING, Protocol
 
 from attrs import evolve, frozen
 
+from devices.cpu import ThreadedCpu
 from devices.device import Device
 from devices.device_set import DeviceSet
 from devices.gpu import Gpu
 from devices.kernels import Context
 from devices.names import DeviceSpec
+from devices.simulated import Simulated
 from scheduler.compiler.linker import Linker, Placed
 from scheduler.compiler.module import Module
+from scheduler.compiler.rebinding import guarded, timed
 from scheduler.compiler.regions import Outliner, pure_runs, weight_arithmetic
 from scheduler.compiler.source import INSTANT
 from scheduler.compiler.strands import segments
 from scheduler.graph.graph import Body, Graph, callees, reachable, with_callees
 from scheduler.graph.nodes import Node
+from scheduler.graph.order import stable_order
 from scheduler.ops.deadness import ENTERS
 from scheduler.ops.protocol import Steps
 from scheduler.ops.regions import RegionCache, Specializer
 from scheduler.ops.structure import ARG, RETURN
+from scheduler.ops.transfers import SEND_EDGE
 from scheduler.passes.deadlock import doomed_recvs
 from scheduler.passes.liveness import possibly_dead
 from scheduler.passes.optimize import optimize
@@ -53,8 +58,12 @@ class Program:
     entry: Callable[..., Steps]  # (run, *args) -> results
     device: Device
     module: Module
-    graph: Graph  # The entry's, optimized and placed.
+    graphs: tuple[Graph, ...]  # Each function's, optimized and placed. The entry's is first.
     doomed: tuple[Node, ...]  # Recvs that the graph shows will never be answered.
+
+    @property
+    def name(self) -> str:
+        return self.graphs[0].name
 
 
 def compile_program(
@@ -67,7 +76,8 @@ def compile_program(
     # This checks RemoteCall's callees too, ahead of their first run.
     _, *called = reachable(entry.graph, graph_of=lambda f: linker.optimized.get(f) or f.graph)
     doomed = doomed_recvs(entry.graph, called)
-    return Program(code, environment.devices[site.device], linker.module, entry.graph, doomed)
+    device = environment.devices[site.device]
+    return Program(code, device, linker.module, tuple(linker.placed), doomed)
 
 
 def _gpu_compiler(devices: DeviceSet) -> "GpuCompiler | None":
@@ -85,6 +95,8 @@ class ProgramLinker(Linker):
         self._placement = placement
         self.for_gpus = _gpu_compiler(environment.devices)
         self.optimized: dict[Body, Graph] = {}
+        self.placed: list[Graph] = []
+        self._has_threads = any(isinstance(device, ThreadedCpu) for device in self._devices)
         # A region's functions, which have been through all the passes already.
         self._finished: set[Body] = set()
         self._finished_as: dict[Placed, Body] = {}
@@ -97,31 +109,42 @@ class ProgramLinker(Linker):
             self.optimized[body] = optimize(body.graph)
         homes = self._environment
         graph = place(self.optimized[body], site, homes.devices, homes, self._placement)
-        return self.for_gpus.without_host_ops(graph) if self.for_gpus else graph
+        self.placed.append(self.for_gpus.without_host_ops(graph) if self.for_gpus else graph)
+        return self.placed[-1]
 
     def finish(self, function: Placed) -> Graph:
         if function.body in self._finished:
             return function.graph
         graph = self.for_gpus.with_downloads(function.graph) if self.for_gpus else function.graph
         graph = partition(graph)
+        names = {node.device for node in graph.nodes if node.device}
+        overlaps = len(names) > 1 and not all(self._devices[name].takes_turns for name in names)
+        # What another device is waiting for goes first, unless the order is a schedule already.
+        if overlaps and not isinstance(self._placement, str):
+            graph = stable_order(graph, (node for node in graph.nodes if node.schema is SEND_EDGE))
         dead, outliner = possibly_dead(graph), Outliner(graph)
 
         def is_pure(node: Node) -> bool:
             return node.name not in dead and self._is_pure(node, graph)
 
         for segment in segments(graph, lambda node: self.may_wait(node, graph)):
-            for group in pure_runs(segment, is_pure):
+            for group in pure_runs(segment, is_pure, ends_at_sends=overlaps):
                 self._outline(group, graph, outliner)
         return outliner.finish()
 
     def as_written(self, strands: list[list[Node]], graph: Graph) -> list[list[Node]]:
+        if self._has_threads:
+            sources = graph.by_name | {node.name: node for nodes in strands for node in nodes}
+            strands = [[guarded(node, sources) for node in nodes] for nodes in strands]
+        if isinstance(self._devices.default, Simulated):
+            strands = [[timed(n, self._devices[n.device]) for n in nodes] for nodes in strands]
         return self.for_gpus.with_launchers(strands, graph) if self.for_gpus else strands
 
     def _outline(self, group: list[Node], graph: Graph, outliner: Outliner) -> None:
         steady = weight_arithmetic(group, graph, outliner.weights)
         work = [n for n in group if n.schema.name not in INSTANT and n.name not in steady]
-        # Specialised code is for NumPy alone.
-        is_worth_it = not isinstance(self._devices[group[0].device], Gpu) and (
+        # Specialised code is for NumPy alone, and has other kernels than those that have costs.
+        is_worth_it = not isinstance(self._devices[group[0].device], Gpu | Simulated) and (
             len(work) >= MIN_REGION_NODES
             or any(node.schema.waits or node.schema.name in _HEAVY for node in work)
         )

@@ -18,13 +18,15 @@ from scheduler.ops.structure import (
     make_node,
     make_return,
 )
-from scheduler.ops.transfers import RECV_EDGE
+from scheduler.ops.transfers import RECV_EDGE, SEND_EDGE
 
 MAX_REGION_NODES = 4_000  # Bounds the time that specialising one takes.
 MIN_WEIGHT_SIZE = 1_024  # What is made of smaller constants alone, folding has refused.
 
 
-def pure_runs(segment: Iterable[Node], is_pure: Callable[[Node], bool]) -> Iterator[list[Node]]:
+def pure_runs(
+    segment: Iterable[Node], is_pure: Callable[[Node], bool], *, ends_at_sends: bool
+) -> Iterator[list[Node]]:
     """A segment's pure nodes, in groups that no path leaves and enters again."""
     group: list[Node] = []
     inside: set[str] = set()
@@ -33,6 +35,9 @@ def pure_runs(segment: Iterable[Node], is_pure: Callable[[Node], bool]) -> Itera
         if not is_pure(node):
             if any(name in inside or name in after for name in node.predecessors):
                 after.add(node.name)
+                if ends_at_sends and node.schema is SEND_EDGE:
+                    yield group
+                    group, inside, after = [], set(), set()
             continue
         if len(group) >= MAX_REGION_NODES or not after.isdisjoint(node.predecessors):
             yield group
@@ -84,7 +89,7 @@ class Outliner:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._namer = Namer(graph.by_name)
-        self._regions: list[Node] = []
+        self._regions: dict[str, Node] = {}  # By its last member, whose place it takes.
         self._region_of: dict[str, str] = {}
         self._moved: dict[Output, Output] = {}
         self._readers: dict[Output, list[str]] = {}
@@ -127,7 +132,7 @@ class Outliner:
         )
         after = {other for node in group for other in node.control_inputs} - names
         region = evolve(region, control_inputs=tuple(after), device=group[0].device)
-        self._regions.append(region)
+        self._regions[group[-1].name] = region
         self._region_of |= dict.fromkeys(names, name)
         self._moved.update(zip(results, region.outputs, strict=True))
         return region
@@ -135,9 +140,11 @@ class Outliner:
     def finish(self) -> Graph:
         if not self._regions:
             return self._graph
-        kept = (node for node in self._graph.nodes if node.name not in self._region_of)
-        nodes = tuple(map(self._rewired, (*self._regions, *kept)))
-        return stable_order(evolve(self._graph, nodes=nodes))
+        kept = (self._regions.get(node.name, node) for node in self._graph.nodes)
+        nodes = tuple(self._rewired(node) for node in kept if node.name not in self._region_of)
+        # The order stands, but for what now reads a region that ends later.
+        first = (node for node in nodes[:-1] if not is_constant(node))
+        return stable_order(evolve(self._graph, nodes=nodes), first)
 
     def _rewired(self, node: Node) -> Node:
         inputs = tuple([self._moved.get(value, value) for value in node.inputs])

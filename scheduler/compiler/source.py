@@ -1,7 +1,7 @@
 """Write one strand as a Python generator."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from itertools import pairwise
 from typing import Any
 
@@ -28,6 +28,7 @@ INSTANT = frozenset(
     "Const ControlTrigger Enter Exit Identity IdentityN LoopCond Merge NextIteration NoOp "
     "ReadRef ReadVariableOp Shape Switch VarHandleOp VariableV2".split()
 )
+_READINGS = (RECV_EDGE, RETURN)
 _RAN = -1  # In place of a slot: a value that is DEAD if the node did not run.
 
 
@@ -52,9 +53,13 @@ class StrandWriter:
         self._namer = Namer(RESERVED)
         self._locals: dict[Output, str] = {}
         self._unchecked_ops = 0
-        # The driver reads the clock at each Recv, so the kernel before one need not.
+        # The clock is read at each Recv and after each call, so the kernel before need not.
         work = [node for node in nodes if node.schema is not SEND_EDGE]
-        self._before_a_recv = {a.name for a, b in pairwise(work) if b.schema is RECV_EDGE}
+        self._needs_no_reading = {
+            a.name for a, b in pairwise([*work, None]) if a and (not b or b.schema in _READINGS)
+        }
+        self._before_a_send = {a.name for a, b in pairwise(nodes) if b.schema is SEND_EDGE}
+        self._put_off: list[Line] = []
         # A Send and the Recv after it are one statement, so that the driver can swap the strands.
         self._sends = {
             recv.name: send
@@ -77,32 +82,36 @@ class StrandWriter:
         return self._locals[value]
 
     def lines(self) -> Iterator[Line]:
-        yields = False
-        for node in self._nodes:
-            if node.schema is RETURN:
-                if not yields:  # It must be a generator all the same.
-                    yield CHECK_THE_CLOCK, None
-                yield from ((text, None) for text in self._return(node))
-                return
-            for text in self._statements(node):
-                yields = yields or text.endswith(": yield")
-                yield text, node
-        if not yields:
+        last = self._nodes[-1]
+        yields = any(node.schema is RECV_EDGE for node in self._nodes)
+        for text, node in self._work(n for n in self._nodes if n.schema is not RETURN):
+            yields = yields or text.endswith(": yield")
+            yield text, node
+        if not yields:  # It must be a generator all the same.
             yield "yield from ()", None
+        if last.schema is RETURN:
+            yield from ((text, None) for text in self._return(last))
 
     def loop_lines(self) -> Iterator[Line]:
         """The strand over and over, with its results as its next arguments."""
         state = [self.local(Output(name)) for name in self._scope.graph.parameters]
         results = list(map(self._value, self._nodes[-1].inputs))
         yield "while True:", None
-        for node in self._nodes[:-1]:
-            yield from ((f"    {text}", node) for text in self._statements(node))
+        yield from ((f"    {text}", node) for text, node in self._work(self._nodes[:-1]))
         if changes := [pair for pair in zip(state, results, strict=True) if pair[0] != pair[1]]:
             yield f"    {' = '.join(map(', '.join, zip(*changes, strict=True)))}", None
         made = [self._locals[v] for v in dict.fromkeys(self._nodes[-1].inputs) if v in self._locals]
         if made := [name for name in made if name not in state]:
             yield f"    del {', '.join(made)}", None
         yield f"    {CHECK_THE_CLOCK}", None
+
+    def _work(self, nodes: Iterable[Node]) -> Iterator[Line]:
+        """A slice may end after a kernel, but not before its results are on their way."""
+        for node in nodes:
+            if node.schema is not SEND_EDGE:
+                yield from self._put_off
+                self._put_off.clear()
+            yield from ((text, node) for text in self._statements(node))
 
     def _statements(self, node: Node) -> Iterator[str]:
         yield from self._node_lines(node)
@@ -169,7 +178,7 @@ class StrandWriter:
             skipped = [self.local(value) for value in outputs if value in self._last_reader]
             yield f"if {' or '.join(f'{name} is DEAD' for name in doubts)}:"
             if op.name in SENDS:  # Or its Recv would wait for ever.
-                yield f"    {self._call(node, ['DEAD'])}"
+                yield f"    yield from {self._call(node, ['DEAD'])}"
             yield f"    {' = '.join([*skipped, 'DEAD']) if skipped else 'pass'}"
             yield "else:"
             yield from (f"    {text}" for text in list(self._run(node)) or ["pass"])
@@ -196,7 +205,7 @@ class StrandWriter:
 
     def _offer_to_yield(self, node: Node, is_kept: bool) -> Iterator[str]:
         op = node.schema
-        if node.name in self._before_a_recv:
+        if node.name in self._needs_no_reading:
             self._unchecked_ops = 0
             return
         self._unchecked_ops += 1
@@ -204,11 +213,15 @@ class StrandWriter:
             size = self._largest_size(node)
             if op.name in INSTANT or (size is not None and size <= SMALL_SIZE):
                 return
-            if size is None and op.elementwise and is_kept and _is_numeric(node):
+            is_sent = node.name in self._before_a_send
+            if size is None and op.elementwise and is_kept and not is_sent and _is_numeric(node):
                 yield f"if {self.local(Output(node.name))}.size > {SMALL_SIZE}: yield"
                 return
         self._unchecked_ops = 0
-        yield CHECK_THE_CLOCK
+        if node.name in self._before_a_send:
+            self._put_off.append((CHECK_THE_CLOCK, node))
+        else:
+            yield CHECK_THE_CLOCK
 
     def _largest_size(self, node: Node) -> int | None:
         """Of a specialised node's arrays, if that bounds its cost."""

@@ -3,7 +3,7 @@
 They stand for all that a model's restore op, init op and assets would have done.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from attrs import evolve
@@ -11,6 +11,7 @@ from attrs import evolve
 from devices.dtypes import ARRAYS, STRING
 from devices.kernels.table_kinds import FixedTable, Table
 from devices.kernels.variables import Variable
+from devices.locks import with_locks
 from scheduler.export.edits import refusal
 from scheduler.export.handles import Captured, Key
 from scheduler.functions.function import Concrete, Function, by_position
@@ -33,13 +34,20 @@ async def take_snapshot(
     try:
         variables = [handle.item() for handle in await call()]
         # With no checkpoint between the reads. A variable is copied only by its next write.
-        captured: dict[Variable | Table, Captured] = {}
-        for variable, handle in zip(variables, handles.values(), strict=True):
-            if variable not in captured:
-                captured[variable] = _capture(variable, handle)
+        captured = with_locks(variables, _capture_all, variables, handles.values())
     finally:
         await call.release()
     return {key: captured[variable] for key, variable in zip(handles, variables, strict=True)}
+
+
+def _capture_all(
+    variables: Iterable[Variable | Table], handles: Iterable[Node]
+) -> dict[Variable | Table, Captured]:
+    captured: dict[Variable | Table, Captured] = {}
+    for variable, handle in zip(variables, handles, strict=True):
+        if variable not in captured:
+            captured[variable] = _capture(variable, handle)
+    return captured
 
 
 def _capture(variable: Variable | Table, handle: Node) -> Captured:

@@ -1,6 +1,6 @@
 """The one order in which a graph's nodes are checked, rewritten, compiled and run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from attrs import evolve
 
@@ -13,16 +13,17 @@ def is_back_edge(producer: Node, consumer: Node) -> bool:
     return producer.op.endswith("NextIteration") and consumer.op.endswith("Merge")
 
 
-def stable_order(graph: Graph) -> Graph:
+def stable_order(graph: Graph, first: Iterable[Node] = ()) -> Graph:
     """The nodes that the Return needs, each after its predecessors, but for loops' back edges.
 
     The order is depth first from the results, so a value is made just before it is used. It
     follows from the edges alone, not from the order of nodes or control inputs in the file.
+    Nodes that are to be `first` come before that, each with what it needs.
     """
     by_name = graph.by_name
     ordered = {name: by_name[name] for name in graph.parameters}
     end = graph.nodes[-1]
-    roots = [end]
+    roots = [*first, end]
 
     def predecessors(node: Node) -> Iterator[Node]:
         for name in (*[output.node for output in node.inputs], *sorted(node.control_inputs)):
@@ -34,6 +35,8 @@ def stable_order(graph: Graph) -> Graph:
                 yield by_name[name]
 
     for root in roots:  # Which grows as back edges are met.
+        if root.name in ordered:
+            continue
         path = {root.name: predecessors(root)}  # Not recursion: real graphs are too deep for it.
         names = [root.name]
         while names:

@@ -128,6 +128,8 @@ def while_(
         (go_on,) = yield from cond(run, *input)
         if not is_true(go_on):
             return input
+        if run.clock() > run.slice_end:
+            yield
         input = yield from body(run, *input)
         if run.clock() > run.slice_end:
             yield

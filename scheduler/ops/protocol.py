@@ -36,3 +36,6 @@ class Run(Protocol):
 
     def spawn(self, device: Device, steps: Steps) -> None:
         """Start another strand."""
+
+    def pace(self, key: Key, size: int) -> Await | None:
+        """What to wait for after sending so many bytes, if their receivers are far behind."""

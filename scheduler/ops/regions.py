@@ -69,6 +69,7 @@ def REGION(
         values = [*map(_frozen, (yield from prepare(run, *weights)))]
         layout = str([(value.shape, value.strides) for value in values])
         prepared = cache.prepared = _Prepared(weights, values, layout)
+        yield
     if specializer := cache.specializer:
         key = (prepared.layout, *[(value.shape, value.strides) for value in inputs])
         code = specializer.find(key) or (

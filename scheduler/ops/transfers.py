@@ -32,8 +32,11 @@ def send(
     send_device_incarnation: int,
     recv_device: str,
     client_terminated: bool = False,
-) -> None:
-    run.send(written_key(send_device, send_device_incarnation, recv_device, tensor_name), tensor)
+) -> Waits[None]:
+    key = written_key(send_device, send_device_incarnation, recv_device, tensor_name)
+    run.send(key, tensor)
+    if pause := run.pace(key, getattr(tensor, "nbytes", 0)):
+        yield pause
 
 
 @kernel("Recv", outputs="tensor", stateful=True)

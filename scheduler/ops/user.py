@@ -12,6 +12,7 @@ from attrs import frozen
 from devices.dtypes import DType
 from devices.errors import Code, Error
 from devices.kernels import Mixed, Waits
+from scheduler.graph.nodes import Node
 from scheduler.ops.protocol import Await
 from scheduler.ops.structure import internal
 
@@ -81,6 +82,12 @@ def ASYNC_OP(
     inputs = [*map(_read_only, inputs)]
     outputs: Sequence[Any] = yield Await(_await_user, (code, inputs))
     return outputs
+
+
+def op_name(node: Node) -> str:
+    """A user's op goes by its own name."""
+    code = node.attrs.get("code")
+    return code.name if isinstance(code, UserCode) else node.op
 
 
 async def _await_user(code: UserCode, inputs: Sequence[Any]) -> Sequence[Any]:

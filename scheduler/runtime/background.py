@@ -1,8 +1,5 @@
 """Long compilations, off the event loop."""
 
-import gc
-import os
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,35 +10,49 @@ from typing import Generic, TypeVar
 import outcome
 import trio
 
+from devices import sharing
+
 R = TypeVar("R")
+
+_CONSIDERATE = (sharing.quick_switches, sharing.no_full_collections)
 
 
 class Background(Generic[R]):
-    """Work on one of trio's worker threads. A cancelled wait leaves it for the next to wait."""
+    """Work on one of trio's worker threads, which a device's thread can start too.
+
+    A cancelled wait leaves it for the next to wait.
+    """
 
     def __init__(self, work: Callable[[], R]) -> None:
         self._done = trio.Event()
-        self._token = trio.lowlevel.current_trio_token()
+        self._lock = threading.Lock()
+        self._token: trio.lowlevel.TrioToken | None = None  # Once there is a task to wake.
         self._outcome: outcome.Value[R] | outcome.Error | None = None
-        _considerate.begin()  # Here, or a busy loop could keep the thread from ever starting.
+        for setting in _CONSIDERATE:  # Here, or a busy loop could keep the thread from starting.
+            setting.hold()
         try:
             trio.lowlevel.start_thread_soon(partial(copy_context().run, work), self._deliver)
         except RuntimeError:  # No more threads can be had.
-            _considerate.end()
+            _release_settings()
             raise
 
     def _deliver(self, result: "outcome.Outcome[R]") -> None:
-        _considerate.end()
+        _release_settings()
         assert isinstance(result, outcome.Value | outcome.Error)
-        self._outcome = result
-        with suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(self._done.set)
+        with self._lock, suppress(trio.RunFinishedError):
+            self._outcome = result
+            if self._token:
+                self._token.run_sync_soon(self._done.set)
 
     @property
     def is_done(self) -> bool:
         return self._outcome is not None
 
     async def wait(self) -> None:
+        with self._lock:
+            self._token = trio.lowlevel.current_trio_token()
+            if self.is_done:
+                self._done.set()
         await self._done.wait()
 
     def result(self) -> R:
@@ -51,42 +62,6 @@ class Background(Generic[R]):
         return self._outcome.value
 
 
-class _ConsiderateInterpreter:
-    """While any thread compiles, keeps it from stalling the loop. Afterwards all is as it was."""
-
-    # The loop lets go of the GIL at each poll and each large kernel, and would wait 5 ms for it.
-    SWITCH_INTERVAL = 1e-4
-    # A full collection would stop every thread to look through the graphs, and find no garbage.
-    YOUNG_COLLECTIONS_PER_FULL_ONE = 100_000
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._threads = 0
-
-    def begin(self) -> None:
-        with self._lock:
-            if not self._threads:
-                self._interval, self._thresholds = sys.getswitchinterval(), gc.get_threshold()
-                sys.setswitchinterval(min(self._interval, self.SWITCH_INTERVAL))
-                gc.set_threshold(*self._thresholds[:2], self.YOUNG_COLLECTIONS_PER_FULL_ONE)
-            self._threads += 1
-
-    def end(self) -> None:
-        with self._lock:
-            self._threads -= 1
-            if not self._threads:
-                sys.setswitchinterval(self._interval + 1e-9)  # It is truncated to microseconds.
-                gc.set_threshold(*self._thresholds)
-
-    def forget_threads(self) -> None:
-        """In a forked child, which has none of them."""
-        self._lock = threading.Lock()
-        if self._threads:
-            self._threads = 1
-            self.end()
-
-
-_considerate = _ConsiderateInterpreter()
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_considerate.forget_threads)
+def _release_settings() -> None:
+    for setting in _CONSIDERATE:
+        setting.release()

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 from devices.device_set import DeviceSet
 from devices.errors import Code, Error
 from devices.names import ANYWHERE
+from devices.simulated import Simulated
 from scheduler.compiler.program import Program, compile_program
 from scheduler.functions.function import Concrete
 from scheduler.functions.model import Model
@@ -111,7 +112,9 @@ class Builder:
     ) -> R:
         """Build without holding up the loop. A cancelled wait leaves the work for the next."""
         try:
-            if request.function.size <= MAX_NODES_ON_THE_LOOP and not request.jit:
+            is_quick = request.function.size <= MAX_NODES_ON_THE_LOOP and not request.jit
+            # A virtual clock would jump ahead while a thread works.
+            if is_quick or isinstance(self._devices.default, Simulated):
                 return build(request)
             key = (_models(request), request.key, stage)
             if key not in self._threads:

@@ -7,10 +7,12 @@ from typing import Any
 
 import trio
 
+from devices.cpu import sharing_blas
 from devices.device import Device
 from devices.device_set import DeviceSet
 from devices.errors import invalid
 from devices.names import DeviceSpec
+from devices.simulated import stand_in
 from devices.timeslice import Timeslice
 from scheduler.functions.function import Function, Polymorphic
 from scheduler.functions.model import Model
@@ -22,6 +24,7 @@ from scheduler.runtime.failures import sole_exception
 from scheduler.runtime.function_runtime import FunctionRuntime, Instance
 from scheduler.runtime.handles import HandleTable
 from scheduler.runtime.runs import Runs
+from scheduler.runtime.statistics import RuntimeStatistics
 from scheduler.runtime.variants import HandleCache, Variants
 
 MAX_HANDLES_HELD_FOR_RUN = 256
@@ -87,6 +90,14 @@ class Runtime:
         self.builder.forget(model.definition)
         await self._remove(h for h in self.handles if model.definition in self.handles[h].models)
         await trio.lowlevel.checkpoint()
+
+    def statistics(self) -> RuntimeStatistics:
+        """The queues, the runs in flight, and what each of those is waiting for."""
+        runs = self.runs
+        devices = {device.name.short_name: device.statistics() for device in self.devices}
+        return RuntimeStatistics(
+            runs.limit, runs.callers_waiting, len(self.handles), devices, runs.statistics()
+        )
 
     # The rest serves the function runtimes.
 
@@ -164,8 +175,12 @@ async def open_process_runtime(
     elif not isinstance(devices, Iterable):
         raise invalid(f"devices must be a list such as ['CPU:0', 'CPU:1'], not {devices!r}.")
     timeslice = timeslice or Timeslice()
-    runtime = Runtime(DeviceSet(devices), Runs(timeslice, max_runs), cluster)
+    devices = DeviceSet(devices)
+    if substitute := stand_in.get():
+        devices = DeviceSet(map(substitute, devices))
+    runtime = Runtime(devices, Runs(devices, timeslice, max_runs), cluster)
     with ExitStack() as undo:
+        undo.enter_context(sharing_blas(devices))
         for device in runtime.devices:
             device.attach(timeslice)
             undo.callback(device.detach)

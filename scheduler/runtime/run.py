@@ -2,6 +2,8 @@
 
 import contextvars
 from collections.abc import Callable, Sequence
+from functools import partial
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -10,15 +12,19 @@ import trio
 from devices.device import Device
 from devices.errors import Code, Error
 from devices.timeslice import Timeslice
-from rendezvous import NOTHING_YET, Key, Rendezvous
+from rendezvous import NOTHING_YET, Key, Rendezvous, Table, Waiter
 from scheduler.compiler.program import Program
+from scheduler.graph.nodes import Node
 from scheduler.ops.protocol import Await, Steps
 from scheduler.runtime.failures import explain, never_finishes, sole_exception, waiting_node
+from scheduler.runtime.pacing import Pacer
+from scheduler.runtime.watching import WatchedTable, Watcher
 
 MAX_CALL_DEPTH = 20_000
 MAX_STRANDS = 250_000
 
 _RESULTS: Key = -1
+_NO_STEPS: Steps = (None for _ in range(0))
 
 # In an async op's task, the runs that are waiting for it.
 enclosing_runs = contextvars.ContextVar[tuple["Run", ...]]("enclosing_runs", default=())
@@ -37,11 +43,11 @@ _QUIET_NUMPY = _quiet_numpy()
 class Strand:
     """A stack of generators on one device. It is a job in a queue, or a waiter in a rendezvous."""
 
-    __slots__ = ("callers", "depth", "device", "fresh_work", "ready", "run", "steps", "value")
+    __slots__ = ("callers", "depth", "device", "fresh_work", "make_ready", "run", "steps", "value")
 
     def __init__(self, run: "Run", device: Device, steps: Steps, depth: int) -> None:
-        self.run = run
-        self.ready = run.ready
+        self.run: Run | None = run
+        self.make_ready = run.ready.append if run.hands_off else run.enqueue
         self.device = device
         self.fresh_work = device.queue.fresh  # Which it may not pass by hand-off.
         self.steps = steps
@@ -50,37 +56,70 @@ class Strand:
         self.value: Any = None  # What to send it next.
 
     def drive(self) -> float:
-        return self.run.drive(self)
+        run = self.run  # A device's thread may have taken it just as its run dropped it.
+        return run.drive(self) if run else 0.0
 
     def wake(self, value: Any) -> None:
         self.value = value
-        self.ready.append(self)
+        self.make_ready(self)
 
     def fail(self, failure: BaseException) -> None:
         """Nothing to do: the run drops all its strands as it ends."""
 
+    def drop(self) -> None:
+        self.run = None
+        self.device.withdraw(self)
+        self.callers.clear()
+        self.steps, self.value = _NO_STEPS, None
+        del self.make_ready
+
+
+def never_swap(sent: Key, wanted: Key, waiter: Waiter) -> None:
+    """In place of the table's `swap`, where no strand may be handed off to."""
+
 
 class Run:
-    def __init__(self, program: Program, timeslice: Timeslice) -> None:
-        self._program = program
+    """For devices that take turns on the loop. Subclasses add threads, and virtual time."""
+
+    # What most runs never change.
+    slice_end = 0.0
+    _used = 0.0  # Since it last waited for anything outside.
+    _keys_given = 0
+    _active = 0  # Strands that are queued or awaiting; without any, nothing can wake one.
+    _current: Strand | None = None
+    _main: Strand | None = None
+    _results: Sequence[Any] | None = None
+    _pacer: Pacer | None = None
+    _caller_is_waiting = _is_driven = _is_cancelled = False
+
+    def __init__(self, program: Program, timeslice: Timeslice, watcher: Watcher | None = None):
+        self.program = program
         self._timeslice = timeslice
+        self._watcher = watcher
         self.clock = timeslice.clock
-        self.slice_end = 0.0
-        self._used = 0.0  # Since it last waited for anything outside.
-        self._rendezvous = Rendezvous()
-        self.send: Callable[[Key, Any], None] = self._rendezvous.send
-        self._keys_given = 0
+        self.hands_off = timeslice.hand_off
+        self.rendezvous = self._callers_channel = Rendezvous()
+        self._table: Table | WatchedTable = self.rendezvous
+        if watcher:
+            self._table = WatchedTable(self.rendezvous, watcher)
+        self.send: Callable[[Key, Any], None] = self._table.send
+        self._take: Callable[[Key, Strand], Any] = self._table.take
         self._context = contextvars.copy_context()  # So that no kernel changes the caller's.
         for variable, value in _QUIET_NUMPY:
             self._context.run(variable.set, value)
-        self.ready: list[Strand] = []  # Runnable, and not yet driven or queued.
-        self._strands: set[Strand] = set()
-        self._active = 0  # Strands that are queued or awaiting; without any, nothing can wake one.
-        self._current: Strand | None = None  # The one being driven.
-        self._main: Strand | None = None
-        self._results: Sequence[Any] | None = None
-        self._caller_is_waiting = False
-        self._is_driven = self._is_cancelled = False
+        self.ready: list[Strand] = []  # Runnable, and neither handed off to nor queued yet.
+        self.strands: set[Strand] = set()
+
+    @property
+    def current(self) -> Strand | None:
+        """The strand that this thread is driving."""
+        return self._current
+
+    def is_driving(self, strand: Strand) -> bool:
+        return strand is self._current
+
+    def now(self) -> float:
+        return perf_counter()
 
     @trio.lowlevel.enable_ki_protection
     async def execute(self, args: Sequence[Any]) -> Sequence[Any]:
@@ -88,12 +127,13 @@ class Run:
         self._caller_context = contextvars.copy_context()
         try:
             async with trio.open_nursery() as self._nursery:
-                self.spawn(self._program.device, self._program.entry(self, *args))
-                self._main = self.ready[0]
-                self._start_ready_strand()
+                self._main = self._new_strand(self.program.device, self.program.entry(self, *args))
+                self._start(self._main)
                 if self._results is None:
                     self._caller_is_waiting = True
-                    await self._rendezvous.receive(_RESULTS, on_cancel=self._cancel)
+                    await self._callers_channel.receive(_RESULTS, on_cancel=self._cancel)
+            if self._used >= self._timeslice.length:  # Its last kernel may have passed a deadline.
+                await trio.lowlevel.checkpoint_if_cancelled()
         except BaseExceptionGroup as group:
             failure = sole_exception(group)
         else:
@@ -102,7 +142,7 @@ class Run:
         finally:
             self._drop_strands()
             # The failure's traceback leads back here, and a cycle would keep tensors alive.
-            self._rendezvous.failure = self._results = None
+            self._callers_channel.failure = self._results = None
         try:
             raise failure
         finally:
@@ -112,20 +152,44 @@ class Run:
         self._keys_given += edges
         return self._keys_given - edges
 
-    def spawn(self, device: Device, steps: Steps) -> None:
-        if len(self._strands) >= MAX_STRANDS:
-            raise _endless(f"has more than {MAX_STRANDS:,} strands at once")
-        strand = Strand(self, device, steps, self._current.depth + 1 if self._current else 1)
-        self._strands.add(strand)
-        self.ready.append(strand)
+    def spawn(self, device: Device, steps: Steps, depth: int | None = None) -> None:
+        if depth is None:
+            depth = current.depth + 1 if (current := self.current) else 1
+        strand = self._new_strand(device, steps, depth)
+        strand.make_ready(strand)
+
+    def pace(self, key: Key, size: int) -> Await | None:
+        if self.rendezvous.unreceived(key) < 2:
+            return None
+        self._pacer = self._pacer or Pacer(self.rendezvous, self._timeslice.length)
+        return self._pacer.pause(key, size, lambda: self._active)
 
     def abort(self, failure: BaseException) -> None:
         """End the run, and have its caller raise `failure`. The first failure stands."""
         if self._results is None:
             self._drop_strands()
-            self._rendezvous.abort(failure)
+            self._callers_channel.abort(failure)
             # Were this left to the nursery's exit, trio would tie the failure into a cycle.
             self._nursery.cancel_scope.cancel()
+
+    def feed(self, deliver: Callable[[], None]) -> None:
+        """From the loop, outside any strand: send or spawn, and start what that makes ready."""
+        deliver()
+        self._used = 0.0
+        if self.ready:
+            self._start(self.ready.pop())
+
+    def _new_strand(self, device: Device, steps: Steps, depth: int = 1) -> Strand:
+        if len(self.strands) >= MAX_STRANDS:
+            raise _endless(f"has more than {MAX_STRANDS:,} strands at once")
+        strand = Strand(self, device, steps, depth)
+        self.strands.add(strand)
+        return strand
+
+    def _finish(self, results: Sequence[Any]) -> None:
+        self._results = results
+        if self._caller_is_waiting:
+            self._callers_channel.send(_RESULTS, None)
 
     def _cancel(self) -> None:
         self._is_cancelled = True
@@ -133,49 +197,52 @@ class Run:
             self._drop_strands()
 
     def _drop_strands(self) -> None:
-        if self._strands:
-            for strand in self._strands:
-                strand.device.queue.discard(strand)
-                strand.callers.clear()
-                del strand.steps, strand.value, strand.run
-            self._strands.clear()
+        if self.strands:
+            for strand in self.strands:
+                strand.drop()
+            self.strands.clear()
             self.ready.clear()
         self._main = None
 
-    def _start_ready_strand(self) -> None:
+    def _start(self, strand: Strand) -> None:
         """In the caller's task, or an async op's: drive at once if the loop can spare the time."""
-        strand = self.ready.pop()
-        self._active += 1
-        if self._timeslice.admits_caller():
+        if strand.device.takes_turns and self._timeslice.admits_caller():
+            self._active += 1
             self._timeslice.fresh.left -= self.drive(strand)
         else:
-            strand.device.submit(strand, fresh=True)
+            self.ready.append(strand)
+            self._queue_the_ready()
 
     def drive(self, strand: Strand) -> float:
         """Advance a strand, and those that it hands off to, for a slice. Return the time taken."""
-        start = self.clock()
+        start, used = self.clock(), self._used
         self.slice_end = start + self._timeslice.length
         self._active -= 1
         self._is_driven = True
         try:
-            self._context.run(self._advance, strand)
+            self._context.run(self._watch if self._watcher else self._advance, strand, start)
         except BaseException as failure:
             assert self._current is not None
             self.abort(explain(failure, self._current.steps, self._current.device))
         elapsed = self.clock() - start
-        self._used += elapsed
+        self._used = used + elapsed
         self._is_driven, self._current = False, None
         if self._is_cancelled:
             self._drop_strands()
-        elif self._strands:
+        elif self.strands:
             self._leave_off()
         return elapsed
 
-    def _advance(self, strand: Strand) -> None:
+    def _watch(self, strand: Strand, start: float) -> None:
+        assert self._watcher is not None
+        self._current = strand
+        self._watcher.drive(partial(self._advance, strand, start))
+
+    def _advance(self, strand: Strand, start: float) -> None:
         """The inner loop, in which every transfer between devices spends its time."""
-        clock, end, ready = self.clock, self.slice_end, self.ready
-        take, swap = self._rendezvous.take, self._rendezvous.swap
-        host, must_queue = strand.device, not self._timeslice.hand_off
+        clock, end, ready = self.clock, start + self._timeslice.length, self.ready
+        take, swap = self._take, self._table.swap if self.hands_off else never_swap
+        host = strand.device
         while True:
             self._current = strand
             value = strand.value
@@ -192,7 +259,7 @@ class Run:
                         if peer is None:
                             self.send(sent, value)
                             value = take(wanted, strand)
-                        elif must_queue or peer.fresh_work:
+                        elif peer.fresh_work:
                             peer.wake(value)
                             value = NOTHING_YET
                         else:
@@ -203,11 +270,12 @@ class Run:
                         value = None if request is None else self._serve(strand, request)
                 if clock() > end:
                     if value is not NOTHING_YET:
+                        self._used = self._timeslice.length
                         strand.wake(value)
                     return
             # Last in, first out: a recursion then keeps few calls open.
-            while ready and (must_queue or (ready[-1].fresh_work and ready[-1].device is not host)):
-                self._enqueue(ready.pop())
+            while ready and ready[-1].fresh_work and ready[-1].device is not host:
+                self.enqueue(ready.pop())
             if not ready:
                 return
             strand = ready.pop()
@@ -216,7 +284,7 @@ class Run:
         """What to send the strand next, or NOTHING_YET if it must wait."""
         if isinstance(request, Await):
             self._active += 1
-            self._caller_context.run(self._nursery.start_soon, self._await, strand, request)
+            self._start_awaiting(strand, request)
             return NOTHING_YET
         if strand.depth >= MAX_CALL_DEPTH:
             raise _endless(f"nests more than {MAX_CALL_DEPTH:,} calls")
@@ -231,46 +299,62 @@ class Run:
             strand.steps = strand.callers.pop()
             strand.depth -= 1
             return returned
-        self._strands.remove(strand)
+        self.strands.remove(strand)
         if strand is self._main:
-            self._results = returned
-            if self._caller_is_waiting:
-                self.send(_RESULTS, None)
+            self._finish(returned)
         return NOTHING_YET
 
-    def _enqueue(self, strand: Strand) -> None:
+    def enqueue(self, strand: Strand) -> None:
         self._active += 1
+        self._submit(strand)
+
+    def _submit(self, strand: Strand) -> None:
+        if self._watcher:
+            self._watcher.queued(strand)
         strand.device.submit(strand, fresh=self._used < self._timeslice.length)
+
+    def _queue_the_ready(self) -> None:
+        for strand in self.ready:
+            self.enqueue(strand)
+        self.ready.clear()
 
     def _leave_off(self) -> None:
         """Queue what is runnable, unless the run can be seen never to finish."""
-        for strand in self.ready:
-            self._enqueue(strand)
-        self.ready.clear()
+        self._queue_the_ready()
         if not self._active:
-            waiting = self._rendezvous.waiting()
-            stuck = [s for key, s in waiting if isinstance(s, Strand) and isinstance(key, str)]
-            self.abort(never_finishes([waiting_node(s.steps) for s in stuck]))
-        elif self._program.doomed and self._used >= self._timeslice.length:
-            self.abort(never_finishes(self._program.doomed))
+            self._stalled()
+        elif self.program.doomed and self._used >= self._timeslice.length:
+            self.abort(never_finishes(self.program.doomed))
+
+    def _stalled(self) -> None:
+        self.abort(never_finishes(self._waiting_recvs()))
+
+    def _waiting_recvs(self) -> list[Node | None]:
+        """Those that a file holds. The rest only follow from them."""
+        waiting = self.rendezvous.waiting()
+        stuck = (s for key, s in waiting if isinstance(s, Strand) and isinstance(key, str))
+        return [waiting_node(strand.steps) for strand in stuck]
+
+    def _start_awaiting(self, strand: Strand, request: Await) -> None:
+        self._caller_context.run(self._nursery.start_soon, self._await, strand, request)
 
     async def _await(self, strand: Strand, request: Await) -> None:
         enclosing_runs.set((*enclosing_runs.get(), self))
         try:
             value = await request.function(*request.args)
         except Exception as failure:
-            if self._strands:
+            if strand.run:
                 self.abort(explain(failure, strand.steps, strand.device))
         else:
             self._resume(strand, value)
 
     @trio.lowlevel.enable_ki_protection
     def _resume(self, strand: Strand, value: Any) -> None:
-        if self._strands:
+        if strand.run:
             self._active -= 1
             self._used = 0.0
-            strand.wake(value)
-            self._start_ready_strand()
+            strand.value = value
+            self._start(strand)
 
 
 def _endless(what: str) -> Error:

@@ -1,50 +1,81 @@
 """The runs in flight, and the limit on their number."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import trio
 
+from devices.cpu import ThreadedCpu
+from devices.device import Device
 from devices.errors import Code, Error, invalid
+from devices.simulated import Simulated
 from devices.timeslice import Timeslice
 from scheduler.compiler.program import Program
 from scheduler.runtime import forks
 from scheduler.runtime.run import Run, enclosing_runs
+from scheduler.runtime.simulated_run import SimulatedRun
+from scheduler.runtime.statistics import RunStatistics, describe
+from scheduler.runtime.threaded_run import ThreadedRun
+from scheduler.runtime.watching import Watcher, make_watcher
+
+MakeRun = Callable[[Program, Timeslice, Watcher | None], Run]
 
 
 class Runs:
-    def __init__(self, timeslice: Timeslice, limit: int) -> None:
+    def __init__(self, devices: Iterable[Device], timeslice: Timeslice, limit: int) -> None:
         if not isinstance(limit, int) or limit < 1:
             raise invalid(f"max_runs must be a whole number of at least 1, not {limit!r}.")
+        self.kind = _kind_of_run(list(devices))
         self._timeslice = timeslice
-        self._free_slots = limit
+        self.limit = self._free_slots = limit
         self._waiting = trio.lowlevel.ParkingLot()
-        self._in_flight: set[Run] = set()
+        self._in_flight: dict[Run, float] = {}  # With the time at which each started.
+        self._now = trio.lowlevel.current_clock().current_time
         self.is_closed = False
         self._fork = forks.current
 
     def __len__(self) -> int:
         return len(self._in_flight)
 
+    @property
+    def callers_waiting(self) -> int:
+        return len(self._waiting)
+
+    def statistics(self) -> tuple[RunStatistics, ...]:
+        runs, now = self._in_flight.copy(), self._now()
+        return tuple(describe(run, now - start) for run, start in runs.items())
+
     @trio.lowlevel.enable_ki_protection
-    async def execute(self, program: Program, args: Sequence[Any]) -> Sequence[Any]:
+    async def execute(
+        self, program: Program, args: Sequence[Any], make_run: MakeRun | None = None
+    ) -> Sequence[Any]:
         self.require_open()
         await trio.lowlevel.checkpoint_if_cancelled()
-        # An op that calls the runtime uses its own run's slot, or the two could wait for ever.
-        needs_slot = self._in_flight.isdisjoint(enclosing_runs.get())
-        if needs_slot and self._free_slots:
-            self._free_slots -= 1
-        elif needs_slot:
-            await self._waiting.park()  # Whoever wakes this hands its slot over.
-        run = Run(program, self._timeslice)
+        watcher = watch(program) if (watch := make_watcher.get()) else None
+        has_slot, run = False, None
         try:
-            self.require_open()
-            self._in_flight.add(run)
+            # An op that calls the runtime uses its own run's slot, or the two could wait for ever.
+            if self._in_flight.keys().isdisjoint(enclosing_runs.get()):
+                if self._free_slots:
+                    self._free_slots -= 1
+                    has_slot = True
+                else:
+                    await self._waiting.park()  # Whoever wakes this hands its slot over.
+                    has_slot = True
+                    await trio.lowlevel.checkpoint_if_cancelled()
+                    self.require_open()
+            run = (make_run or self.kind)(program, self._timeslice, watcher)
+            self._in_flight[run] = self._now()
+            if watcher:
+                watcher.started(run)
             return await run.execute(args)
         finally:
-            self._in_flight.discard(run)
-            if needs_slot and not (self._waiting and self._waiting.unpark()):
+            if run:
+                del self._in_flight[run]
+            if has_slot and not (self._waiting and self._waiting.unpark()):
                 self._free_slots += 1
+            if watcher:
+                watcher.ended()
 
     def require_open(self) -> None:
         if self.is_closed:
@@ -56,6 +87,17 @@ class Runs:
         self.is_closed = True
         for run in self._in_flight:
             run.abort(Error(Code.CANCELLED, "The runtime was closed during the call."))
+
+
+def _kind_of_run(devices: Sequence[Device]) -> type[Run]:
+    if any(isinstance(device, Simulated) for device in devices):
+        if real := [device for device in devices if not isinstance(device, Simulated)]:
+            raise invalid(
+                f"{real[0]} is real, and would take no time beside simulated devices. "
+                "Make all of a runtime's devices simulated, or none."
+            )
+        return SimulatedRun
+    return ThreadedRun if any(isinstance(device, ThreadedCpu) for device in devices) else Run
 
 
 def closed_runtime() -> Error:

@@ -60,7 +60,7 @@ class Lowered:
         region = evolve(graph, nodes=tuple(nodes))
         (device,) = devices
         variant = compile_variant(region, described, device.name, devices, to_native)
-        self._program = Program(variant.entry, device, variant.module, self.graph, doomed=())
+        self._program = Program(variant.entry, device, variant.module, (self.graph,), doomed=())
 
     @property
     def ops(self):

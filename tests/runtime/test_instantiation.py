@@ -11,8 +11,9 @@ import pytest
 import trio
 
 import scheduler
+from devices import sharing
 from scheduler.functions import whole_graph
-from scheduler.runtime import background, builder
+from scheduler.runtime import builder
 from scheduler.runtime.builder import MAX_NODES_ON_THE_LOOP
 from tests.graphs import Graph
 from tests.runtime.test_process import in_a_child
@@ -175,14 +176,14 @@ async def test_a_close_while_a_thread_compiles(turnstile):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 async def test_a_fork_while_a_thread_compiles(runtime, turnstile, monkeypatch):
-    colocate, polite = whole_graph.colocate, background._ConsiderateInterpreter
+    colocate = whole_graph.colocate
     monkeypatch.setattr(
         whole_graph, "colocate", lambda nodes: turnstile(nodes[1]) or colocate(nodes)
     )
 
     def is_as_usual():
-        assert sys.getswitchinterval() > polite.SWITCH_INTERVAL
-        assert gc.get_threshold()[2] < polite.YOUNG_COLLECTIONS_PER_FULL_ONE
+        assert sys.getswitchinterval() > sharing.SWITCH_INTERVAL
+        assert gc.get_threshold()[2] < sharing.YOUNG_COLLECTIONS_PER_FULL_ONE
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(runtime.instantiate, chain(LARGE))

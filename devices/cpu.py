@@ -1,0 +1,111 @@
+"""CPU devices: those that take turns on the event loop, and those with a thread each."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+import trio
+
+from devices import sharing
+from devices.device import Device, Job
+from devices.errors import invalid
+
+
+class Cpu(Device):
+    """A device whose kernels are NumPy calls.
+
+    They run on the event loop's own thread, or with `threaded` on one of the device's, where long
+    kernels leave the loop free and use another core.
+    """
+
+    def __new__(cls, name: str = "CPU:0", *, threaded: bool = False) -> "Cpu":
+        return super().__new__(ThreadedCpu if threaded else cls)
+
+    def __init__(self, name: str = "CPU:0", *, threaded: bool = False) -> None:
+        super().__init__(name)
+        if self.name.type != "CPU":
+            raise invalid(
+                f"There is no device like {name!r}: a Cpu has a name such as 'CPU:0' or "
+                "'/job:a/cpu:1', and the only other kind is a Gpu, such as 'GPU:0'."
+            )
+
+
+class ThreadedCpu(Cpu):
+    """Any thread may submit to it. Its trio task only owns its thread."""
+
+    takes_turns = False
+
+    def __init__(self, name: str = "CPU:0", *, threaded: bool = True) -> None:
+        super().__init__(name)
+        self._lock = threading.Lock()  # Over the queue, and the two flags.
+        self._is_asleep = self._is_stopping = False
+        self._alarm = threading.Lock()  # Released to wake the thread, which a Condition is slow at.
+        self._alarm.acquire()
+
+    def __repr__(self) -> str:
+        return f"Cpu({str(self.name)!r}, threaded=True)"
+
+    def submit(self, job: Job, *, fresh: bool) -> None:
+        with self._lock:
+            self.queue.put(job, fresh=fresh)
+            self._wake()
+
+    def withdraw(self, job: Job) -> None:
+        with self._lock:
+            self.queue.discard(job)
+
+    async def serve(self) -> None:
+        """Work until cancelled, and then until the kernel in progress ends."""
+        token, ended = trio.lowlevel.current_trio_token(), trio.Event()
+
+        def work() -> None:
+            try:
+                while self._wait_for_work():
+                    for _ in self._own_turn(self._lock):
+                        pass
+            finally:
+                with suppress(trio.RunFinishedError):
+                    token.run_sync_soon(ended.set)
+
+        self._is_stopping = False
+        # Not one of trio's pool, which would look to a test's clock like work that must end.
+        threading.Thread(target=work, name=str(self.name), daemon=True).start()
+        sharing.quick_switches.hold()
+        try:
+            await trio.sleep_forever()
+        finally:
+            with self._lock:
+                self._is_stopping = True
+                self._wake()
+            with trio.CancelScope(shield=True):
+                await ended.wait()
+            sharing.quick_switches.release()
+
+    def _wake(self) -> None:
+        if self._is_asleep:
+            self._is_asleep = False
+            self._alarm.release()
+
+    def _wait_for_work(self) -> bool:
+        with self._lock:
+            self._is_asleep = sleeps = not self.queue and not self._is_stopping
+            self.is_busy = not sleeps
+        if sleeps:
+            self._alarm.acquire()
+        self.is_busy = not self._is_stopping
+        return self.is_busy
+
+
+@contextmanager
+def sharing_blas(devices: Iterable[Device]) -> Iterator[None]:
+    """Meanwhile, divide BLAS's threads among the threads that these devices run kernels on."""
+    devices = list(devices)
+    if not (threads := sum(isinstance(device, ThreadedCpu) for device in devices)):
+        yield
+        return
+    threads += any(device.takes_turns for device in devices)
+    sharing.blas_share.hold(threads)
+    try:
+        yield
+    finally:
+        sharing.blas_share.release(threads)

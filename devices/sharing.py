@@ -1,0 +1,70 @@
+"""Process-wide settings by which our threads share the interpreter and the cores.
+
+Each is in force while anybody holds it. Afterwards all is as it was.
+"""
+
+import gc
+import os
+import sys
+import threading
+from collections.abc import Callable
+
+Undo = Callable[[], None]
+
+# The loop lets go of the GIL at each poll and each large kernel, and would wait 5 ms for it.
+SWITCH_INTERVAL = 1e-4
+# A full collection would stop every thread to look through the graphs, and find no garbage.
+YOUNG_COLLECTIONS_PER_FULL_ONE = 100_000
+
+
+class Setting:
+    def __init__(self, apply: Callable[[int], Undo]) -> None:
+        """`apply` is given the number of holders."""
+        self._apply = apply
+        self._lock = threading.Lock()
+        self._holders = 0
+        self._undo: Undo | None = None
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forget_holders)
+
+    def hold(self, count: int = 1) -> None:
+        with self._lock:
+            self._holders += count
+            if self._undo:
+                self._undo()
+            self._undo = self._apply(self._holders) if self._holders else None
+
+    def release(self, count: int = 1) -> None:
+        self.hold(-count)
+
+    def _forget_holders(self) -> None:
+        """In a forked child, which has none of their threads."""
+        self._lock = threading.Lock()
+        self.release(self._holders)
+
+
+def _switch_often(_: int) -> Undo:
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(min(interval, SWITCH_INTERVAL))
+    return lambda: sys.setswitchinterval(interval + 1e-9)  # It is truncated to microseconds.
+
+
+def _put_off_full_collections(_: int) -> Undo:
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], YOUNG_COLLECTIONS_PER_FULL_ONE)
+    return lambda: gc.set_threshold(*thresholds)
+
+
+def _divide_blas_threads(callers: int) -> Undo:
+    from threadpoolctl import ThreadpoolController
+
+    # What BLAS has now is the number of usable cores, unless the user has chosen another.
+    libraries = ThreadpoolController().select(user_api="blas")
+    threads = min((library["num_threads"] for library in libraries.info()), default=1)
+    undo: Undo = libraries.limit(limits=max(1, threads // callers)).restore_original_limits
+    return undo
+
+
+quick_switches = Setting(_switch_often)
+no_full_collections = Setting(_put_off_full_collections)
+blas_share = Setting(_divide_blas_threads)  # Held once for each thread that runs kernels.

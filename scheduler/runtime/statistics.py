@@ -1,0 +1,105 @@
+"""What a runtime is doing at one instant, as frozen values that print as a report."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from attrs import frozen
+
+from devices.device import DeviceStatistics
+from devices.names import DeviceSpec
+from rendezvous import TableStatistics
+from scheduler.ops.deadness import RECVS
+from scheduler.ops.transfers import RECV_EDGE
+from scheduler.ops.user import op_name
+from scheduler.runtime.failures import waiting_node
+from scheduler.runtime.run import Run, Strand
+
+MAX_LINES = 20
+
+State = Literal["running", "queued", "receiving", "awaiting"]
+
+
+@frozen
+class Activity:
+    """Where one strand stands."""
+
+    state: State
+    device: str
+    node: str | None = None  # None before its first.
+    op: str | None = None
+    source: str | None = None  # The device that it is receiving from.
+
+    def __str__(self) -> str:
+        at = f" at {self.node!r} ({self.op!r})" if self.node else ""
+        source = f" from {self.source}" if self.source else ""
+        return f"{self.state}{source}{at} on {self.device}"
+
+
+@frozen
+class RunStatistics:
+    function: str
+    seconds: float  # Since it got its slot.
+    activities: tuple[Activity, ...]  # Those that hold the others up come first.
+    rendezvous: TableStatistics
+
+    def __str__(self) -> str:
+        lines = _abridged([f"  {activity}" for activity in self.activities])
+        return "\n".join([f"{self.function!r}, for {self.seconds:.3g} s:", *lines])
+
+
+@frozen
+class RuntimeStatistics:
+    max_runs: int
+    callers_waiting: int  # For a slot.
+    handles: int
+    devices: Mapping[str, DeviceStatistics]
+    runs: tuple[RunStatistics, ...]  # In flight, the oldest first.
+
+    def __str__(self) -> str:
+        head = (
+            f"{len(self.runs):,} of {self.max_runs:,} runs in flight, "
+            f"{self.callers_waiting:,} callers waiting, {self.handles:,} handles"
+        )
+        devices = [
+            f"{name}: {'busy' if device.is_busy else 'idle'}, {device.fresh + device.spent} queued"
+            for name, device in self.devices.items()
+        ]
+        return "\n".join([head, *_abridged(devices), *_abridged([*map(str, self.runs)])])
+
+
+def describe(run: Run, seconds: float) -> RunStatistics:
+    """Any thread may ask, so this reads copies, and bears a strand that ends meanwhile."""
+    receiving = {waiter for _, waiter in run.rendezvous.waiting()}
+    activities = [_activity(run, strand, strand in receiving) for strand in list(run.strands)]
+    order = ["running", "awaiting", "queued", "receiving"]
+    activities.sort(key=lambda activity: (order.index(activity.state), str(activity)))
+    return RunStatistics(run.program.name, seconds, (*activities,), run.rendezvous.statistics())
+
+
+def _activity(run: Run, strand: Strand, is_receiving: bool) -> Activity:
+    node = waiting_node(strand.steps)
+    state: State = "awaiting"
+    if run.is_driving(strand):
+        state = "running"
+    elif strand in strand.device.queue or strand in run.ready:
+        state = "queued"
+    elif is_receiving or (node and node.schema is RECV_EDGE):
+        state = "receiving"
+    device = strand.device.name.short_name
+    if node is None:
+        return Activity(state, device)
+    source = None
+    if state == "receiving" and node.schema is RECV_EDGE:
+        source = _short(node.attrs["route"].partition(";")[0])
+    elif state == "receiving" and node.schema.name in RECVS:
+        source = _short(node.attrs["send_device"])
+    return Activity(state, device, node.name, op_name(node), source)
+
+
+def _short(device: str) -> str:
+    return DeviceSpec.parse(device).short_name
+
+
+def _abridged(lines: list[str]) -> list[str]:
+    more = [f"and {len(lines) - MAX_LINES:,} more"] if lines[MAX_LINES:] else []
+    return lines[:MAX_LINES] + more

@@ -1,0 +1,59 @@
+"""How a run reports to whoever is tracing it. A run that nobody watches calls none of this."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Protocol
+
+from attrs import frozen
+
+from rendezvous import Key, Table, Waiter
+
+if TYPE_CHECKING:
+    from scheduler.compiler.program import Program
+    from scheduler.runtime.run import Run, Strand
+
+
+class Watcher(Protocol):
+    """One for each run, made before it waits for a slot. Devices' threads call it too.
+
+    `run.current` is the strand that the calling thread drives, and `run.now()` its time.
+    """
+
+    def started(self, run: "Run") -> None: ...
+
+    def queued(self, strand: "Strand") -> None:
+        """It has joined its device's queue. One that is handed off to never does."""
+
+    def drive(self, advance: Callable[[], None]) -> None:
+        """Call `advance`, which is one slice, and let what it raises pass."""
+
+    def sent(self, key: Key, value: Any) -> None: ...
+
+    def asked(self, key: Key, strand: "Strand") -> None:
+        """It will be given the key's next value, now or later."""
+
+    def arrives(self, strand: "Strand", time: float) -> None:
+        """What it last asked for is off its simulated link at this time."""
+
+    def ended(self) -> None:
+        """However the call ended, even if it never started. No kernel of it is running."""
+
+
+make_watcher = ContextVar[Callable[["Program"], Watcher] | None]("make_watcher", default=None)
+
+
+@frozen
+class WatchedTable:
+    _table: Table
+    _watcher: Watcher
+
+    def send(self, key: Key, value: Any) -> None:
+        self._watcher.sent(key, value)
+        self._table.send(key, value)
+
+    def take(self, key: Key, waiter: Any) -> Any:
+        self._watcher.asked(key, waiter)
+        return self._table.take(key, waiter)
+
+    def swap(self, sent: Key, wanted: Key, waiter: Waiter) -> None:
+        """Never, so that both halves are seen."""
