@@ -8,6 +8,7 @@ from attrs import field, frozen
 
 from devices.errors import invalid
 from devices.names import DeviceSpec
+from devices.shapes import Shape
 from scheduler.functions.values import Spec
 from scheduler.graph.attributes import Attrs
 from scheduler.graph.graph import Body
@@ -28,6 +29,7 @@ class Concrete:
     unflatten: Callable[[Sequence[Any]], Any]
     # The devices that the user's code names, which must exist, each with its file and line.
     named_devices: Mapping[DeviceSpec, str] = field(factory=dict)
+    shapes: Sequence[Shape] = ()  # Those declared for the body's arguments, if any are.
 
 
 class Function(ABC):

@@ -57,6 +57,7 @@ class Signature(ModelFunction):
             self._subgraph.body(),
             flatten if len(fed) == len(flat) else partial(_feed_once, flatten, tensors),
             self._put_together,
+            shapes=[*{tensors[key]: spec.partial_shape for key, spec in flat.items()}.values()],
         )
 
     def _taken_apart(

@@ -51,7 +51,9 @@ class Subgraph(ModelFunction):
         return Body.of(graph)
 
     def concrete(self, attrs: Attrs) -> Concrete:
-        return Concrete(self.body(), by_position(self.name, [*self.inputs.items()]), tuple)
+        flatten = by_position(self.name, [*self.inputs.items()])
+        shapes = [spec.partial_shape for spec in self.inputs.values()]
+        return Concrete(self.body(), flatten, tuple, shapes=shapes)
 
     def needed_nodes(self) -> list[Node]:
         return needed_between(self.model.graph.nodes, {*self.feeds}, self.fetches, self.targets)

@@ -89,7 +89,8 @@ class Builder:
             if not self._devices.matching(device):
                 raise self._devices.no_such_device(device).at(source=source)
         environment = Environment(self._devices, self._state_of, self._parent, jit=request.jit)
-        site = Site(request.target, request.target if function.runs_at_target else ANYWHERE)
+        inherited = request.target if function.runs_at_target else ANYWHERE
+        site = Site(request.target, inherited, shapes=concrete.shapes)
         program = compile_program(concrete.body, site, environment, request.placement)
         return concrete, program, environment
 

@@ -77,7 +77,8 @@ class Traced(Function):
         self.last_use = 0
         flatten = by_position(body.name, [*inputs.items()])
         unflatten = partial(trees.unflatten, results)
-        self._concrete = Concrete(body, flatten, unflatten, trace.named_devices)
+        shapes = [spec.partial_shape for spec in inputs.values()]
+        self._concrete = Concrete(body, flatten, unflatten, trace.named_devices, shapes)
         self._size = trace.size
 
     @property
