@@ -34,6 +34,7 @@ class ThreadedCpu(Cpu):
     """Any thread may submit to it. Its trio task only owns its thread."""
 
     takes_turns = False
+    thread: threading.Thread | None = None
 
     def __init__(self, name: str = "CPU:0", *, threaded: bool = True) -> None:
         super().__init__(name)
@@ -69,7 +70,8 @@ class ThreadedCpu(Cpu):
 
         self._is_stopping = False
         # Not one of trio's pool, which would look to a test's clock like work that must end.
-        threading.Thread(target=work, name=str(self.name), daemon=True).start()
+        self.thread = threading.Thread(target=work, name=str(self.name), daemon=True)
+        self.thread.start()
         sharing.quick_switches.hold()
         try:
             await trio.sleep_forever()

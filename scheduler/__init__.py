@@ -27,6 +27,7 @@ _LAZY = {
     "trace": "scheduler.timeline",
     "while_loop": "scheduler.tracing.control",
 }
+_LAZY_PACKAGES = ("serving", "testing")
 
 if TYPE_CHECKING:
     from scheduler.export.partitioned import partition
@@ -40,13 +41,15 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
+        if name in _LAZY_PACKAGES:
+            return import_module(f"{__name__}.{name}")
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         value = globals()[name] = getattr(import_module(_LAZY[name]), name)
         return value
 
     def __dir__():
-        return sorted({*globals(), *_LAZY})
+        return sorted({*globals(), *_LAZY, *_LAZY_PACKAGES})
 
 
 __all__ = [
