@@ -9,6 +9,7 @@ import trio
 from devices import sharing
 from devices.device import Device, Job
 from devices.errors import invalid
+from devices.timeslice import Timeslice
 
 
 class Cpu(Device):
@@ -55,33 +56,45 @@ class ThreadedCpu(Cpu):
         with self._lock:
             self.queue.discard(job)
 
-    async def serve(self) -> None:
-        """Work until cancelled, and then until the kernel in progress ends."""
-        token, ended = trio.lowlevel.current_trio_token(), trio.Event()
-
-        def work() -> None:
-            try:
-                while self._wait_for_work():
-                    for _ in self._own_turn(self._lock):
-                        pass
-            finally:
-                with suppress(trio.RunFinishedError):
-                    token.run_sync_soon(ended.set)
-
-        self._is_stopping = False
-        # Not one of trio's pool, which would look to a test's clock like work that must end.
-        self.thread = threading.Thread(target=work, name=str(self.name), daemon=True)
+    def attach(self, timeslice: Timeslice) -> None:
+        """The thread starts here, as a first call may need it before any other task has run."""
+        super().attach(timeslice)
+        self._is_stopping, self._ended = False, trio.Event()
+        token = trio.lowlevel.current_trio_token()
+        self.thread = threading.Thread(
+            target=self._work, args=[token], name=str(self.name), daemon=True
+        )
         self.thread.start()
         sharing.quick_switches.hold()
+
+    def detach(self) -> None:
+        self._stop()
+        sharing.quick_switches.release()
+        super().detach()
+
+    async def serve(self) -> None:
+        """Once cancelled, wait for the kernel in progress to end."""
         try:
             await trio.sleep_forever()
         finally:
-            with self._lock:
-                self._is_stopping = True
-                self._wake()
+            self._stop()
             with trio.CancelScope(shield=True):
-                await ended.wait()
-            sharing.quick_switches.release()
+                await self._ended.wait()
+
+    def _work(self, token: trio.lowlevel.TrioToken) -> None:
+        ended = self._ended
+        try:
+            while self._wait_for_work():
+                for _ in self._own_turn(self._lock):
+                    pass
+        finally:
+            with suppress(trio.RunFinishedError):
+                token.run_sync_soon(ended.set)
+
+    def _stop(self) -> None:
+        with self._lock:
+            self._is_stopping = True
+            self._wake()
 
     def _wake(self) -> None:
         if self._is_asleep:

@@ -60,6 +60,8 @@ class Runs:
                     self._free_slots -= 1
                     has_slot = True
                 else:
+                    if watcher:
+                        watcher.waits_for_slot()
                     await self._waiting.park()  # Whoever wakes this hands its slot over.
                     has_slot = True
                     await trio.lowlevel.checkpoint_if_cancelled()

@@ -55,7 +55,7 @@ class ThreadedRun(Run):
             with self._lock:
                 self._tell_caller = None
                 self._kernels_ended = trio.Event() if self._driven else None
-            if self._kernels_ended:  # A kernel can't be stopped, and has the caller's arrays.
+            if self._kernels_ended is not None:  # They can't be stopped, and have the arguments.
                 with trio.CancelScope(shield=True):
                     await self._kernels_ended.wait()
             self.rendezvous.clear()
@@ -166,7 +166,7 @@ class ThreadedRun(Run):
             tell_caller, self._tell_caller = self._tell_caller, None
             if tell_caller and not self._is_cancelled:
                 tell_caller()
-            if self._kernels_ended and not self._driven:
+            if self._kernels_ended is not None and not self._driven:
                 self._kernels_ended.set()
 
     def _drop_strands(self) -> None:

@@ -19,6 +19,8 @@ class Watcher(Protocol):
     `run.current` is the strand that the calling thread drives, and `run.now()` its time.
     """
 
+    def waits_for_slot(self) -> None: ...
+
     def started(self, run: "Run") -> None: ...
 
     def queued(self, strand: "Strand") -> None:
@@ -39,7 +41,8 @@ class Watcher(Protocol):
         """However the call ended, even if it never started. No kernel of it is running."""
 
 
-make_watcher = ContextVar[Callable[["Program"], Watcher] | None]("make_watcher", default=None)
+MakeWatcher = Callable[["Program"], Watcher | None]
+make_watcher = ContextVar[MakeWatcher | None]("make_watcher", default=None)
 
 
 @frozen

@@ -50,7 +50,7 @@ async def test_branches_overlap_only_on_two_devices(unit, device, units):
 async def test_two_stages_make_a_pipeline():
     g = Graph()
     x = g.placeholder("x")
-    function = g.subgraph([x], [g.Cos(g.Sin(x, device="/cpu:1"), device="CPU:2")])
+    function = g.subgraph([x], [g.Cos(g.Sin(x, device="/cpu:1"), device="/cpu:2")])
     given = [Simulated(f"CPU:{number}", cost=1) for number in range(3)]
     assert await finishing_times(given, function, calls=4) == [2, 3, 4, 5]
 
@@ -166,5 +166,6 @@ async def test_bad_costs_links_and_mixtures_are_refused():
             pass
     g = Graph()
     x = g.placeholder("x")
-    with fails("INVALID_ARGUMENT", "The cost of 'sin'"):
-        await finishing_times([Simulated(cost=lambda _: None)], g.subgraph([x], [g.Sin(x)]))
+    async with scheduler.open_runtime([Simulated(cost=lambda _: None)]) as runtime:
+        with fails("INVALID_ARGUMENT", "The cost of 'sin'"):
+            await runtime.run(g.subgraph([x], [g.Sin(x)]), X)

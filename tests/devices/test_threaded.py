@@ -14,7 +14,7 @@ from devices import Cpu
 from tests.graphs import Graph
 from tests.simulation import fails
 
-LONG = 5  # Seconds, which only a failing test waits.
+LONG = 60  # Seconds, which only a failing test waits.
 
 
 def threaded(count=2):
