@@ -55,7 +55,7 @@ _SECTIONS_HELP = "\n".join(f"  {name:<9} {module.__doc__}" for name, module in S
     type=click.IntRange(min=1),
     default=5,
     show_default=True,
-    help="How many to take the best of. The last four sections take one or two.",
+    help="How many to take the best of. The sections from memory on take one or two.",
 )
 @click.option(
     "--peers",

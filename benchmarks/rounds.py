@@ -1,6 +1,6 @@
 """Take measurements in turn, and keep the best round of each, since noise only ever adds."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import click
@@ -29,10 +29,17 @@ class Rounds:
                 self._failure = " ".join(str(error).split())[:MAX_REASON_LENGTH] or repr(error)
 
     def best(self, quantity: str, unit: str) -> Figure:
+        return self._pick(min, quantity, unit)
+
+    def worst(self, quantity: str, unit: str) -> Figure:
+        """For a bound that must always hold."""
+        return self._pick(max, quantity, unit)
+
+    def _pick(self, choose: Callable[[Sequence[float]], float], quantity: str, unit: str) -> Figure:
         if self._failure:
             return Figure(reason=self._failure)
         values = tuple(reading[quantity] / UNITS[unit] for reading in self._readings)
-        return Figure(min(values), unit, values)
+        return Figure(choose(values), unit, values)
 
 
 def interleave(measures: Mapping[Key, Callable[[], Reading]], rounds: int) -> dict[Key, Rounds]:

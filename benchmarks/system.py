@@ -17,6 +17,10 @@ def peak_bytes() -> int:
     return int(_field("/proc/self/status", "VmHWM").removesuffix("kB")) * 1024
 
 
+def resident_bytes() -> int:
+    return int(_field("/proc/self/status", "VmRSS").removesuffix("kB")) * 1024
+
+
 def reset_peak_bytes() -> None:
     Path("/proc/self/clear_refs").write_text("5")
 
