@@ -31,10 +31,11 @@ def measure(bench: Bench) -> list[Table]:
     }
     turns = {name: partial(in_fresh_process, trio.run, *part) for name, part in parts.items()}
     rows: list[list[Cell]] = []
+    target = TARGETS["memory"]["late / early"]
     for name, rounds in interleave(turns, 1).items():
         early, late = rounds.best("early", "MiB"), rounds.best("late", "MiB")
         rows.append(
-            [name, early, late, late.over(early).against(TARGETS["memory"]["late / early"])]
+            [name, early, late, late.over(early).against(target)]
         )
     return [Table("Resident memory", ["", "after a tenth", "at the end", "ratio"], rows)]
 

@@ -1,5 +1,7 @@
 """What a runtime is doing at one instant, as frozen values that print as a report."""
 
+import sys
+import traceback
 from collections.abc import Mapping
 from typing import Literal
 
@@ -8,6 +10,8 @@ from attrs import frozen
 from devices.device import DeviceStatistics
 from devices.names import DeviceSpec
 from rendezvous import TableStatistics
+from scheduler.compiler.module import node_at
+from scheduler.graph.nodes import Node
 from scheduler.ops.deadness import RECVS
 from scheduler.ops.transfers import RECV_EDGE
 from scheduler.ops.user import op_name
@@ -80,7 +84,7 @@ def _activity(run: Run, strand: Strand, is_receiving: bool) -> Activity:
     node = waiting_node(strand.steps)
     state: State = "awaiting"
     if run.is_driving(strand):
-        state = "running"
+        state, node = "running", _running_node(strand) or node
     elif strand in strand.device.queue or strand in run.ready:
         state = "queued"
     elif is_receiving or (node and node.schema is RECV_EDGE):
@@ -94,6 +98,16 @@ def _activity(run: Run, strand: Strand, is_receiving: bool) -> Activity:
     elif state == "receiving" and node.schema.name in RECVS:
         source = _short(node.attrs["send_device"])
     return Activity(state, device, node.name, op_name(node), source)
+
+
+def _running_node(strand: Strand) -> Node | None:
+    """A generator that is running hides its callees, so they are read from its thread's stack."""
+    own = getattr(strand.steps, "gi_frame", None)
+    for innermost in sys._current_frames().values():
+        stack = list(traceback.walk_stack(innermost))
+        if any(frame is own for frame, _ in stack):
+            return next((node for frame, line in stack if (node := node_at(frame, line))), None)
+    return None
 
 
 def _short(device: str) -> str:
