@@ -44,7 +44,7 @@ TARGETS: dict[str, dict[str, float]] = {
     "resnet memory / tf.function": {"trioflow": 1.0, "jit": 1.0},
     "100,000 nodes / 10,000": {"time": 12, "memory": 12},
     "lateness, ms": {"trioflow": 10, "jit": 10},
-    "under load": {"calls": 3, "tiny call, ms": 5, "timer, ms": 10},
+    "under load": {"calls": 3, "call, ms": 5, "timer, ms": 10},
     "memory": {"late / early": 1.05},
     "two threads / one": {"trioflow": 0.625},
     "first answer with jit, s": {"cold": 20, "warm": 3},

@@ -120,7 +120,7 @@ class Device:
         for _ in range(len(jobs)):
             if not jobs or lane.left <= 0:
                 break
-            lane.left -= self.queue.take(fresh=fresh).drive()
+            lane.charge(self.queue.take(fresh=fresh).drive())
         self.is_busy = False
         lane.line.popleft()
         if jobs:

@@ -10,6 +10,10 @@ import trio
 if TYPE_CHECKING:
     from devices.device import Device
 
+# What a job brings on the loop besides its own time: its caller's task, its nursery, its ops.
+# Uncharged, a slice of tiny calls would make a pass several times as long.
+JOB_OVERHEAD = 4e-5
+
 
 class Lane:
     """One kind of work's share of a pass: a slice, which devices take in turn."""
@@ -18,6 +22,9 @@ class Lane:
         self.length = length
         self.left = length
         self.line: deque[Device] = deque()
+
+    def charge(self, seconds: float) -> None:
+        self.left -= seconds + JOB_OVERHEAD
 
 
 class Timeslice(trio.abc.Instrument):

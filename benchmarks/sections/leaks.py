@@ -34,9 +34,7 @@ def measure(bench: Bench) -> list[Table]:
     target = TARGETS["memory"]["late / early"]
     for name, rounds in interleave(turns, 1).items():
         early, late = rounds.best("early", "MiB"), rounds.best("late", "MiB")
-        rows.append(
-            [name, early, late, late.over(early).against(target)]
-        )
+        rows.append([name, early, late, late.over(early).against(target)])
     return [Table("Resident memory", ["", "after a tenth", "at the end", "ratio"], rows)]
 
 

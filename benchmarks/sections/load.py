@@ -24,6 +24,8 @@ BUSY_CALLERS = 200
 TINY_CALLS = 1_000
 TIMERS = 200
 TIMER_SECONDS = 0.01
+# How many of the busy callers make endless calls, which they give up on after 0.1 to 0.3 s.
+KINDS_OF_CALLS = {"tiny": 0, "mixed": BUSY_CALLERS // 2, "endless": BUSY_CALLERS}
 
 
 @scheduler.function
@@ -36,24 +38,21 @@ def two_devices(x: Array) -> Array:
 def measure(bench: Bench) -> list[Table]:
     if "trioflow" not in bench.engines:
         return []
-    parts = {"calls": _calls, "nurseries": _nurseries, "tiny": _tiny_calls, "timer": _timers}
+    parts = {"calls": _calls, "nurseries": _nurseries, "one": _tiny_calls}
+    parts |= {kind: partial(_timers, count) for kind, count in KINDS_OF_CALLS.items()}
     turns = {name: partial(in_fresh_process, trio.run, part) for name, part in parts.items()}
     results, targets = interleave(turns, bench.rounds), TARGETS["under load"]
     calls, tasks = (results[name].best("seconds", "s") for name in ("calls", "nurseries"))
     many: list[Cell] = ["trioflow", calls, tasks, calls.over(tasks).against(targets["calls"])]
-    tiny, timer = results["tiny"].worst, results["timer"].worst
-    prompt: list[list[Cell]] = [
-        [
-            f"a tiny call beside {ENDLESS_RUNS} endless runs",
-            tiny("median", "ms"),
-            tiny("p99", "ms").against(targets["tiny call, ms"]),
-        ],
-        [
-            f"a 10 ms timer's lateness beside {BUSY_CALLERS} busy callers",
-            timer("median", "ms"),
-            timer("p99", "ms").against(targets["timer, ms"]),
-        ],
-    ]
+
+    def row(name: str, part: str, target: float) -> list[Cell]:
+        worst = results[part].worst
+        return [name, worst("median", "ms"), worst("p99", "ms").against(target)]
+
+    prompt = [row(f"a tiny call, beside {ENDLESS_RUNS} endless runs", "one", targets["call, ms"])]
+    for kind in KINDS_OF_CALLS:
+        name = f"a 10 ms timer's lateness, beside {BUSY_CALLERS} callers of {kind} calls"
+        prompt.append(row(name, kind, targets["timer, ms"]))
     header = ["engine", "calls", "tasks that open a nursery", "ratio"]
     return [
         Table(f"{CALLS:,} concurrent two-device calls", header, [many]),
@@ -113,14 +112,15 @@ async def _tiny_calls() -> Reading:
     return _spread(latencies)
 
 
-async def _timers() -> Reading:
+async def _timers(endless_callers: int) -> Reading:
     loop, lateness = scheduler.load(LOOP).subgraph(["start", "limit"], ["loop:0"]), []
 
     async def keep_busy(number: int) -> None:
-        """Half make one tiny call after another, and half endless ones that they give up on."""
+        while number < endless_callers:
+            with trio.move_on_after(0.1 + number / 1000):
+                await endless(1.0, 2.0)
         while True:
-            with trio.move_on_after(0.1):
-                await (call(np.ones(16, np.float32)) if number % 2 else endless(1.0, 2.0))
+            await call(np.ones(16, np.float32))
 
     async with scheduler.open_runtime(DEVICES) as runtime, trio.open_nursery() as nursery:
         endless, call = await runtime.instantiate(loop), await runtime.instantiate(two_devices)

@@ -208,7 +208,7 @@ class Run:
         """In the caller's task, or an async op's: drive at once if the loop can spare the time."""
         if strand.device.takes_turns and self._timeslice.admits_caller():
             self._active += 1
-            self._timeslice.fresh.left -= self.drive(strand)
+            self._timeslice.fresh.charge(self.drive(strand))
         else:
             self.ready.append(strand)
             self._queue_the_ready()

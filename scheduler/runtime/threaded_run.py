@@ -128,7 +128,7 @@ class ThreadedRun(Run):
         if strand.device.takes_turns and self._timeslice.admits_caller():
             with self._lock:
                 self._active += 1
-            self._timeslice.fresh.left -= self.drive(strand)
+            self._timeslice.fresh.charge(self.drive(strand))
         else:
             self.enqueue(strand)
 
