@@ -1,0 +1,122 @@
+"""Follow generated code through one slice, with the hook that debuggers use.
+
+Every generated line knows its node, so Python's line events give the kernels' boundaries in the
+very code that an untraced call runs.
+"""
+
+import linecache
+import re
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple, Protocol
+
+from scheduler.compiler.module import node_at
+from scheduler.compiler.program import compile_program
+from scheduler.compiler.variant import compile_variant
+from scheduler.graph.graph import callees
+from scheduler.graph.nodes import Node
+from scheduler.ops.deadness import RECVS, SENDS
+from scheduler.ops.protocol import Await
+from scheduler.ops.user import ASYNC_OP, op_name
+
+# Only globals have capitals. A node's other lines test for deadness, read the clock or drop values.
+_CALLS_A_KERNEL = re.compile(r" *([\w\[\], ]+ = )?(yield from )?[A-Z]\w*\(")
+_NO_KERNELS = RECVS | SENDS | {ASYNC_OP.name}
+_SPECIALISE, _COMPILE = compile_variant.__code__, compile_program.__code__
+
+
+class Label(NamedTuple):
+    """Of a kernel. It is not the node, which may hold weights."""
+
+    node: str
+    op: str
+    source: str | None
+
+
+class Listener(Protocol):
+    """Each of these is about the strand that is being driven."""
+
+    def goes_on(self) -> None: ...
+
+    def awaits(self, node: Node | None) -> None: ...
+
+    def compiles(self) -> None: ...
+
+    def enters(self, kernel: Label, *, again: bool) -> None: ...
+
+    def leaves(self) -> None: ...
+
+
+class Follower:
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self._is_in_kernel = False
+        self._is_suspended = True  # Or it has returned: the next frame may be another strand's.
+
+    def follow(self, advance: Callable[[], None]) -> None:
+        earlier, own = sys.gettrace(), self._on_call
+        sys.settrace(own)
+        try:
+            advance()
+        finally:
+            if sys.gettrace() in (own, None):  # If not, an op has started a debugger.
+                sys.settrace(earlier)
+            self._leave_kernel()
+
+    def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
+        """Any Python function starts, or any generator goes on."""
+        if self._is_in_kernel:
+            return None
+        if "__nodes__" in frame.f_globals:
+            if self._is_suspended:
+                self._is_suspended = False
+                self._listener.goes_on()
+            self._enter_kernel(frame, again=True)
+            return self._in_generated_code
+        if frame.f_code is _SPECIALISE or frame.f_code is _COMPILE:
+            self._listener.compiles()
+            frame.f_trace_lines = False
+            return self._in_compiler
+        return None
+
+    def _in_generated_code(self, frame: FrameType, event: str, value: Any) -> Any:
+        if event == "line":
+            self._leave_kernel()
+            self._enter_kernel(frame, again=False)
+        elif event == "return":  # Which a yield is too, in each frame from the innermost out.
+            self._leave_kernel()
+            if type(value) is Await:
+                self._listener.awaits(node_at(frame, frame.f_lineno))
+            self._is_suspended = True
+            frame.f_trace = None
+            return None
+        return self._in_generated_code
+
+    def _in_compiler(self, frame: FrameType, event: str, _: Any) -> Any:
+        if event == "return":
+            self._listener.goes_on()
+        return self._in_compiler
+
+    def _enter_kernel(self, frame: FrameType, *, again: bool) -> None:
+        labels = frame.f_globals.get("__labels__") or frame.f_globals.setdefault("__labels__", {})
+        if (line := frame.f_lineno) not in labels:
+            labels[line] = _label(frame, line)
+        if label := labels[line]:
+            self._is_in_kernel = True
+            self._listener.enters(label, again=again)
+
+    def _leave_kernel(self) -> None:
+        if self._is_in_kernel:
+            self._listener.leaves()
+            self._is_in_kernel = False
+
+
+def _label(frame: FrameType, line: int) -> Label | None:
+    """A node that calls functions is no kernel: their own nodes are."""
+    node = node_at(frame, line)
+    if not node or node.schema.name in _NO_KERNELS or any(callees(node)):
+        return None
+    if not _CALLS_A_KERNEL.match(linecache.getline(frame.f_code.co_filename, line)):
+        return None
+    return Label(node.name, op_name(node), node.origin.source if node.origin else None)
