@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from os.path import realpath
+from typing import TYPE_CHECKING, Literal
 
 import click
 
 import scheduler
 from scheduler.cli.options import devices_option, model_argument, names_option, tags_option
-from scheduler.cli.signals import time_limit
 from scheduler.cli.text import listed
 
 if TYPE_CHECKING:
@@ -56,6 +56,18 @@ def _positive(context: click.Context, _: click.Parameter, seconds: float | None)
 @names_option("--target", "targets", metavar="NODE", help="Nodes to run for their effects.")
 @tags_option
 @devices_option
+@click.option("--threaded", is_flag=True, help="Give each CPU device a thread, and so a core.")
+@click.option(
+    "--placement",
+    type=click.Choice(["auto"]),
+    help="Spread the nodes over the devices. Default: where the model asks.",
+)
+@click.option(
+    "--trace",
+    metavar="FILE",
+    type=click.Path(dir_okay=False, readable=False),
+    help="Write a timeline, as .svg or as .json for Perfetto, and show the time by op.",
+)
 @click.option(
     "--timeout",
     metavar="SECONDS",
@@ -72,6 +84,9 @@ def run(
     targets: list[str],
     tags: list[str],
     devices: list[str],
+    threaded: bool,
+    placement: Literal["auto"] | None,
+    trace: str | None,
     timeout: float | None,
 ) -> None:
     """Call a model, and print or save its results.
@@ -79,27 +94,38 @@ def run(
     MODEL is a SavedModel folder, or a GraphDef file. With --fetch or --target, which a GraphDef
     needs, inputs are named as the graph's tensors are.
     """
+    from scheduler.cli.calling import Caller
     from scheduler.cli.inputs import read_inputs
     from scheduler.cli.outputs import check_writable, print_results, save_results
+    from scheduler.cli.supervisor import supervised
 
     if signature is not None and (fetches or targets):
         raise click.UsageError("Give either --signature, or --fetch and --target.")
     if output is not None:
         check_writable(output)
-    with time_limit(timeout):
-        model = scheduler.load(path, tags=tags or None)
-        if fetches or targets:
-            subgraph = model.subgraph(sources, fetches, targets)
-            feeds = read_inputs(sources, dict(zip(sources, subgraph.inputs.values(), strict=True)))
-            results = dict(zip(fetches, _call(devices, subgraph, *feeds.values()), strict=True))
+        if trace is not None and realpath(trace) == realpath(output):
+            raise click.UsageError("--trace and --output name the same file.")
+    caller = Caller(devices, threaded=threaded, placement=placement, trace_to=trace)
+    with caller.leaving_its_trace():
+        with supervised(caller, timeout) as announce:
+            announce("loading the model")
+            model = scheduler.load(path, tags=tags or None)
+            announce("reading the inputs")
+            if fetches or targets:
+                subgraph = model.subgraph(sources, fetches, targets)
+                specs = dict(zip(sources, subgraph.inputs.values(), strict=True))
+                feeds = read_inputs(sources, specs).values()
+                results = dict(
+                    zip(fetches, caller.call(subgraph, feeds, {}, announce), strict=True)
+                )
+            else:
+                function = choose_signature(model, signature)
+                inputs = read_inputs(sources, function.inputs, optional=function.defaults)
+                results = caller.call(function, (), inputs, announce)
+        if output is None:
+            print_results(results)
         else:
-            function = choose_signature(model, signature)
-            inputs = read_inputs(sources, function.inputs, optional=function.defaults)
-            results = _call(devices, function, **inputs)
-    if output is None:
-        print_results(results)
-    else:
-        save_results(results, output)
+            save_results(results, output)
 
 
 def choose_signature(model: Model, name: str | None) -> Signature:
@@ -117,13 +143,3 @@ def choose_signature(model: Model, name: str | None) -> Signature:
         )
     signature: Signature = signatures[name]
     return signature
-
-
-def _call(devices: list[str], function: scheduler.Function, /, *args: Any, **kwargs: Any) -> Any:
-    import trio
-
-    async def call() -> Any:
-        async with scheduler.open_runtime(devices or None) as runtime:
-            return await runtime.run(function, *args, **kwargs)
-
-    return trio.run(call)

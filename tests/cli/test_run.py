@@ -1,7 +1,11 @@
 import json
+from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
+import scheduler
+from scheduler.cli.command import execute
 from tests.cli.models import (
     meta_graph,
     node,
@@ -101,3 +105,50 @@ def test_the_librarys_errors_are_passed_on(fails):
 def test_help(succeeds):
     assert "inspect" in succeeds("--help")
     assert "--timeout SECONDS" in succeeds("run", "-h")
+
+
+def test_a_trace_is_written_and_its_table_goes_to_stderr(capfd):
+    arguments = ["run", write_graph(*NODES), "--input=x=3", "--fetch=neg"]
+    for name in ["t.json", "t.svg"]:
+        assert execute([*arguments, "--trace", name]) == 0
+        out, err = capfd.readouterr()
+        assert json.loads(out) == {"neg": -3}
+        assert err.startswith("1 call in ") and "\nNeg " in err
+    events = json.loads(Path("t.json").read_text())["traceEvents"]
+    assert [event["name"] for event in events if event.get("cat") == "kernel"] == ["Neg"]
+    assert any(text.startswith("Neg") for text in ElementTree.parse("t.svg").getroot().itertext())
+
+
+def test_a_run_that_fails_leaves_its_trace(capfd):
+    graph = write_graph(*NODES, placeholder("y"), node("sum", "Add", "neg", "y"))
+    inputs = ["--input=x=[1,2]", "--input=y=[1,2,3]"]
+    assert execute(["run", graph, *inputs, "--fetch=sum", "--trace=t.json"]) == 1
+    first, *_, last = capfd.readouterr().err.splitlines()
+    assert first.startswith("1 call (1 failed)") and last.startswith("trioflow: ")
+    assert '"outcome": "failed"' in Path("t.json").read_text()
+
+
+def test_a_trace_that_could_not_be_written_is_refused_before_the_model_is_read(fails):
+    assert ".svg" in fails("run", "absent", "--trace=t.png")
+    assert "nowhere" in fails("run", "absent", "--trace=nowhere/t.svg")
+    assert "--trace" in fails("run", "absent", "--trace=.", status=2)
+    assert "same file" in fails("run", "absent", "--trace=t.json", "--output=./t.json", status=2)
+    assert "absent" in fails("run", "absent", "--trace=t.svg")
+    assert not list(Path().iterdir())
+
+
+def test_threads_and_automatic_placement_reach_the_runtime(succeeds, monkeypatch):
+    async def instantiate(runtime, function, **options):
+        seen.append(([device.takes_turns for device in runtime.devices], options["placement"]))
+        return await usual(runtime, function, **options)
+
+    seen, usual = [], scheduler.Runtime.instantiate
+    monkeypatch.setattr(scheduler.Runtime, "instantiate", instantiate)
+    arguments = ["run", write_graph(*NODES), "--input=x=3", "--fetch=neg"]
+    for options in [
+        [],
+        ["--threaded"],
+        ["--threaded", "--devices=CPU:0,/cpu:1", "--placement=auto"],
+    ]:
+        assert json.loads(succeeds(*arguments, *options)) == {"neg": -3}
+    assert seen == [([True], None), ([False], None), ([False, False], "auto")]
