@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from scheduler.export.partitioned import partition
     from scheduler.formats.examples.making import make_examples
     from scheduler.functions.composites import Ragged, Sparse
+    from scheduler.timeline import trace
     from scheduler.tracing.control import cond, device, while_loop
     from scheduler.tracing.function import function
     from scheduler.tracing.grad import grad
@@ -74,5 +75,6 @@ __all__ = [
     "open_blocking_runtime",
     "open_runtime",
     "partition",
+    "trace",
     "while_loop",
 ]
