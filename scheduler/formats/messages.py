@@ -5,46 +5,48 @@ from typing import Any
 
 from google.protobuf import any_pb2, descriptor_pb2, descriptor_pool, message_factory
 
+# Give it to `text_format` as `descriptor_pool`, for the types inside an Any.
+POOL = descriptor_pool.DescriptorPool()
 
-def _load_pool() -> descriptor_pool.DescriptorPool:
-    pool = descriptor_pool.DescriptorPool()
-    pool.AddSerializedFile(any_pb2.DESCRIPTOR.serialized_pb)
-    descriptors = (Path(__file__).parent / "protos" / "descriptors.binpb").read_bytes()
+
+def add_descriptors(name: str, *imported: Any) -> None:
+    """Add a file that tools/build_protos.py wrote, after protobuf's own modules that it imports."""
+    for module in imported:
+        POOL.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
+    descriptors = (Path(__file__).parent / "protos" / name).read_bytes()
     for file in descriptor_pb2.FileDescriptorSet.FromString(descriptors).file:
-        pool.AddSerializedFile(file.SerializeToString())
-    return pool
+        POOL.AddSerializedFile(file.SerializeToString())
 
 
-POOL = _load_pool()  # Give it to `text_format` as `descriptor_pool`, for the types inside an Any.
-
-
-def _message(name: str) -> Any:
+def message_class(name: str) -> Any:
     return message_factory.GetMessageClass(POOL.FindMessageTypeByName(f"tensorflow.{name}"))
 
 
+add_descriptors("descriptors.binpb", any_pb2)
+
 DataType = POOL.FindEnumTypeByName("tensorflow.DataType")
 
-AssetFileDef = _message("AssetFileDef")
-AttrValue = _message("AttrValue")
-BundleEntryProto = _message("BundleEntryProto")
-BundleHeaderProto = _message("BundleHeaderProto")
-Feature = _message("Feature")
-FunctionDef = _message("FunctionDef")
-GraphDef = _message("GraphDef")
-MetaGraphDef = _message("MetaGraphDef")
-NameAttrList = _message("NameAttrList")
-NodeDef = _message("NodeDef")
-SavedModel = _message("SavedModel")
-SignatureDef = _message("SignatureDef")
-TensorProto = _message("TensorProto")
-TensorShapeProto = _message("TensorShapeProto")
-VariableDef = _message("VariableDef")
+AssetFileDef = message_class("AssetFileDef")
+AttrValue = message_class("AttrValue")
+BundleEntryProto = message_class("BundleEntryProto")
+BundleHeaderProto = message_class("BundleHeaderProto")
+Feature = message_class("Feature")
+FunctionDef = message_class("FunctionDef")
+GraphDef = message_class("GraphDef")
+MetaGraphDef = message_class("MetaGraphDef")
+NameAttrList = message_class("NameAttrList")
+NodeDef = message_class("NodeDef")
+SavedModel = message_class("SavedModel")
+SignatureDef = message_class("SignatureDef")
+TensorProto = message_class("TensorProto")
+TensorShapeProto = message_class("TensorShapeProto")
+VariableDef = message_class("VariableDef")
 
-ExampleOutline = _message("ExampleOutline")
-FeatureListOutline = _message("FeatureListOutline")
-FunctionOutline = _message("FunctionOutline")
-GraphOutline = _message("GraphOutline")
-MetaGraphOutline = _message("MetaGraphOutline")
-NodeOutline = _message("NodeOutline")
-SavedModelOutline = _message("SavedModelOutline")
-SequenceExampleOutline = _message("SequenceExampleOutline")
+ExampleOutline = message_class("ExampleOutline")
+FeatureListOutline = message_class("FeatureListOutline")
+FunctionOutline = message_class("FunctionOutline")
+GraphOutline = message_class("GraphOutline")
+MetaGraphOutline = message_class("MetaGraphOutline")
+NodeOutline = message_class("NodeOutline")
+SavedModelOutline = message_class("SavedModelOutline")
+SequenceExampleOutline = message_class("SequenceExampleOutline")

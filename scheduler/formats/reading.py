@@ -11,7 +11,7 @@ from scheduler.formats import messages, mistakes
 from scheduler.formats.encoding import MAX_MESSAGE_BYTES
 from scheduler.formats.files import File, accessing, parsing, quoted
 from scheduler.formats.graphs import decode_graph
-from scheduler.formats.saved_models import decode_saved_model
+from scheduler.formats.saved_models import choose_meta_graph, decode_saved_model
 from scheduler.formats.text import is_text, text_to_binary
 from scheduler.graph.definitions import ModelDef
 
@@ -40,6 +40,16 @@ def read_model(
         mistake = mistakes.mistaken_file(file.read(0, _SAMPLE_BYTES), file.path.name, str(file))
         raise mistake or invalid(f"{file} is past 2 GiB, which no GraphDef or saved_model.pb is.")
     return _read(lambda: file.read(0, file.size), file.path, tag_set)
+
+
+def read_meta_graph(folder: Path, tags: Iterable[str] | str | None) -> Any:
+    """The MetaGraphOutline that `read_model` decodes, for what a ModelDef leaves out."""
+    file = File(_model_file(os.fspath(folder)))
+    with parsing(str(file)):
+        outline = _outline(file.read(0, MAX_MESSAGE_BYTES), file.path.name, str(file))
+        if not isinstance(outline, messages.SavedModelOutline):
+            raise invalid(f"{file} is a GraphDef, which has no signatures, and not a SavedModel.")
+        return choose_meta_graph(outline.meta_graphs, _tag_set(tags), str(file))
 
 
 def holds_saved_model(folder: Path) -> bool:

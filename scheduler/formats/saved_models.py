@@ -25,14 +25,14 @@ _DEFAULT_TAGS = frozenset({"serve"})
 _INIT_SIGNATURE = "__saved_model_init_op"
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
 _ASSET_COLLECTION = "saved_model_assets"
-_VARIABLE_OPS = frozenset({"VarHandleOp", "Variable", "VariableV2"})
+VARIABLE_OPS = frozenset({"VarHandleOp", "Variable", "VariableV2"})
 
 
 def decode_saved_model(
     outline: Any, tags: frozenset[str] | None, folder: Path, label: str
 ) -> ModelDef:
     """Decode a SavedModelOutline from the resolved `folder`."""
-    meta_graph = _choose(outline.meta_graphs, tags, label)
+    meta_graph = choose_meta_graph(outline.meta_graphs, tags, label)
     model = decode_graph(meta_graph.graph_def, folder.name, label)
     budget = PaddingBudget()
     try:
@@ -47,7 +47,7 @@ def decode_saved_model(
     return evolve(model, signatures=signatures, setup=setup, folder=folder)
 
 
-def _choose(meta_graphs: Any, tags: frozenset[str] | None, label: str) -> Any:
+def choose_meta_graph(meta_graphs: Any, tags: frozenset[str] | None, label: str) -> Any:
     if not meta_graphs:
         raise Malformed("it has no meta graph")
     if tags is None and len(meta_graphs) == 1:
@@ -80,7 +80,7 @@ def _is_to_be_restored(prefix: Path, nodes: Iterable[Node]) -> bool:
     """A model may have no checkpoint at all. If it has part of one, the rest is missing."""
     if os.path.lexists(f"{prefix}.index"):
         return True
-    has_variables = any(node.op in _VARIABLE_OPS for node in nodes)
+    has_variables = any(node.op in VARIABLE_OPS for node in nodes)
     return has_variables and any(prefix.parent.glob(f"{prefix.name}.data-*"))
 
 

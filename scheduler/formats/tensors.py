@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -102,19 +102,24 @@ class PaddingBudget:
         self._left -= size
 
 
-def decode_tensor(proto: Any, budget: PaddingBudget) -> NDArray[Any]:
+class Budget(Protocol):
+    def spend(self, size: int) -> None:
+        """Raise an Error unless this many bytes may be taken."""
+
+
+def decode_tensor(proto: Any, budget: Budget, kind: str = "constant") -> NDArray[Any]:
     """A read-only array. Its size is checked before any memory is taken for it."""
     dtype = decode_dtype(proto.dtype)
     if proto.dtype == 0 or proto.dtype not in _DTYPES:
-        raise invalid(f"The constant is malformed: {proto.dtype} is not the type of a tensor.")
+        raise invalid(f"The {kind} is malformed: {proto.dtype} is not the type of a tensor.")
     if dtype not in _STORAGE:
-        raise Error(Code.UNIMPLEMENTED, f"Constants of type {name_of(dtype)} are not supported.")
+        raise Error(Code.UNIMPLEMENTED, f"A {kind} of type {name_of(dtype)} is not supported.")
     try:
         shape = array_shape(proto.tensor_shape)
         count = math.prod(shape)
         if count * dtype.itemsize > MAX_CONSTANT_BYTES:
             raise invalid(
-                f"A {name_of(dtype)} constant of shape {list(shape)} is past the limit of 2 GiB."
+                f"A {name_of(dtype)} {kind} of shape {list(shape)} is past the limit of 2 GiB."
             )
         if not count:
             values = np.empty(0, dtype)
@@ -126,7 +131,7 @@ def decode_tensor(proto: Any, budget: PaddingBudget) -> NDArray[Any]:
         else:
             values = from_bytes(content, dtype, count)
     except Malformed as error:
-        raise invalid(f"The constant is malformed: {error}.") from None
+        raise invalid(f"The {kind} is malformed: {error}.") from None
     if len(values) < count:
         if len(values) == 1:
             return np.broadcast_to(values.reshape(()), shape)
@@ -181,6 +186,14 @@ def encode_tensor(array: NDArray[Any]) -> Any:
     else:
         proto.tensor_content = array.tobytes()
     return proto
+
+
+def fill_listed(proto: Any, array: NDArray[Any]) -> None:
+    """Write an array in its dtype's list, which is where TensorFlow Serving's clients look."""
+    proto.dtype = array_dtype_number(array)
+    proto.tensor_shape.CopyFrom(encode_shape(Shape(array.shape)))
+    _, field, item_dtype = _STORAGE[array.dtype]
+    getattr(proto, field).extend(array.ravel().view(item_dtype).tolist())
 
 
 def array_dtype_number(array: NDArray[Any]) -> int:

@@ -18,7 +18,7 @@ from scheduler.formats.bundle import write_bundle
 from scheduler.formats.encoding import fill_graph, serialized
 from scheduler.formats.files import accessing
 from scheduler.formats.tensors import encode_dtype, encode_shape, encode_tensor
-from scheduler.graph.definitions import ModelDef, TensorInfo
+from scheduler.graph.definitions import ModelDef, SignatureDef, TensorInfo
 from scheduler.graph.nodes import Node, Output
 
 SOFT_PLACEMENT = b"\x38\x01"  # A ConfigProto whose field 7, allow_soft_placement, is true.
@@ -48,14 +48,7 @@ def encode_saved_model(model: ModelDef, values: Values) -> bytes:
     saved_model = messages.SavedModel(saved_model_schema_version=1)
     meta_graph = saved_model.meta_graphs.add(meta_info_def={"tags": ["serve"]})
     for name, signature in model.signatures.items():
-        meta_graph.signature_def[name].MergeFrom(
-            messages.SignatureDef(
-                inputs={key: _info(info) for key, info in signature.inputs.items()},
-                outputs={key: _info(info) for key, info in signature.outputs.items()},
-                defaults={key: encode_tensor(v) for key, v in signature.defaults.items()},
-                method_name="tensorflow/serving/predict",
-            )
-        )
+        meta_graph.signature_def[name].MergeFrom(encode_signature(signature))
     if values:
         model = evolve(model, nodes=(*model.nodes, *_saver(values)))
         saver = meta_graph.saver_def
@@ -65,6 +58,15 @@ def encode_saved_model(model: ModelDef, values: Values) -> bytes:
         meta_graph.collection_def["variables"].bytes_list.value.append(_variable(name))
     fill_graph(meta_graph.graph_def, model)
     return serialized(saved_model)
+
+
+def encode_signature(signature: SignatureDef) -> Any:
+    return messages.SignatureDef(
+        inputs={key: _info(info) for key, info in signature.inputs.items()},
+        outputs={key: _info(info) for key, info in signature.outputs.items()},
+        defaults={key: encode_tensor(value) for key, value in signature.defaults.items()},
+        method_name="tensorflow/serving/predict",
+    )
 
 
 def _info(info: TensorInfo) -> dict[str, Any]:

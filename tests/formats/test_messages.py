@@ -10,11 +10,13 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 def test_the_descriptors_are_up_to_date(tmp_path):
-    rebuilt = tmp_path / "descriptors.binpb"
-    subprocess.run([sys.executable, ROOT / "tools/build_protos.py", rebuilt], check=True)
-    committed = ROOT / "scheduler/formats/protos/descriptors.binpb"
-    parse = descriptor_pb2.FileDescriptorSet.FromString
-    assert parse(rebuilt.read_bytes()) == parse(committed.read_bytes()), "Run tools/build_protos.py"
+    def parsed(folder):
+        parse = descriptor_pb2.FileDescriptorSet.FromString
+        return {path.name: parse(path.read_bytes()) for path in folder.glob("*.binpb")}
+
+    subprocess.run([sys.executable, ROOT / "tools/build_protos.py", tmp_path], check=True)
+    committed = parsed(ROOT / "scheduler/formats/protos")
+    assert committed and parsed(tmp_path) == committed, "Run tools/build_protos.py"
 
 
 def test_the_messages_leave_the_default_pool_to_tensorflow():

@@ -1,0 +1,54 @@
+"""The message classes of `protos/serving/`, and their other forms."""
+
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import json_format, wrappers_pb2
+from google.protobuf.message import DecodeError
+
+from devices.errors import Code, Error
+from scheduler.formats.encoding import MAX_MESSAGE_BYTES
+from scheduler.formats.files import File
+from scheduler.formats.messages import add_descriptors, message_class
+from scheduler.formats.text import text_to_binary
+
+add_descriptors("serving.binpb", wrappers_pb2)
+
+ClassificationResponse = message_class("serving.ClassificationResponse")
+ExamplesRequest = message_class("serving.ExamplesRequest")
+GetModelMetadataRequest = message_class("serving.GetModelMetadataRequest")
+GetModelMetadataResponse = message_class("serving.GetModelMetadataResponse")
+GetModelStatusRequest = message_class("serving.GetModelStatusRequest")
+GetModelStatusResponse = message_class("serving.GetModelStatusResponse")
+HealthCheckRequest = message_class("serving.HealthCheckRequest")
+HealthCheckResponse = message_class("serving.HealthCheckResponse")
+MultiInferenceRequest = message_class("serving.MultiInferenceRequest")
+MultiInferenceResponse = message_class("serving.MultiInferenceResponse")
+PredictRequest = message_class("serving.PredictRequest")
+PredictResponse = message_class("serving.PredictResponse")
+PredictionLog = message_class("serving.PredictionLog")
+RegressionResponse = message_class("serving.RegressionResponse")
+SignatureDefMap = message_class("serving.SignatureDefMap")
+
+BatchingParameters = message_class("serving.BatchingParameters")
+ModelServerConfig = message_class("serving.ModelServerConfig")
+MonitoringConfig = message_class("serving.MonitoringConfig")
+
+
+def parse(kind: Any, data: bytes) -> Any:
+    try:
+        return kind.FromString(data)
+    except DecodeError:  # The code is the one that gRPC's own servers give.
+        raise Error(Code.INTERNAL, "The request's protobuf does not parse.") from None
+
+
+def read_text(kind: Any, path: Path) -> Any:
+    file = File(path)
+    return kind.FromString(text_to_binary(file.read(0, MAX_MESSAGE_BYTES), kind, str(file)))
+
+
+def as_json(message: Any) -> dict[str, Any]:
+    """As the REST API shows it: with the fields' own names, and those at their defaults too."""
+    return json_format.MessageToDict(
+        message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+    )
