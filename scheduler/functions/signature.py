@@ -4,13 +4,16 @@ from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+from attrs import evolve
+
 from devices.errors import invalid
+from devices.shapes import UNKNOWN_SHAPE
 from scheduler.functions.function import Concrete, Flatten, by_keyword
 from scheduler.functions.model_function import ModelFunction
 from scheduler.functions.subgraph import Subgraph
 from scheduler.functions.values import Spec
 from scheduler.graph.attributes import Attrs, fingerprint
-from scheduler.graph.definitions import Composite
+from scheduler.graph.definitions import Composite, SignatureDef
 from scheduler.graph.nodes import Node
 
 if TYPE_CHECKING:
@@ -20,9 +23,9 @@ if TYPE_CHECKING:
 class Signature(ModelFunction):
     """Inputs by keyword, of which those in `defaults` may be left out, and a dict of outputs."""
 
-    def __init__(self, model: "Model", name: str) -> None:
+    def __init__(self, model: "Model", name: str, definition: SignatureDef | None = None) -> None:
         super().__init__(model, name)
-        self._definition = model.definition.signatures[name]
+        self._definition = definition or model.definition.signatures[name]
         self.defaults = self._definition.defaults
         # The plain tensors, in the body's order, among which are the composite ones' parts.
         self.flat_inputs, self.flat_outputs = (
@@ -42,22 +45,33 @@ class Signature(ModelFunction):
         fetches = [self._definition.outputs[key].tensor for key in self.flat_outputs]
         return Subgraph(self.model, feeds, fetches, name=self.name)
 
-    def concrete(self, attrs: Attrs) -> Concrete:
-        # The graph's dtype, since old exporters left the signature's unset.
-        tensors = {key: str(self._definition.inputs[key].tensor) for key in self.flat_inputs}
+    @property
+    def fed_inputs(self) -> dict[str, Spec]:
+        """`flat_inputs` with the graph's dtypes, since old exporters left the signature's unset."""
         fed = self._subgraph.inputs
-        flat = {key: Spec(fed[tensors[key]].dtype, s.shape) for key, s in self.flat_inputs.items()}
-        specs = _grouped(flat, self._definition.composite_inputs)
+        return {
+            key: Spec(fed[str(info.tensor)].dtype, info.shape)
+            for key, info in sorted(self._definition.inputs.items())
+        }
+
+    @property
+    def _likely_inputs(self) -> Mapping[str, Spec]:
+        """What placement may expect."""
+        return self.flat_inputs
+
+    def concrete(self, attrs: Attrs) -> Concrete:
+        tensors = {key: str(self._definition.inputs[key].tensor) for key in self.flat_inputs}
+        specs = _grouped(self.fed_inputs, self._definition.composite_inputs)
         flatten = by_keyword(self.name, specs)
         if self._definition.composite_inputs:
             flatten = partial(self._taken_apart, flatten)
         if self.defaults:
             flatten = partial(_with_defaults, flatten, self.defaults)
+        shapes = {tensors[key]: spec.partial_shape for key, spec in self._likely_inputs.items()}
+        if len(shapes) < len(tensors):
+            flatten = partial(_feed_once, flatten, tensors)
         return Concrete(
-            self._subgraph.body(),
-            flatten if len(fed) == len(flat) else partial(_feed_once, flatten, tensors),
-            self._put_together,
-            shapes=[*{tensors[key]: spec.partial_shape for key, spec in flat.items()}.values()],
+            self._subgraph.body(), flatten, self._put_together, shapes=[*shapes.values()]
         )
 
     def _taken_apart(
@@ -77,6 +91,28 @@ class Signature(ModelFunction):
 
     def needed_nodes(self) -> list[Node]:
         return self._subgraph.needed_nodes()
+
+
+class UncheckedSignature(Signature):
+    """A signature as a C++ session runs it: plain tensors of any shape, and the outputs asked for.
+
+    Declared shapes guide only placement: code is specialised to the shapes that calls have had.
+    """
+
+    def __init__(self, model: "Model", name: str, outputs: Sequence[str]) -> None:
+        whole = model.definition.signatures[name]
+        inputs = {key: evolve(info, shape=UNKNOWN_SHAPE) for key, info in whole.inputs.items()}
+        asked_for = {key: whole.outputs[key] for key in outputs}
+        super().__init__(model, name, SignatureDef(inputs, asked_for, defaults=whole.defaults))
+
+    @property
+    def identity(self) -> Hashable:
+        return self.model, "unchecked signature", self.name, frozenset(self.flat_outputs)
+
+    @property
+    def _likely_inputs(self) -> Mapping[str, Spec]:
+        declared: Signature = self.model.signatures[self.name]
+        return declared.flat_inputs
 
 
 def _grouped(flat: Mapping[str, Spec], composites: Mapping[str, Composite]) -> Mapping[str, Spec]:
