@@ -1,0 +1,147 @@
+"""The models that an app serves, by name."""
+
+import os
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import trio
+
+from devices.errors import Code, Error, invalid
+from scheduler.formats.serving import messages
+from scheduler.runtime.failures import sole_exception
+from scheduler.runtime.process import Runtime
+from scheduler.serving.loading import open_threaded_runtime, version_of_functions
+from scheduler.serving.metrics import Metrics
+from scheduler.serving.offers import DEFAULT_SIGNATURE, Endpoint
+from scheduler.serving.settings import ModelConfig, Settings, log, read_model_configs
+from scheduler.serving.version import Host, Version
+from scheduler.serving.versions import Versions, Watcher
+
+Source: TypeAlias = ModelConfig | Mapping[str, Endpoint]
+
+
+def as_source(name: str, given: Any) -> Source:
+    if isinstance(given, str | os.PathLike):
+        return ModelConfig(given)
+    if isinstance(given, Endpoint):
+        return {DEFAULT_SIGNATURE: given}
+    is_endpoints = isinstance(given, Mapping) and {*map(type, given.values())} == {Endpoint}
+    if not (is_endpoints or isinstance(given, ModelConfig)):
+        raise invalid(
+            f"Cannot serve {given!r:.80} as {name!r}. Give a folder's path, a ModelConfig, or "
+            "for a function, Endpoint(function, argument=Spec(...))."
+        )
+    source: Source = given
+    return source
+
+
+class Catalog:
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self._models: dict[str, Versions] = {}
+        self._watchers: dict[str, Watcher] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._models
+
+    def is_ready(self, name: str | None = None) -> bool:
+        """Whether a model has a version to serve, or by default whether every model has."""
+        return all(self._models[n].available for n in ([name] if name else self._models))
+
+    def in_flight(self) -> Iterator[tuple[str, int, int]]:
+        for name, versions in self._models.items():
+            for number, version in versions.available.items():
+                yield name, number, version.gate.admitted
+
+    def find(self, name: str, number: int | None, label: str | None) -> Version:
+        number = self._labelled(name, number, label)
+        available = self._models[name].available if name in self._models else {}
+        if version := available.get(max(available, default=0) if number is None else number):
+            return version
+        asked = f"Latest({name:.200})" if number is None else f"Specific({name:.200}, {number})"
+        raise Error(Code.NOT_FOUND, f"Servable not found for request: {asked}")
+
+    def status(self, name: str, number: int | None, label: str | None) -> Any:
+        """A GetModelStatusResponse."""
+        number = self._labelled(name, number, label)
+        statuses = self._models[name].statuses if name in self._models else {}
+        response = messages.GetModelStatusResponse()
+        for listed, status in sorted(statuses.items(), reverse=True):
+            if number in (None, listed):
+                error = status.error
+                cause = (
+                    {"error_code": error.code.name, "error_message": str(error)} if error else {}
+                )
+                response.model_version_status.add(version=listed, state=status.state, status=cause)
+        if not response.model_version_status:
+            what = "any versions" if number is None else f"version {number}"
+            raise Error(Code.NOT_FOUND, f"Could not find {what} of model {name:.200}")
+        return response
+
+    def _labelled(self, name: str, number: int | None, label: str | None) -> int | None:
+        if not name:
+            raise invalid("Missing model name in request.")
+        if label is None:
+            return number
+        if name not in self._models or label not in self._models[name].labels:
+            raise invalid(f"Unrecognized servable version label: {label:.200}")
+        return self._models[name].labels[label]
+
+    def add_functions(self, version: Version) -> None:
+        self._models[version.name] = Versions()
+        self._models[version.name].add(version)
+
+    async def watch(self, name: str, config: ModelConfig) -> None:
+        if name in self._watchers:
+            self._watchers[name].reconfigure(config)
+            return
+        watcher = Watcher(name, config, self.host)
+        await watcher.start()
+        self._watchers[name], self._models[name] = watcher, watcher.versions
+
+    async def follow(self, config_file: Path) -> None:
+        """Serve what the file says, each time that it is read. A fault in it changes nothing."""
+        complaint = ""
+        while True:
+            await trio.sleep(self.host.settings.config_poll_interval)
+            try:
+                configs = await trio.to_thread.run_sync(read_model_configs, config_file)
+                for name, config in configs.items():
+                    await self.watch(name, config)
+            except Error as error:
+                if str(error) != complaint:
+                    log.warning("The configuration is not applied: %r", complaint := str(error))
+                continue
+            complaint = ""
+            for name in self._watchers.keys() - configs.keys():
+                del self._models[name]
+                self._watchers.pop(name).stop()
+
+
+@asynccontextmanager
+async def open_catalog(
+    sources: Mapping[str, Source], config_file: Path | None, settings: Settings
+) -> AsyncIterator[Catalog]:
+    """Load the models, and watch their folders until the block ends."""
+    try:
+        async with trio.open_nursery() as nursery, AsyncExitStack() as stack:
+            host = Host(settings, Metrics(), nursery)
+            catalog = Catalog(host)
+            runtime: Runtime | None = None
+            for name, source in sources.items():
+                if isinstance(source, ModelConfig):
+                    await catalog.watch(name, source)
+                    continue
+                # One runtime for all the functions, so that they share their Variables.
+                runtime = runtime or await stack.enter_async_context(
+                    open_threaded_runtime(settings)
+                )
+                catalog.add_functions(await version_of_functions(name, source, runtime, host))
+            if config_file:
+                nursery.start_soon(catalog.follow, config_file)
+            yield catalog
+            nursery.cancel_scope.cancel()
+    except BaseExceptionGroup as group:
+        raise sole_exception(group) from None

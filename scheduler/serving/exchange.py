@@ -1,0 +1,188 @@
+"""One request and its reply over ASGI: their sizes, their pace, and the deadline."""
+
+import math
+import zlib
+from collections.abc import Awaitable, Callable, MutableMapping, Sequence
+from typing import Any, TypeAlias
+
+import trio
+from attrs import define
+
+from devices.errors import Code, Error, invalid
+from scheduler.runtime.failures import sole_exception
+from scheduler.serving.inference import convert
+from scheduler.serving.settings import Settings
+from scheduler.serving.version import Version
+
+Message: TypeAlias = MutableMapping[str, Any]
+Receive: TypeAlias = Callable[[], Awaitable[Message]]
+Send: TypeAlias = Callable[[Message], Awaitable[None]]
+Headers: TypeAlias = Sequence[tuple[bytes, bytes]]
+
+MIN_BYTES_PER_SECOND = 64 << 10
+MAX_MESSAGES_HELD = 8  # All the requests in memory take no more than this many of the largest.
+SMALL_REQUEST_BYTES = 64 << 10  # These are never refused for the memory that others hold.
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+_MAX_RATIO = 1032  # Of deflate's output to its input.
+
+
+@define
+class Reply:
+    status: int
+    headers: Headers
+    body: bytes
+    trailers: Headers | None = None
+
+
+@define
+class Job:
+    """A request that needs a place in a version's queue."""
+
+    version: Version
+    work: Callable[[], Awaitable[Reply]]
+
+
+class TooLarge(Error):
+    def __init__(self, limit: int) -> None:
+        super().__init__(
+            Code.RESOURCE_EXHAUSTED, f"The request is past the server's limit of {limit:,} bytes."
+        )
+
+
+@define
+class Memory:
+    held: int = 0  # By requests.
+
+
+class Exchange:
+    def __init__(
+        self, scope: Message, receive: Receive, send: Send, settings: Settings, memory: Memory
+    ) -> None:
+        self.scope, self._receive, self._send = scope, receive, send
+        self._settings, self._memory = settings, memory
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.path: str = scope["path"].removeprefix(scope.get("root_path", ""))
+        self.arrived = trio.current_time()
+        self.deadline = math.inf
+        self.model = self.method = ""  # For the metrics, once they are known.
+        self._held = 0
+        self._is_read = self._is_gone = False
+
+    def spend(self, size: int) -> None:
+        """Count memory that the request takes: its body, and whatever that expands to."""
+        limit = self._settings.max_message_bytes
+        if size > limit:
+            raise TooLarge(limit)
+        self._held += size
+        self._memory.held += size
+        if self._held > SMALL_REQUEST_BYTES and self._memory.held > MAX_MESSAGES_HELD * limit:
+            raise Error(Code.UNAVAILABLE, "The server holds too many large requests. Try later.")
+
+    def release(self) -> None:
+        self._memory.held -= self._held
+        self._held = 0
+
+    async def read(self) -> bytes:
+        limit, patience = self._settings.max_message_bytes, self._settings.client_timeout
+        length = self.headers.get(b"content-length", b"")
+        if length.isdigit() and float(length) > limit:
+            raise TooLarge(limit)
+        chunks, patient_until = [], self.arrived + patience
+        with trio.move_on_at(min(patient_until, self.deadline)) as waiting:
+            while True:
+                chunks.append(chunk := await self._next_chunk())
+                if self._is_gone:
+                    raise _gone()
+                if self._held + len(chunk) > limit:
+                    raise TooLarge(limit)
+                self.spend(len(chunk))
+                if self._is_read:
+                    return b"".join(chunks)
+                patient_until += len(chunk) / MIN_BYTES_PER_SECOND
+                patient_until = min(patient_until, trio.current_time() + patience)
+                waiting.deadline = min(patient_until, self.deadline)
+        raise Error(Code.DEADLINE_EXCEEDED, "The request's body came too slowly.")
+
+    async def _next_chunk(self) -> bytes:
+        message = await self._receive()
+        self._is_gone = message["type"] == "http.disconnect"
+        self._is_read = not message.get("more_body")
+        chunk: bytes = message.get("body", b"")
+        return chunk
+
+    async def decompress(self, data: bytes, encoding: bytes) -> bytes:
+        if encoding.lower() not in (b"gzip", b"deflate"):
+            name = encoding.decode("latin-1")
+            raise Error(Code.UNIMPLEMENTED, f"The encoding {name!r:.80} is not gzip or deflate.")
+        decompressor = zlib.decompressobj(_GZIP_OR_ZLIB)
+        limit = self._settings.max_message_bytes + 1
+        try:
+            data = await convert(len(data) * _MAX_RATIO, decompressor.decompress, data, limit)
+        except zlib.error:
+            raise invalid("The request's body does not decompress.") from None
+        self.spend(len(data))
+        if not decompressor.eof:
+            raise invalid("The request's compressed body is cut short.")
+        return data
+
+    async def attend(
+        self, work: Callable[[], Awaitable[Reply]], on_expiry: Callable[[Error], Awaitable[None]]
+    ) -> Reply | None:
+        """Work until the deadline, or until the client goes.
+
+        A cancelled call lasts until its kernel ends, so `on_expiry` is told without waiting.
+        """
+        reply: Reply | None = None
+
+        async def worker() -> None:
+            nonlocal reply
+            await trio.lowlevel.checkpoint_if_cancelled()
+            reply = await work()
+            waiting.cancel()
+
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(worker)
+                with trio.move_on_at(self.deadline) as waiting:
+                    while not self._is_gone:
+                        await self._next_chunk()
+                if reply is not None:
+                    return reply
+                nursery.cancel_scope.cancel()
+                expired = Error(Code.DEADLINE_EXCEEDED, "The request's deadline has passed.")
+                with trio.CancelScope(shield=True):  # Replying has a time limit of its own.
+                    await on_expiry(_gone() if self._is_gone else expired)
+        except BaseExceptionGroup as group:
+            raise sole_exception(group) from None
+        return None
+
+    async def reply(self, reply: Reply) -> None:
+        if self._is_gone:
+            return
+        send, patience, has_trailers = (
+            self._send,
+            self._settings.client_timeout,
+            bool(reply.trailers),
+        )
+        is_early = not self._is_read
+        start = {"type": "http.response.start", "status": reply.status, "headers": reply.headers}
+        body = {"type": "http.response.body", "body": reply.body}
+        with trio.move_on_after(patience + len(reply.body) / MIN_BYTES_PER_SECOND):
+            await send(start | {"trailers": has_trailers})
+            await send(body | {"more_body": is_early and not has_trailers})
+            trailers = {"type": "http.response.trailers", "headers": reply.trailers}
+            if has_trailers:
+                await send(trailers | {"more_trailers": is_early})
+        if is_early:
+            # Closing on a client that is still sending could lose the reply. Over HTTP/2 it would
+            # crash a plain Hypercorn.
+            with trio.move_on_after(patience):
+                while not self._is_read:
+                    await self._next_chunk()
+            if not self._is_gone:
+                with trio.move_on_after(patience):
+                    await send(trailers | {"headers": []} if has_trailers else body | {"body": b""})
+
+
+def _gone() -> Error:
+    return Error(Code.CANCELLED, "The client has gone.")

@@ -1,0 +1,152 @@
+"""What predict, classify and regress mean, in either protocol.
+
+Where a client may match on TensorFlow Serving's words for an error, these start with the same.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import trio
+from numpy.typing import NDArray
+
+from devices.dtypes import FLOAT32, STRING, DType, name_of
+from devices.errors import Code, Error, invalid
+from scheduler.formats.tensors import Budget
+from scheduler.serving.offers import Offer, Tensors
+from scheduler.serving.version import Version
+
+R = TypeVar("R")
+
+MAX_BYTES_ON_THE_LOOP = 256 << 10  # Which take a millisecond or so to convert.
+
+_converting = trio.lowlevel.RunVar[trio.CapacityLimiter | None]("converting")
+
+
+async def convert(size: int, conversion: Callable[..., R], *args: Any) -> R:
+    """Decode or encode `size` bytes. Large ones take turns on a thread, as each needs the GIL."""
+    if size <= MAX_BYTES_ON_THE_LOOP:
+        return conversion(*args)
+    if (limiter := _converting.get(None)) is None:
+        _converting.set(limiter := trio.CapacityLimiter(1))
+    return await trio.to_thread.run_sync(conversion, *args, limiter=limiter)
+
+
+def size_of(arrays: Iterable[NDArray[Any]]) -> int:
+    return sum(array.nbytes for array in arrays)
+
+
+def type_name(dtype: DType) -> str:
+    """TensorFlow's."""
+    name = name_of(dtype)
+    return {"float16": "half", "float32": "float", "float64": "double"}.get(name, name)
+
+
+def listed(names: Iterable[str]) -> str:
+    return f"{{{','.join(sorted(names)):.400}}}"
+
+
+async def predict(
+    version: Version, signature: str, inputs: Tensors, output_filter: Sequence[str] = ()
+) -> Tensors:
+    if (offer := version.offers.get(signature)) is None:
+        raise Error(Code.FAILED_PRECONDITION, f'Serving signature key "{signature}" not found.')
+    if inputs.keys() != offer.inputs.keys():
+        _check_names(offer, inputs)
+    for key, array in inputs.items():
+        if array.dtype != (dtype := offer.inputs[key].dtype):
+            given = type_name(array.dtype)
+            raise invalid(f"Expects input {key} to be {type_name(dtype)} but {given} is provided")
+    return await version.run(signature, inputs, _outputs(offer, output_filter))
+
+
+def _check_names(offer: Offer, inputs: Tensors) -> None:
+    extra = inputs.keys() - offer.inputs.keys()
+    missing = offer.inputs.keys() - inputs.keys() - offer.defaults.keys()
+    if extra and len(inputs) == len(offer.inputs):
+        raise invalid(
+            f"input tensor alias not found in signature: {min(extra):.200}. "
+            f"Inputs expected to be in the set {listed(offer.inputs)}."
+        )
+    if extra or missing:
+        raise invalid(
+            f"input size does not match signature: {len(inputs)}!={len(offer.inputs)}. "
+            f"Sent extra: {listed(extra)}. Missing but required: {listed(missing)}."
+        )
+
+
+def _outputs(offer: Offer, output_filter: Sequence[str]) -> tuple[str, ...]:
+    if not output_filter:
+        return tuple(offer.outputs)
+    chosen: set[str] = set()
+    for key in output_filter:
+        if key not in offer.outputs:
+            raise invalid(
+                f"output tensor alias not found in signature: {key:.200} "
+                f"Outputs expected to be in the set {listed(offer.outputs)}."
+            )
+        if key in chosen:
+            raise invalid(f"duplicate output tensor alias: {key}")
+        chosen.add(key)
+    return tuple(key for key in offer.outputs if key in chosen)
+
+
+def with_context(examples: Sequence[bytes], context: bytes, budget: Budget) -> NDArray[Any]:
+    """A vector of tf.Examples. Two protobuf messages, end to end, are their union."""
+    if not len(examples):
+        raise invalid("Input is empty.")
+    budget.spend(len(context) * len(examples))
+    return np.array([context + example for example in examples], STRING)
+
+
+async def classify(
+    version: Version, signature: str, examples: NDArray[Any]
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Labels and scores, each of shape [examples, classes]."""
+    results = await _run(version, signature, examples, "classification", ["classes", "scores"])
+    for key, array in results.items():
+        _check_type(key, array, STRING if key == "classes" else FLOAT32)
+        if array.ndim != 2 or len(array) != len(examples):
+            raise invalid(
+                f"Expected Tensor shape: [batch_size num_classes] with a batch size of "
+                f"{len(examples)}, but {key} has the shape {list(array.shape)}"
+            )
+    shape, *others = {array.shape for array in results.values()}
+    if others:
+        raise invalid("Tensors class and score should match in dim_size(1).")
+    labels = results.get("classes", np.full(shape, b"", STRING))
+    return labels, results.get("scores", np.zeros(shape, FLOAT32))
+
+
+async def regress(version: Version, signature: str, examples: NDArray[Any]) -> NDArray[Any]:
+    """A value for each example."""
+    values = (await _run(version, signature, examples, "regression", ["outputs"]))["outputs"]
+    _check_type("outputs", values, FLOAT32)
+    if values.shape not in [(len(examples),), (len(examples), 1)]:
+        raise invalid(
+            "Expected output Tensor shape to be either [batch_size] or [batch_size, 1] with a "
+            f"batch size of {len(examples)}, but got {list(values.shape)}"
+        )
+    return values.reshape(-1)
+
+
+async def _run(
+    version: Version, signature: str, examples: NDArray[Any], task: str, outputs: Sequence[str]
+) -> Tensors:
+    if (offer := version.offers.get(signature)) is None:
+        raise invalid(f"No signature was found with the name: {signature:.200}")
+    wanted = (
+        f"A {task} signature takes {{inputs}} and gives {' or '.join(outputs)}, but "
+        f"{signature!r} takes {listed(offer.inputs)} and gives {listed(offer.outputs)}."
+    )
+    if len(offer.inputs) != 1 or not 1 <= len(offer.outputs) <= len(outputs):
+        raise invalid(wanted)
+    offered = [key for key in outputs if key in offer.outputs]
+    if "inputs" not in offer.inputs or not offered:
+        raise Error(Code.FAILED_PRECONDITION, wanted)
+    return await predict(version, signature, {"inputs": examples}, offered)
+
+
+def _check_type(key: str, array: NDArray[Any], dtype: DType) -> None:
+    if array.dtype != dtype:
+        raise invalid(f"Expected {key} Tensor of {type_name(dtype)}. Got: {type_name(array.dtype)}")

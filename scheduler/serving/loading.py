@@ -1,0 +1,150 @@
+"""From a folder, or from the user's functions, to a version that is compiled and warm."""
+
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import trio
+from attrs import frozen
+
+from devices.cpu import Cpu
+from devices.dtypes import STRING
+from devices.errors import Code, Error, invalid
+from devices.names import DeviceSpec
+from devices.shapes import checked_shape
+from scheduler.formats.files import quoted
+from scheduler.formats.reading import read_meta_graph
+from scheduler.formats.saved_models import VARIABLE_OPS
+from scheduler.formats.serving import messages
+from scheduler.formats.serving.warmup import read_warmup
+from scheduler.formats.tensors import PaddingBudget
+from scheduler.formats.writing import encode_signature
+from scheduler.functions.model import Model, load
+from scheduler.functions.values import Spec
+from scheduler.graph.definitions import SignatureDef, TensorInfo
+from scheduler.graph.nodes import Output
+from scheduler.runtime.background import Background
+from scheduler.runtime.opening import open_runtime
+from scheduler.runtime.process import Runtime
+from scheduler.serving.methods import METHODS
+from scheduler.serving.offers import DEFAULT_SIGNATURE, Endpoint, Offer
+from scheduler.serving.settings import Settings, log
+from scheduler.serving.version import Host, Version
+
+RUNNING_PER_DEVICE = 4  # Enough that a slow request doesn't block the rest.
+RUNNING_FUNCTIONS = 256  # They may spend their time in async ops, holding no device.
+# A made-up input may keep a model busy for ever. Native code is compiled in the first call.
+MADE_UP_CALL_SECONDS, MADE_UP_JIT_CALL_SECONDS = 2, 60
+
+
+def open_threaded_runtime(settings: Settings) -> AbstractAsyncContextManager[Runtime]:
+    """One whose kernels leave the event loop free."""
+    devices = [
+        Cpu(name, threaded=True) if DeviceSpec.parse_any(name).type == "CPU" else name
+        for name in settings.devices
+    ]
+    return open_runtime(devices, cluster=settings.cluster)
+
+
+@frozen
+class _Contents:
+    offers: Mapping[str, Offer]
+    metadata: Any
+    warmup: Sequence[tuple[str, bytes]]
+
+
+@asynccontextmanager
+async def open_version(
+    name: str, number: int, folder: Path, host: Host, required: Collection[str]
+) -> AsyncIterator[Version]:
+    """A version with a runtime of its own, so that restoring it holds up no other's device.
+
+    It fails if its default signature does not compile, or one of the `required`, or all of them.
+    """
+    reading = Background(partial(_read, folder, host.settings))
+    await reading.wait()
+    contents = reading.result()
+    async with open_threaded_runtime(host.settings) as runtime:
+        running = RUNNING_PER_DEVICE * len(runtime.devices)
+        version = Version(name, number, contents.offers, contents.metadata, runtime, host, running)
+        await version.compile()
+        for signature, fault in version.faults.items():
+            is_needed = signature == DEFAULT_SIGNATURE or signature in required
+            if is_needed or len(version.faults) == len(version.offers):
+                raise fault
+            log.warning("%s cannot run its signature %r: %r", version, signature, str(fault))
+        if host.settings.warm_up:
+            await _warm_up(version, contents.warmup, host.settings)
+        del reading, contents
+        yield version
+
+
+def _read(folder: Path, settings: Settings) -> _Contents:
+    model, meta_graph = load(folder, tags=settings.tags), read_meta_graph(folder, settings.tags)
+    if not model.signatures:
+        raise invalid(f"The model in {quoted(folder)} has no signatures, so nothing to serve.")
+    # `load` allows this, but here it is a copy that has not got to the folder `variables` yet.
+    if meta_graph.saver_def.restore_op_name and _lacks_checkpoint(model):
+        raise Error(Code.NOT_FOUND, f"{quoted(folder / 'variables')} has no checkpoint in it.")
+    return _Contents(
+        {name: Offer.of_signature(model, name) for name in model.signatures},
+        messages.SignatureDefMap(signature_def=meta_graph.signature_def),
+        read_warmup(folder.resolve()) if settings.warm_up else (),
+    )
+
+
+def _lacks_checkpoint(model: Model) -> bool:
+    definition = model.definition
+    has_variables = any(node.op in VARIABLE_OPS for node in definition.nodes)
+    return has_variables and all(step.name != "restore" for step in definition.setup)
+
+
+async def version_of_functions(
+    name: str, endpoints: Mapping[str, Endpoint], runtime: Runtime, host: Host
+) -> Version:
+    offers = {signature: endpoint.offer() for signature, endpoint in endpoints.items()}
+    signatures = {
+        signature: encode_signature(SignatureDef(_infos(offer.inputs), _infos(offer.outputs)))
+        for signature, offer in offers.items()
+    }
+    metadata = messages.SignatureDefMap(signature_def=signatures)
+    version = Version(name, 1, offers, metadata, runtime, host, RUNNING_FUNCTIONS)
+    await version.compile()
+    for fault in version.faults.values():
+        raise fault
+    if host.settings.warm_up:
+        await _warm_up(version, (), host.settings)
+    return version
+
+
+def _infos(specs: Mapping[str, Spec]) -> dict[str, TensorInfo]:
+    return {k: TensorInfo(Output(k), spec.dtype, spec.partial_shape) for k, spec in specs.items()}
+
+
+async def _warm_up(
+    version: Version, records: Sequence[tuple[str, bytes]], settings: Settings
+) -> None:
+    """Make the model's own requests or, if it has none, a row of zeros for each signature."""
+    for number, (name, data) in enumerate(records, 1):
+        method = METHODS[name]
+        try:
+            request = messages.parse(method.request_class, data)
+            await method.answer(version, request, len(data), PaddingBudget())
+        except Error as error:
+            raise Error(error.code, f"Warm-up request {number} failed: {error}") from None
+    if records:
+        return
+    with trio.move_on_after(MADE_UP_JIT_CALL_SECONDS if settings.jit else MADE_UP_CALL_SECONDS):
+        for signature, offer in version.offers.items():
+            if not offer.has_effects and all(s.shape is not None for s in offer.inputs.values()):
+                with suppress(Error):  # The model may well refuse zeros.
+                    inputs = {key: _zeros(spec) for key, spec in offer.inputs.items()}
+                    await version.run(signature, inputs, tuple(offer.outputs))
+
+
+def _zeros(spec: Spec) -> Any:
+    shape = checked_shape([1 if size is None else size for size in spec.shape or ()], spec.dtype)
+    return np.full(shape, b"", STRING) if spec.dtype == STRING else np.zeros(shape, spec.dtype)

@@ -1,0 +1,71 @@
+"""What Prometheus scrapes."""
+
+from collections.abc import Callable, Iterable
+from functools import cache
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+
+CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
+
+_SECONDS = [digits * 10.0**power for power in range(-3, 2) for digits in (1, 2.5, 5)]
+_ROWS = [2**power for power in range(11)]
+
+
+class Metrics:
+    """Labels hold only names from the configuration, so that no client can add a series."""
+
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        requests = Counter(
+            "trioflow_requests",
+            "Requests, by how they ended.",
+            ["model", "method", "protocol", "status"],
+            registry=registry,
+        )
+        seconds = Histogram(
+            "trioflow_request_seconds",
+            "The time from a successful request's arrival to its answer.",
+            ["model", "method", "protocol"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self._requests, self._seconds = cache(requests.labels), cache(seconds.labels)
+        self._batch_rows = Histogram(
+            "trioflow_batch_rows", "Batches' sizes.", ["model"], buckets=_ROWS, registry=registry
+        )
+        self._loads = Counter(
+            "trioflow_loads", "Attempts to load a version.", ["model", "status"], registry=registry
+        )
+        self._in_flight = Gauge(
+            "trioflow_requests_in_flight",
+            "Requests that are queued or running, for each version that is available.",
+            ["model", "version"],
+            registry=registry,
+        )
+
+    def count_request(
+        self, model: str, method: str, protocol: str, status: str, took: float
+    ) -> None:
+        self._requests(model, method, protocol, status).inc()
+        if status == "OK":
+            self._seconds(model, method, protocol).observe(took)
+
+    def count_load(self, model: str, status: str) -> None:
+        self._loads.labels(model, status).inc()
+
+    def batch_observer(self, model: str) -> Callable[[float], None]:
+        return self._batch_rows.labels(model).observe
+
+    def page(self, in_flight: Iterable[tuple[str, int, int]]) -> bytes:
+        self._in_flight.clear()
+        for model, version, count in in_flight:
+            self._in_flight.labels(model, version).set(count)
+        return generate_latest(self._registry)

@@ -1,0 +1,120 @@
+"""TensorFlow Serving's REST API, and the pages for health and metrics."""
+
+import json
+import re
+from functools import partial
+from typing import Any
+
+from numpy.typing import NDArray
+
+from devices.errors import Code, Error, invalid
+from scheduler.formats.serving.messages import as_json
+from scheduler.serving import inference, json_input, json_output, metrics
+from scheduler.serving.catalog import Catalog
+from scheduler.serving.exchange import Exchange, Job, Reply, TooLarge
+from scheduler.serving.inference import convert, size_of
+from scheduler.serving.offers import Tensors
+from scheduler.serving.version import Version
+
+_MODEL = r"/v1/models(?:/([^/:]+))?(?:/versions/(\d{1,19})|/labels/([^/:]+))?"
+_ROUTES = {
+    "POST": re.compile(_MODEL + ":(predict|classify|regress)", re.IGNORECASE | re.ASCII),
+    "GET": re.compile(_MODEL + "(?:/(metadata))?", re.IGNORECASE | re.ASCII),
+}
+_STATUSES = {
+    Code.CANCELLED: 499,
+    Code.INVALID_ARGUMENT: 400,
+    Code.DEADLINE_EXCEEDED: 504,
+    Code.NOT_FOUND: 404,
+    Code.ALREADY_EXISTS: 409,
+    Code.PERMISSION_DENIED: 403,
+    Code.RESOURCE_EXHAUSTED: 429,
+    Code.FAILED_PRECONDITION: 400,
+    Code.ABORTED: 409,
+    Code.OUT_OF_RANGE: 400,
+    Code.UNIMPLEMENTED: 501,
+    Code.UNAVAILABLE: 503,
+}
+
+
+def _reply(body: bytes, status: int = 200, content_type: bytes = b"application/json") -> Reply:
+    headers = [(b"content-type", content_type), (b"content-length", b"%d" % len(body))]
+    return Reply(status, headers, body)
+
+
+def _document(value: Any) -> Reply:
+    return _reply(json.dumps(value, indent=1).encode() + b"\n")
+
+
+class Rest:
+    name = "REST"
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog, self._host = catalog, catalog.host
+
+    def timeout(self, exchange: Exchange) -> float:
+        return self._host.settings.rest_timeout
+
+    def failure(self, error: Error) -> Reply:
+        status = 413 if isinstance(error, TooLarge) else _STATUSES.get(error.code, 500)
+        return _reply(b'{"error": %b}' % json.dumps(str(error)).encode(), status)
+
+    async def route(self, exchange: Exchange, body: bytes) -> Reply | Job:
+        verb, path = exchange.scope["method"], exchange.path
+        if verb not in _ROUTES or not (found := _ROUTES[verb].fullmatch(path)):
+            return self._page(verb, path)
+        name, digits, label, action = found.groups()
+        choice = (name or "", int(digits) if digits else None, label)
+        exchange.model = name if name in self._catalog else ""
+        if action is None:
+            exchange.method = "GetModelStatus"
+            return _document(as_json(self._catalog.status(*choice)))
+        exchange.method = "GetModelMetadata" if verb == "GET" else action.capitalize()
+        version = self._catalog.find(*choice)
+        if verb == "GET":
+            spec = {"name": name, "signature_name": "", "version": str(version.number)}
+            metadata = {"signature_def": as_json(version.metadata)}
+            return _document({"model_spec": spec, "metadata": metadata})
+        return Job(version, partial(_infer, exchange, version, body))
+
+    def _page(self, verb: str, path: str) -> Reply:
+        if path.lower().startswith("/v1/"):
+            raise invalid(f"Malformed request: {verb} {path:.200}")
+        if verb in ("GET", "HEAD"):
+            if path == "/readyz" and not self._catalog.is_ready():
+                raise Error(Code.UNAVAILABLE, "A model has no version to serve yet.")
+            if path in ("/healthz", "/readyz"):
+                return _reply(b'{"status": "ok"}')
+            if path in self._host.settings.metrics_paths:
+                page = self._host.metrics.page(self._catalog.in_flight())
+                return _reply(page, content_type=metrics.CONTENT_TYPE)
+        raise Error(Code.NOT_FOUND, f"There is nothing at {path:.200}. Try /v1/models/NAME.")
+
+
+async def _infer(exchange: Exchange, version: Version, body: bytes) -> Reply:
+    if (encoding := exchange.headers.get(b"content-encoding", b"identity")) != b"identity":
+        body = await exchange.decompress(body, encoding)
+    if exchange.method == "Predict":
+        signature, inputs, has_rows = await convert(len(body), _read_inputs, body, version)
+        results = await inference.predict(version, signature, inputs)
+        write = json_output.as_rows if has_rows else json_output.as_columns
+        return _reply(await convert(size_of(results.values()), write, results))
+    signature, examples = await convert(len(body), _read_examples, body, exchange)
+    if exchange.method == "Classify":
+        classes = await inference.classify(version, signature, examples)
+        return _reply(await convert(size_of(classes), json_output.as_classes, *classes))
+    values = await inference.regress(version, signature, examples)
+    return _reply(await convert(values.nbytes, json_output.as_values, values))
+
+
+def _read_inputs(body: bytes, version: Version) -> tuple[str, Tensors, bool]:
+    request, signature = json_input.parse(body)
+    if signature not in version.offers:
+        raise invalid(f'Serving signature name: "{signature:.200}" not found in signature def')
+    inputs = json_input.inputs_of(request, version.offers[signature])
+    return signature, inputs, "instances" in request
+
+
+def _read_examples(body: bytes, exchange: Exchange) -> tuple[str, NDArray[Any]]:
+    request, signature = json_input.parse(body)
+    return signature, json_input.examples_of(request, exchange)

@@ -1,0 +1,122 @@
+"""HTTP/2: Hypercorn's protocol, on our connection."""
+
+import math
+from collections.abc import Awaitable, Callable
+from typing import Any, cast
+
+import trio
+from h2.settings import SettingCodes
+from hypercorn.config import Config
+from hypercorn.events import Closed, Event, RawData, Updated
+from hypercorn.protocol.h2 import H2Protocol
+from hypercorn.trio.worker_context import WorkerContext
+from hyperframe.frame import GoAwayFrame
+
+from scheduler.serving.exchange import Message
+from scheduler.serving.server.connection import Connection, Inbox
+
+PREFACE = b"PRI * HTTP/2.0\r\n"
+MAX_STREAMS = 128  # A client keeps further calls on that connection waiting.
+WINDOW_BYTES = 4 << 20
+
+_CONFIG = Config.from_mapping(
+    errorlog=None,
+    h2_max_concurrent_streams=MAX_STREAMS,
+    include_date_header=False,
+    include_server_header=False,
+    keep_alive_max_requests=math.inf,
+)
+# "Start no more calls here." h2's own GOAWAY would also forbid the answers to those in flight.
+_WARNING = GoAwayFrame(last_stream_id=2**31 - 1).serialize()
+
+
+class _Streams(dict[int, Any]):
+    """Hypercorn looks a stream up for its body's frames, even if it has been answered."""
+
+    def __missing__(self, stream_id: int) -> "_Streams":
+        return self
+
+    async def handle(self, event: object) -> None:
+        pass
+
+
+class Http2(H2Protocol):
+    """It is also its own task group. None of its methods waits for the socket but the two loops.
+
+    So all that one read brings is seen at once, and a call that is cancelled there never starts.
+    """
+
+    def __init__(self, connection: Connection, nursery: trio.Nursery) -> None:
+        unused = cast(Any, None)
+        context, tasks, state = WorkerContext(None), cast(Any, self), cast(Any, {})
+        super().__init__(unused, _CONFIG, context, tasks, state, False, None, None, self._notice)
+        self.streams = _Streams()
+        self._client, self._nursery = connection, nursery
+        self._has_output = trio.Event()
+        self._warning = b""
+        self._is_draining = False
+
+    async def serve(self, data: bytes) -> None:
+        await self.initiate()
+        self.connection.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: WINDOW_BYTES})
+        self.connection.increment_flow_control_window(WINDOW_BYTES)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._write)
+            try:
+                with self._client.reading:
+                    self._client.close_if_idle()
+                    while data:
+                        await self.handle(RawData(data))
+                        data = await self._client.read()
+            finally:
+                await self.handle(Closed())
+                for buffer in self.stream_buffers.values():
+                    await buffer.close()
+                self.connection.close_connection()
+                self._has_output.set()
+
+    def drain(self) -> None:
+        self._is_draining, self._warning = True, _WARNING
+        self._has_output.set()
+        if not self.streams:
+            self._client.reading.cancel()
+
+    async def _write(self) -> None:
+        is_last = False
+        while not is_last:
+            await self._has_output.wait()
+            self._has_output, is_last = trio.Event(), self.closed
+            data, self._warning = self.connection.data_to_send() + self._warning, b""
+            await self._client.write(data)
+
+    # The rest are called by Hypercorn.
+
+    async def _flush(self) -> None:
+        self._has_output.set()
+
+    async def _close_stream(self, stream_id: int) -> None:
+        await super()._close_stream(stream_id)
+        if not self.streams:
+            self._client.close_if_idle()
+            if self._is_draining:
+                self._client.reading.cancel()
+
+    async def _notice(self, event: Event) -> None:
+        if isinstance(event, Closed):
+            self._client.reading.cancel()
+        elif isinstance(event, Updated) and not event.idle:
+            self._client.reading.deadline = math.inf
+
+    def spawn(self, function: Callable[[], Awaitable[None]]) -> None:
+        self._nursery.start_soon(function)
+
+    async def spawn_app(
+        self, app: object, config: Config, scope: Message, send: Any
+    ) -> Callable[[Message], Awaitable[None]]:
+        inbox = Inbox()
+        self._nursery.start_soon(self._client.run_app, scope, inbox, send)
+
+        async def put(message: Message) -> None:
+            inbox.put(message)
+
+        return put

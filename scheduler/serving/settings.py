@@ -1,0 +1,124 @@
+"""What to serve and how, from Python or from TensorFlow Serving's configuration files."""
+
+import logging
+import math
+import os
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from attrs import Attribute, field, frozen
+
+from devices.errors import Code, Error, invalid
+from scheduler.formats.files import quoted
+from scheduler.formats.serving import messages
+
+log = logging.getLogger("trioflow.serving")
+
+
+def _from(lowest: float) -> Callable[[Any, "Attribute[Any]", Any], None]:
+    def check(_: Any, attribute: "Attribute[Any]", value: Any) -> None:
+        is_unset = value is None and attribute.default is None
+        if not is_unset and not (isinstance(value, int | float) and value >= lowest):
+            raise invalid(f"{attribute.name} must be at least {lowest:g}, not {value!r:.80}.")
+
+    return check
+
+
+_A_MOMENT = 1e-3
+
+
+@frozen(kw_only=True)
+class Batching:
+    """The fields of TensorFlow Serving's BatchingParameters that count here."""
+
+    max_batch_size: int = field(default=1000, validator=_from(1))
+    batch_timeout_micros: int = field(default=0, validator=_from(0))
+    max_enqueued_batches: int | None = field(default=None, validator=_from(1))
+    num_batch_threads: int | None = field(default=None, validator=_from(1))
+
+
+def _local(path: str | os.PathLike[str]) -> Path:
+    if re.match(r"\w+://", os.fspath(path)):
+        raise Error(
+            Code.UNIMPLEMENTED,
+            f"Cannot serve {os.fspath(path)!r}: models are read from folders. Copy or mount it.",
+        )
+    return Path(path).absolute()
+
+
+@frozen
+class ModelConfig:
+    """A folder of numbered versions, or one SavedModel, and which versions to serve."""
+
+    base_path: Path = field(converter=_local)
+    latest: float = field(default=1, kw_only=True, validator=_from(1))  # math.inf for all.
+    versions: Collection[int] = field(default=(), kw_only=True)  # These, and not the latest.
+    labels: Mapping[str, int] = field(factory=dict, kw_only=True)
+
+
+@frozen(kw_only=True)
+class Settings:
+    """`App`'s keywords. Times are in seconds, and math.inf is never."""
+
+    devices: Sequence[str] = ("CPU:0",)
+    cluster: Any = None
+    placement: Any = None
+    jit: bool = False
+    tags: Sequence[str] | None = None
+    batching: Batching | None = None
+    warm_up: bool = True
+    poll_interval: float = field(default=1, validator=_from(_A_MOMENT))
+    config_poll_interval: float = field(default=math.inf, validator=_from(_A_MOMENT))
+    rest_timeout: float = field(default=30, validator=_from(_A_MOMENT))
+    client_timeout: float = field(default=10, validator=_from(_A_MOMENT))
+    shutdown_timeout: float = field(default=30, validator=_from(0))
+    max_running_requests: int | None = field(default=None, validator=_from(1))
+    max_queued_requests: int = field(default=256, validator=_from(0))
+    max_message_bytes: int = field(default=64 << 20, validator=_from(1))
+    max_tensor_bytes: int = field(default=1 << 30, validator=_from(1))
+    metrics_paths: Collection[str] = ("/metrics", "/monitoring/prometheus/metrics")
+
+
+def read_model_configs(path: Path) -> dict[str, ModelConfig]:
+    configs: dict[str, ModelConfig] = {}
+    for model in messages.read_text(messages.ModelServerConfig, path).model_config_list.config:
+        if not (model.name and model.base_path):
+            raise invalid(f"Each config in {quoted(path)} needs a name and a base_path.")
+        where = f"The model {model.name!r} in {quoted(path)}"
+        if model.name in configs:
+            raise invalid(f"{where} is listed twice.")
+        if model.model_platform not in ("", "tensorflow"):
+            raise invalid(f"{where} has the platform {model.model_platform!r}, not 'tensorflow'.")
+        policy = model.model_version_policy
+        if policy.HasField("specific") and not policy.specific.versions:
+            raise invalid(f"{where} asks for specific versions, and lists none.")
+        configs[model.name] = ModelConfig(
+            model.base_path,
+            latest=math.inf if policy.HasField("all") else policy.latest.num_versions or 1,
+            versions=tuple(policy.specific.versions),
+            labels=dict(model.version_labels),
+        )
+    if not configs:
+        raise invalid(f"{quoted(path)} has no model_config_list with a config in it.")
+    return configs
+
+
+def read_batching(path: Path) -> Batching:
+    given = {
+        f.name: v for f, v in messages.read_text(messages.BatchingParameters, path).ListFields()
+    }
+    if ignored := [name for name in given if not hasattr(Batching, name)]:
+        log.warning(
+            "Batches are never padded or split, so these do nothing: %s", ", ".join(ignored)
+        )
+    try:
+        return Batching(**{name: v.value for name, v in given.items() if name not in ignored})
+    except Error as error:
+        raise error.at(source=quoted(path)) from None
+
+
+def read_metrics_paths(path: Path) -> list[str]:
+    prometheus = messages.read_text(messages.MonitoringConfig, path).prometheus_config
+    return [prometheus.path or "/monitoring/prometheus/metrics"] if prometheus.enable else []

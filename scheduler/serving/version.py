@@ -1,0 +1,132 @@
+"""One version of a model, ready for calls."""
+
+import math
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import trio
+from attrs import frozen
+
+from devices.errors import Code, Error
+from devices.shapes import max_tensor_bytes
+from scheduler.runtime.function_runtime import Instance
+from scheduler.runtime.process import Runtime
+from scheduler.serving.batching import Batcher, can_batch
+from scheduler.serving.gate import Gate
+from scheduler.serving.metrics import Metrics
+from scheduler.serving.offers import Offer, Tensors
+from scheduler.serving.settings import Settings, log
+
+MAX_INSTANCES = 64  # Past which a new choice of outputs runs the whole signature.
+
+# The folders of a quoted path. A device's name, such as '/job:a/cpu:0', is none.
+_FOLDERS = re.compile(r"""(['"])/(?!\w+:)(?:(?!\1).)*/""")
+
+
+def public(error: Error) -> Error:
+    """As a client may see it: with no path of this machine."""
+    message = _FOLDERS.sub(r"\1", error.message)
+    return Error(error.code, message, node=error.node, op=error.op, function=error.function)
+
+
+@frozen
+class Host:
+    """What the versions of one app share."""
+
+    settings: Settings
+    metrics: Metrics
+    nursery: trio.Nursery
+
+
+class Version:
+    def __init__(
+        self,
+        name: str,
+        number: int,
+        offers: Mapping[str, Offer],
+        metadata: Any,
+        runtime: Runtime,
+        host: Host,
+        max_running: int,
+    ) -> None:
+        self.name, self.number, self.offers = name, number, offers
+        self.metadata = metadata  # A SignatureDefMap.
+        self._runtime, self._settings = runtime, host.settings
+        self._instances: dict[tuple[str, tuple[str, ...]], Instance] = {}
+        self.faults: dict[str, Error] = {}  # For the signatures that do not compile.
+        batching = host.settings.batching
+        max_running = host.settings.max_running_requests or max_running
+        self.gate = Gate(
+            batching.num_batch_threads or max_running if batching else max_running,
+            host.settings.max_queued_requests,
+        )
+        self._batchers: dict[str, Batcher] = {}
+        for signature, offer in offers.items() if batching else ():
+            if batching and can_batch(offer):
+                self._batchers[signature] = Batcher(
+                    offer,
+                    partial(self._execute, signature),
+                    self.gate,
+                    batching,
+                    host.nursery,
+                    host.metrics.batch_observer(name),
+                )
+            else:
+                log.info(
+                    "%s: %r has effects or fixed sizes, so it is not batched.", self, signature
+                )
+
+    def __str__(self) -> str:
+        return f"Version {self.number} of {self.name!r}"
+
+    async def compile(self) -> None:
+        """Instantiate each signature, the first of which restores the model's variables."""
+        for signature, offer in self.offers.items():
+            try:
+                await self._instance(signature, tuple(offer.outputs))
+            except Error as error:
+                self.faults[signature] = error.at()  # A copy, with no traceback.
+
+    async def run(self, signature: str, inputs: Tensors, outputs: tuple[str, ...]) -> Tensors:
+        """Wait for a turn or a batch, and compute the `outputs`."""
+        if signature in self.faults:
+            raise public(self.faults[signature])
+        batcher = self._batchers.get(signature)
+        if batcher is None or (results := await batcher.run(inputs, outputs)) is None:
+            async with self.gate.turn():
+                results = await self._execute(signature, inputs, outputs)
+        self._check_size(results)
+        return results
+
+    async def _execute(self, signature: str, inputs: Tensors, outputs: tuple[str, ...]) -> Tensors:
+        try:
+            instance = await self._instance(signature, outputs)
+            limit = max_tensor_bytes.set(self._settings.max_tensor_bytes)
+            try:
+                results = await instance(**inputs)
+            finally:
+                max_tensor_bytes.reset(limit)
+        except Error as error:
+            raise public(error) from None
+        return {key: results[key] for key in outputs}
+
+    async def _instance(self, signature: str, outputs: tuple[str, ...]) -> Instance:
+        if (signature, outputs) not in self._instances:
+            offer, settings = self.offers[signature], self._settings
+            if len(self._instances) >= MAX_INSTANCES + len(self.offers):
+                return self._instances[signature, tuple(offer.outputs)]
+            self._instances[signature, outputs] = await self._runtime.instantiate(
+                offer.function(outputs), placement=settings.placement, jit=settings.jit
+            )
+        return self._instances[signature, outputs]
+
+    def _check_size(self, results: Tensors) -> None:
+        # An empty tensor's other axes take no memory, but they do take text.
+        size = sum(math.prod(filter(None, x.shape)) * x.itemsize for x in results.values())
+        if size > (limit := self._settings.max_message_bytes):
+            raise Error(
+                Code.RESOURCE_EXHAUSTED,
+                f"The outputs take {size:,} bytes, past the server's limit of {limit:,}.",
+            )

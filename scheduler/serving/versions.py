@@ -1,0 +1,249 @@
+"""One model's versions, kept in step with its folder."""
+
+import gc
+import math
+import os
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import trio
+from attrs import frozen
+
+from devices.errors import Code, Error
+from scheduler.formats.files import accessing, quoted
+from scheduler.formats.mistakes import saved_model_in
+from scheduler.serving.loading import open_version
+from scheduler.serving.settings import ModelConfig, log
+from scheduler.serving.version import Host, Version, public
+
+MAX_RETRY_SECONDS = 60
+MAX_ENDED_VERSIONS = 100  # That the status still lists.
+
+
+@frozen
+class Status:
+    state: str  # The name of one of ModelVersionStatus's.
+    error: Error | None = None
+
+
+class Versions:
+    """What requests see of a model."""
+
+    def __init__(self) -> None:
+        self.available: dict[int, Version] = {}
+        self.statuses: dict[int, Status] = {}
+        self.labels: Mapping[str, int] = {}
+
+    def add(self, version: Version) -> None:
+        self.available[version.number] = version
+        self.statuses[version.number] = Status("AVAILABLE")
+
+
+@frozen
+class _Folder:
+    path: Path
+    contents: Hashable  # Differs once a file in it has come, gone or changed.
+
+
+@frozen
+class _Loaded:
+    folder: _Folder
+    retired: trio.Event
+
+
+@frozen
+class _Failure:
+    folder: _Folder
+    error: Error
+    pause: float
+    retry_at: float
+
+
+class Watcher:
+    """Loads the versions that a model's config asks for, and only then retires the rest.
+
+    A version that fails to load doesn't count among the latest, so the one before it stays.
+    """
+
+    def __init__(self, name: str, config: ModelConfig, host: Host) -> None:
+        self.versions = Versions()
+        self._name, self._config, self._host = name, config, host
+        self._loaded: dict[int, _Loaded] = {}
+        self._failures: dict[int, _Failure] = {}
+        self._seen: dict[int, _Folder] = {}  # At the last poll.
+        self._complaint = ""
+        self._pause, self._watching = trio.CancelScope(), trio.CancelScope()
+
+    async def start(self) -> None:
+        """Load what is there now. Raises if there is nothing to serve, nor anything to wait for."""
+        config, settings = self._config, self._host.settings
+        await self._update(waits_to_settle=False)
+        if not self._loaded:
+            if settings.poll_interval == math.inf or saved_model_in(config.base_path):
+                errors = (failure.error for failure in self._failures.values())
+                raise next(errors, _no_versions(config))
+            self._complain(_no_versions(config))
+        self._host.nursery.start_soon(self._watch)
+
+    def reconfigure(self, config: ModelConfig) -> None:
+        if config != self._config:
+            self._config = config
+            self._pause.cancel()
+
+    def stop(self) -> None:
+        self._watching.cancel()
+
+    async def _watch(self) -> None:
+        with self._watching:
+            while True:
+                with self._pause:
+                    await trio.sleep(self._host.settings.poll_interval)
+                is_reconfigured, self._pause = self._pause.cancel_called, trio.CancelScope()
+                try:
+                    await self._update(waits_to_settle=not is_reconfigured)
+                except Error as error:
+                    self._complain(error)
+        for number in list(self._loaded):
+            self._retire(number)
+
+    def _complain(self, error: Error) -> None:
+        if error.message != self._complaint:
+            self._complaint = error.message
+            log.warning("%r: %s Still watching.", self._name, error.message)
+
+    async def _update(self, *, waits_to_settle: bool) -> None:
+        config = self._config
+        paths = await trio.to_thread.run_sync(_list_versions, config, abandon_on_cancel=True)
+        seen, self._seen = self._seen, {}
+        kept: list[int] = []
+        for number in sorted(paths, reverse=True):
+            folder = await trio.to_thread.run_sync(_look_at, paths[number], abandon_on_cancel=True)
+            self._seen[number] = folder
+            if self._is_due(number, folder):
+                if not waits_to_settle or seen.get(number) == folder:
+                    await self._attempt(number, folder)
+                elif number not in self._failures and number not in self._loaded:
+                    self._set_status(number, Status("START"))
+                    # It may be a copy in progress. Until that is known, nothing older is loaded
+                    # in its place, and nothing is retired.
+                    self._seen = seen | self._seen
+                    return
+            if number in self._loaded:
+                kept.append(number)
+                if len(kept) >= config.latest and not config.versions:
+                    break
+        self.versions.labels = config.labels
+        self._failures = {n: failure for n, failure in self._failures.items() if n in paths}
+        for number, status in list(self.versions.statuses.items()):
+            if status.state == "START" and number not in self._seen:
+                self._set_status(number, Status("END"))
+        if kept:
+            for number in self._loaded.keys() - kept:
+                self._retire(number)
+        elif self._loaded:
+            self._complain(_no_versions(config))
+
+    def _is_due(self, number: int, folder: _Folder) -> bool:
+        if number in self._loaded and self._loaded[number].folder == folder:
+            return False
+        failure = self._failures.get(number)
+        return not failure or failure.folder != folder or trio.current_time() >= failure.retry_at
+
+    async def _attempt(self, number: int, folder: _Folder) -> None:
+        self._set_status(number, Status("LOADING"))
+        try:
+            await self._host.nursery.start(self._keep, number, folder)
+        except Exception as raised:
+            error = _as_error(raised)
+        else:
+            self._failures.pop(number, None)
+            self._host.metrics.count_load(self._name, "OK")
+            log.info("Version %d of %r is available.", number, self._name)
+            return
+        last = self._failures.get(number)
+        if last is None or last.error.message != error.message:
+            log.warning("Version %d of %r did not load: %r", number, self._name, str(error))
+        is_same = last is not None and last.folder == folder
+        pause = 2 * last.pause if last and is_same else self._host.settings.poll_interval
+        pause = min(pause, MAX_RETRY_SECONDS)
+        self._failures[number] = _Failure(folder, error, pause, trio.current_time() + pause)
+        self._set_status(number, Status("END", public(error)))
+        self._host.metrics.count_load(self._name, error.code.name)
+        gc.collect()
+
+    async def _keep(self, number: int, folder: _Folder, task_status: trio.TaskStatus[None]) -> None:
+        """A version's whole life."""
+        retired, required = trio.Event(), self._working_signatures()
+        async with open_version(self._name, number, folder.path, self._host, required) as version:
+            if await trio.to_thread.run_sync(_look_at, folder.path) != folder:
+                raise Error(Code.ABORTED, "Its files changed while it was being loaded.")
+            if number in self._loaded:
+                self._retire(number)
+            self._loaded[number] = _Loaded(folder, retired)
+            self.versions.add(version)
+            task_status.started()
+            await retired.wait()
+            await version.gate.drained()
+        del version
+        gc.collect()  # A model is full of cycles, and its weights would wait for a full collection.
+        self._set_status(number, Status("END"))
+        log.info("Version %d of %r is unloaded.", number, self._name)
+
+    def _working_signatures(self) -> set[str]:
+        """Those of the latest version, which a new one may drop but must not break."""
+        if not (available := self.versions.available):
+            return set()
+        latest = available[max(available)]
+        return latest.offers.keys() - latest.faults.keys()
+
+    def _retire(self, number: int) -> None:
+        del self.versions.available[number]
+        self._loaded.pop(number).retired.set()
+        self._set_status(number, Status("UNLOADING"))
+
+    def _set_status(self, number: int, status: Status) -> None:
+        """Unless another copy of that version is serving."""
+        statuses = self.versions.statuses
+        if number not in self._loaded:
+            statuses[number] = status
+        for ended in sorted(n for n in statuses if statuses[n].state == "END")[
+            :-MAX_ENDED_VERSIONS
+        ]:
+            del statuses[ended]
+
+
+def _as_error(raised: Exception) -> Error:
+    if isinstance(raised, Error):
+        return raised.at()  # A copy, whose traceback doesn't hold the model.
+    log.error("Loading a model raised an exception.", exc_info=raised)
+    return Error(Code.INTERNAL, f"Loading it raised {type(raised).__name__}.")
+
+
+def _no_versions(config: ModelConfig) -> Error:
+    return Error(
+        Code.NOT_FOUND,
+        f"There is no version to serve in {quoted(config.base_path)}. "
+        "Each is a SavedModel in a folder with a number for its name.",
+    )
+
+
+def _list_versions(config: ModelConfig) -> dict[int, Path]:
+    base = config.base_path
+    with accessing(base):
+        numbered = (path for path in base.iterdir() if path.name.isascii() and path.name.isdigit())
+        paths = {int(path.name): path for path in sorted(numbered) if path.is_dir()}
+    if saved_model_in(base):
+        paths = {1: base}
+    wanted = [n for n in paths if n < 1 << 63 and (n in config.versions or not config.versions)]
+    return {number: paths[number] for number in wanted}
+
+
+def _look_at(path: Path) -> _Folder:
+    files = set()
+    for parent, _, names in os.walk(path):
+        for name in names:
+            with suppress(OSError):  # It has just gone.
+                status = Path(parent, name).stat()
+                files.add((parent, name, status.st_size, status.st_mtime_ns))
+    return _Folder(path, frozenset(files))
