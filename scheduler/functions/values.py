@@ -11,6 +11,7 @@ from devices import dtypes
 from devices.dtypes import DType, Opaque, name_of
 from devices.errors import invalid
 from devices.kernels.variables import Variable
+from devices.locks import with_locks
 from devices.shapes import UNKNOWN_SHAPE, Shape
 
 
@@ -155,7 +156,8 @@ def hand_over(results: Sequence[Any], types: Sequence[DType], args: Sequence[Any
     arrays = []
     for value, dtype in zip(results, types, strict=True):
         if type(value) is Variable and dtype != dtypes.RESOURCE:
-            value = value.read()  # A reference shows the value that the whole run left.
+            # A reference shows the value that the whole run left. Another may be writing to it.
+            value = with_locks((value,), value.read)
         # The runtime's own arrays, constants and variables, are read-only.
         is_free = type(value) is np.ndarray and value.base is None and value.flags.writeable
         arrays.append(value if is_free and id(value) not in taken else np.array(value, order="C"))
