@@ -43,13 +43,13 @@ class Bench:
         """The workloads' folders. Those that the cache lacks are built first."""
         if missing := [name for name in workloads if not (self.cache / name).exists()]:
             self.cache.mkdir(parents=True, exist_ok=True)
-            _run(self._peers, "-m", "benchmarks.workloads", self.cache, *missing)
+            _run(self.peers, "-m", "benchmarks.workloads", self.cache, *missing)
         return [self.cache / name for name in workloads]
 
     def process(
         self, engine: str, extra: Mapping[str, str] | None = None, package: str = "engines"
     ) -> EngineProcess:
-        python = sys.executable if engine in OURS else self._peers
+        python = sys.executable if engine in OURS else self.peers
         return EngineProcess([python, "-m", f"benchmarks.{package}", engine], extra)
 
     def fresh_turn(
@@ -62,11 +62,11 @@ class Bench:
     def versions(self) -> dict[str, dict[str, str]]:
         versions = {"Trioflow": _versions(sys.executable, OUR_PACKAGES)}
         if self.picked(PEERS):
-            versions["Peers"] = _versions(self._peers, PEER_PACKAGES)
+            versions["Peers"] = _versions(self.peers, PEER_PACKAGES)
         return versions
 
     @cached_property
-    def _peers(self) -> str:
+    def peers(self) -> str:
         """The peers' Python, which is installed only once something needs it."""
         return self.given_peers or _install_peers()
 

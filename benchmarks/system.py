@@ -17,8 +17,8 @@ def peak_bytes() -> int:
     return int(_field("/proc/self/status", "VmHWM").removesuffix("kB")) * 1024
 
 
-def resident_bytes() -> int:
-    return int(_field("/proc/self/status", "VmRSS").removesuffix("kB")) * 1024
+def resident_bytes(process: int | str = "self") -> int:
+    return int(_field(f"/proc/{process}/status", "VmRSS").removesuffix("kB")) * 1024
 
 
 def reset_peak_bytes() -> None:

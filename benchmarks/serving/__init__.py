@@ -1,0 +1,1 @@
+"""What the serving section runs: the servers, the load on them, and the peer's app."""
