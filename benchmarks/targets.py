@@ -47,5 +47,12 @@ TARGETS: dict[str, dict[str, float]] = {
     "under load": {"calls": 3, "call, ms": 5, "timer, ms": 10},
     "memory": {"late / early": 1.05},
     "two threads / one": {"trioflow": 0.625},
+    "serving": {
+        "time a request / peer": 0.5,
+        "p99 / peer": 1.0,
+        "share of peak lost": 0.2,
+        "failures": 0,
+        "idle after, ms": 100,
+    },
     "first answer with jit, s": {"cold": 20, "warm": 3},
 }
