@@ -34,7 +34,9 @@ class Activity:
     source: str | None = None  # The device that it is receiving from.
 
     def __str__(self) -> str:
-        at = f" at {self.node!r} ({self.op!r})" if self.node else ""
+        at = f" at {self.node!r}" if self.node else ""
+        if self.op != self.node:
+            at += f" ({self.op!r})"
         source = f" from {self.source}" if self.source else ""
         return f"{self.state}{source}{at} on {self.device}"
 
