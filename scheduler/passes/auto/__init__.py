@@ -25,7 +25,8 @@ from scheduler.passes.place import LOAN, Site
 from scheduler.passes.sizes import LARGE, SMALL, Sized, Sizer
 
 MAX_SHARE = 0.9  # Of the time on one device. A smaller gain is within the estimates' error.
-NEAR_ENOUGH = 1.05  # To the lower bound, that no other proposal is worth the time.
+MAX_SHARE_OF_A_SPLIT = 0.97  # For a later proposal, of the time of an earlier one.
+NEAR_ENOUGH = 1.02  # To the lower bound, that no other proposal is worth the time.
 
 
 @frozen
@@ -48,30 +49,19 @@ def schedule(
 
     The members of a group stay together, on the device that `settled` gives them, if any.
     """
-    unsplit = graph.nodes, dict.fromkeys(graph.by_name, site.device)
     usable = _usable(site, devices)
     if len(usable) == 1:
-        return unsplit
+        return graph.nodes, dict.fromkeys(graph.by_name, site.device)
     ties = Ties.of(graph, groups, settled)
     machine = Machine(usable, [devices[name] for name in ties.homes.values()])
     works = [Work(sized, machine, ties) for sized in _sized(graph, site)]
     proposal, rehearsal = _best(works)
     loans = dict(_loans(works, proposal, rehearsal))
-    is_split = any(
-        device
-        for device, group in zip(proposal.devices, ties.groups, strict=True)
-        if group not in ties.homes
-    )
-    nodes = _in_order(graph, rehearsal.order) if is_split else graph.nodes
+    nodes = _in_order(graph, rehearsal.order) if any(proposal.devices) else graph.nodes
+    chosen = (machine.devices[number].name for number in proposal.devices)
     return (
-        [
-            evolve(n, attrs={**n.attrs, LOAN: loans[n.name]}) if n.name in loans else n
-            for n in nodes
-        ],
-        {
-            n.name: machine.devices[d].name
-            for n, d in zip(graph.nodes, proposal.devices, strict=True)
-        },
+        [_with_loan(node, loans.get(node.name)) for node in nodes],
+        dict(zip(graph.by_name, chosen, strict=True)),
     )
 
 
@@ -90,17 +80,16 @@ def _usable(site: Site, devices: DeviceSet) -> list[Device]:
 
 def _sized(graph: Graph, site: Site) -> Iterator[Sized]:
     """For large inputs and, if their sizes are open, for small ones."""
-    is_open = any(shape.dims is None or None in shape.dims for shape in site.shapes)
     if site.loan:
-        for sizes, arguments in zip((LARGE, SMALL), site.loan.arguments, strict=False):
-            yield Sizer(sizes.batch).size(
-                graph, arguments[len(arguments) - len(graph.parameters) :]
-            )
-        return
-    for sizes in (
-        (LARGE, SMALL) if is_open or len(site.shapes) < len(graph.parameters) else (LARGE,)
-    ):
-        yield Sizer(sizes.batch).size(graph, [*map(sizes.fill, site.shapes)])
+        cases = site.loan.arguments
+    else:
+        fixed = [
+            shape for shape in site.shapes if shape.dims is not None and None not in shape.dims
+        ]
+        assumed = (LARGE,) if len(fixed) == len(graph.parameters) else (LARGE, SMALL)
+        cases = [[*map(sizes.fill, site.shapes)] for sizes in assumed]
+    for sizes, arguments in zip((LARGE, SMALL), cases, strict=False):
+        yield Sizer(sizes.batch).size(graph, arguments)
 
 
 def _best(works: Sequence[Work]) -> tuple[Proposal, Rehearsal]:
@@ -118,21 +107,18 @@ def _best(works: Sequence[Work]) -> tuple[Proposal, Rehearsal]:
             rehearse(proposal, other).seconds <= limit
             for other, limit in zip(others, limits, strict=True)
         ):
-            best, to_beat = (proposal, rehearsal), rehearsal.seconds
+            best, to_beat = (proposal, rehearsal), MAX_SHARE_OF_A_SPLIT * rehearsal.seconds
     return best
 
 
 def _in_order(graph: Graph, order: Sequence[int]) -> list[Node]:
     given = [*map(graph.__getitem__, graph.parameters), *filter(is_constant, graph.nodes)]
-    return [
-        *dict.fromkeys(
-            (
-                *given,
-                *(graph.nodes[task] for task in order if task < len(graph.nodes) - 1),
-                graph.nodes[-1],
-            )
-        )
-    ]
+    inner = (graph.nodes[task] for task in order if task < len(graph.nodes) - 1)
+    return [*dict.fromkeys((*given, *inner, graph.nodes[-1]))]
+
+
+def _with_loan(node: Node, loan: Loan | None) -> Node:
+    return evolve(node, attrs={**node.attrs, LOAN: loan}) if loan else node
 
 
 def _loans(

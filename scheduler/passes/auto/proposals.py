@@ -9,6 +9,7 @@ import numpy as np
 from scheduler.passes.auto.work import CONTROL, Work
 
 _RELUCTANCE = 1e-9  # Seconds, so that a tie goes to a device that has the inputs.
+_DEVICES_PER_RESERVED = 8
 
 
 class Proposal(NamedTuple):
@@ -17,13 +18,15 @@ class Proposal(NamedTuple):
 
 
 def proposals(work: Work) -> Iterator[Proposal]:
-    """Those with fewer transfers come first."""
+    """HEFT is last, since a real run strays furthest from it."""
     totals = work.costs.sum(axis=0)[work.kinds[: work.machine.usable]]
     if fastest := int(totals.argmin()):
         yield all_on(fastest, work)
+    yield listed(work)
     yield in_blocks(work, totals.tolist())
+    if reserved := work.machine.usable // _DEVICES_PER_RESERVED:
+        yield listed(work, reserved=reserved)
     yield listed(work, by_rank=True)
-    yield listed(work, by_rank=False)
 
 
 def all_on(device: int, work: Work) -> Proposal:
@@ -42,10 +45,11 @@ def in_blocks(work: Work, totals: Sequence[float]) -> Proposal:
     return Proposal(assignment.finish(), range(len(blocks)))
 
 
-def listed(work: Work, *, by_rank: bool) -> Proposal:
+def listed(work: Work, *, by_rank: bool = False, reserved: int = 0) -> Proposal:
     """Put each task where it would end soonest.
 
-    By rank this is HEFT. Otherwise tasks are taken as they become ready, as devices take them.
+    Tasks are taken as they become ready, as devices take them, or `by_rank`, which is HEFT. The
+    last `reserved` devices are kept for tasks that would lose half their slack in a queue.
     """
     machine, assignment = work.machine, _Assignment(work)
     kinds = np.array(work.kinds)
@@ -56,7 +60,7 @@ def listed(work: Work, *, by_rank: bool) -> Proposal:
     heapq.heapify(ready)
     order = []
     while ready:
-        *_, task = heapq.heappop(ready)
+        since, _, task = heapq.heappop(ready)
         order.append(task)
         is_free = work.is_free[task]
         starts = np.zeros_like(idle_from) if is_free else idle_from.copy()
@@ -65,10 +69,17 @@ def listed(work: Work, *, by_rank: bool) -> Proposal:
             if (source := assignment.device_of(producer)) is not None:
                 np.maximum(starts, ends[producer] + machine.delays(source, size), out=starts)
                 moves[source] -= _RELUCTANCE
-        starts += work.costs[task][kinds]
-        best = None if is_free else int((starts + moves)[: machine.usable].argmin())
+        done = starts + work.costs[task][kinds]
+        best = None
+        if not is_free:
+            best = int((done + moves)[: machine.usable - reserved].argmin())
+            if (
+                reserved
+                and starts[best] - since > (work.lower_bound - since - work.ranks[task]) / 2
+            ):
+                best = int((done + moves)[: machine.usable].argmin())
         if (device := assignment.put(task, best)) is not None:
-            ends[task] = float(starts[device])
+            ends[task] = float(done[device])
             if not is_free:
                 idle_from[device] = ends[task]
         for reader in work.readers[task]:
@@ -89,7 +100,6 @@ class _Assignment:
     def __init__(self, work: Work) -> None:
         self._work = work
         self._devices = dict(work.homes)  # By group.
-        self._is_early = [False] * len(work.groups)
         self.ends = [0.0] * len(work.groups)
 
     def device_of(self, task: int) -> int | None:
@@ -97,20 +107,17 @@ class _Assignment:
 
     def put(self, task: int, device: int | None) -> int | None:
         """Return where the task has gone, if that is known yet. It comes after those it needs."""
-        needs = self._work.needs[task]
+        needs, is_early = self._work.needs[task], self._work.is_early
         if device is None:
-            self._is_early[task] = all(self._is_early[need.task] for need in needs)
             placed = [
                 need
                 for need in needs
                 if self.device_of(need.task) is not None
-                and (need.slot != CONTROL or not self._is_early[need.task])
+                and (need.slot != CONTROL or not is_early[need.task])
             ]
             if not placed:
                 return self.device_of(task)
-            last = max(
-                placed, key=lambda n: (not self._is_early[n.task], self.ends[n.task], n.size)
-            )
+            last = max(placed, key=lambda n: (not is_early[n.task], self.ends[n.task], n.size))
             device = self._devices[self._work.groups[last.task]]
         device = self._devices.setdefault(self._work.groups[task], device)
         unplaced = [task]

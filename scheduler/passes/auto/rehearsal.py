@@ -3,6 +3,7 @@
 import heapq
 from bisect import bisect_right
 from collections import defaultdict
+from itertools import pairwise
 
 from attrs import frozen
 
@@ -42,6 +43,9 @@ def rehearse(proposal: Proposal, work: Work) -> Rehearsal:
             outgoing[producer].append((task, slot, size))
 
     waiting_for = [*map(len, work.needs)]
+    successors = _first_strands(proposal, work)
+    for task in successors.values():
+        waiting_for[task] += 1
     ready_at, starts, ends = [0.0] * count, [0.0] * count, [0.0] * count
     idle_from = [0.0] * len(machine.devices)
     link_idle_from: dict[tuple[int, int], float] = defaultdict(float)
@@ -49,6 +53,14 @@ def rehearse(proposal: Proposal, work: Work) -> Rehearsal:
     ready = [(0.0, False, turns[task], task) for task in range(count) if not waiting_for[task]]
     heapq.heapify(ready)
     order, locked_seconds = [], work.locked_seconds
+
+    def release(task: int, time: float, *, is_sent: bool) -> None:
+        ready_at[task] = max(ready_at[task], time)
+        waiting_for[task] -= 1
+        if not waiting_for[task]:
+            is_queued = bool(costs[task]) or (is_sent and ready_at[task] > 0)
+            heapq.heappush(ready, (ready_at[task], is_queued, turns[task], task))
+
     while ready:
         since, is_queued, _, task = heapq.heappop(ready)
         order.append(task)
@@ -59,6 +71,8 @@ def rehearse(proposal: Proposal, work: Work) -> Rehearsal:
         if costs[task]:
             idle_from[here] = end
             busy[here].append((start, end))
+        if task in successors:
+            release(successors[task], start, is_sent=False)
         arrivals: dict[tuple[int, int], float] = {}
         for reader, slot, size in outgoing[task]:
             there = devices[reader]
@@ -70,10 +84,15 @@ def rehearse(proposal: Proposal, work: Work) -> Rehearsal:
                     link_idle_from[here, there] = sent
                 arrivals[slot, there] = sent + link.latency
                 locked_seconds += LOCKED_SECONDS * isinstance(machine.devices[there], Cpu)
-            ready_at[reader] = max(ready_at[reader], arrivals.get((slot, there), end))
-            waiting_for[reader] -= 1
-            if not waiting_for[reader]:
-                is_queued = bool(costs[reader]) or (there != here and ready_at[reader] > 0)
-                heapq.heappush(ready, (ready_at[reader], is_queued, turns[reader], reader))
+            release(reader, arrivals.get((slot, there), end), is_sent=there != here)
     order.sort(key=starts.__getitem__)
     return Rehearsal(max(ends) + locked_seconds, order, starts, ends, busy)
+
+
+def _first_strands(proposal: Proposal, work: Work) -> dict[int, int]:
+    """What needs nothing computed is one strand on its device, with one place in the queue."""
+    strands = defaultdict(list)
+    for task in proposal.order:
+        if not work.is_free[task] and all(work.is_early[need.task] for need in work.needs[task]):
+            strands[proposal.devices[task]].append(task)
+    return dict(pair for tasks in strands.values() for pair in pairwise(tasks))

@@ -14,6 +14,7 @@ from scheduler.compiler.source import INSTANT
 from scheduler.graph.nodes import Node
 from scheduler.ops.calls import WHILES
 from scheduler.ops.structure import ARG, RETURN, is_constant
+from scheduler.ops.user import op_name
 from scheduler.passes.auto.machine import Machine
 from scheduler.passes.auto.ties import Ties
 from scheduler.passes.liveness import possibly_dead
@@ -63,6 +64,9 @@ class Work:
         self.locked_seconds = float(costs[0, :, 1].sum())
         self.least: list[float] = self.costs[:, self.kinds[: machine.usable]].min(axis=1).tolist()
         self.is_free: list[bool] = (self.costs.max(axis=1) == 0).tolist()
+        self.is_early: list[bool] = []  # Free, as is all that it needs: an argument, or a weight.
+        for is_free, needs in zip(self.is_free, self.needs, strict=True):
+            self.is_early.append(is_free and all(self.is_early[need.task] for need in needs))
         self.ranks = self._ranks()
         share = sum(self.least) / len(machine.devices)
         self.lower_bound = self.locked_seconds + max(share, *self.ranks)
@@ -116,7 +120,7 @@ def _kinds(devices: Sequence[Device], sized: Sized) -> tuple[list[Device], list[
         kernels += [(node, each) for node in each.graph.nodes if _is_kernel(node)]
         called = {callee: None for calls in each.calls.values() for callee, _ in calls.values()}
         graphs += [callee for callee in called if callee not in graphs]
-    by_op = {node.op: (node, each) for node, each in kernels}
+    by_op = {op_name(node): (node, each) for node, each in kernels}
     spread = kernels[:: len(kernels) // SAMPLES + 1]
     samples = [_kernel(*sample) for sample in (*by_op.values(), *spread)]
     keys = [(isinstance(device, Cpu), *map(device.cost, samples)) for device in devices]
@@ -131,4 +135,4 @@ def _is_kernel(node: Node) -> bool:
 
 def _kernel(node: Node, sized: Sized) -> Kernel:
     inputs, outputs = (tuple(map(sized.shape, values)) for values in (node.inputs, node.outputs))
-    return Kernel(node.name, node.op, inputs, outputs)
+    return Kernel(node.name, op_name(node), inputs, outputs)
