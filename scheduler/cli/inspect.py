@@ -5,18 +5,20 @@ from __future__ import annotations
 import re
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import click
 
 import scheduler
-from scheduler.cli.options import model_argument, tags_option
+from scheduler.cli.functions import check_function_options, choose_function, function_options
+from scheduler.cli.options import devices_option, model_argument, tags_option
 from scheduler.cli.text import printable
 
 if TYPE_CHECKING:
     from scheduler.functions.model import Model
     from scheduler.functions.survey import Survey
     from scheduler.graph.nodes import Node
+    from scheduler.plans import Plan
 
 _WIDTH = 100
 _MAX_ENDS = 30  # Each may take a walk over the whole graph.
@@ -25,18 +27,90 @@ _PLACEHOLDERS = ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault")
 _LEFTOVER = re.compile(r"(^|/)(save|gradients)(_\d+)?/|/(read|Read/ReadVariableOp|Assign)\Z")
 
 
+def _svg(context: click.Context, _: click.Parameter, name: str | None) -> str | None:
+    if name is not None and not name.lower().endswith(".svg"):
+        raise click.BadParameter(f"{name!r:.80} does not end in .svg.")
+    return name
+
+
 @click.command()
 @model_argument
 @tags_option
-def inspect(path: str, tags: list[str]) -> None:
-    """Show a model's signatures, devices and ops.
+@click.option("--plan", "prints_plan", is_flag=True, help="Print where each node runs, and why.")
+@click.option("--picture", metavar="FILE.svg", callback=_svg, help="Draw that plan.")
+@click.option("--source", "prints_source", is_flag=True, help="Print the generated Python.")
+@devices_option
+@click.option("--threaded", is_flag=True, help="Give each CPU device a thread of its own.")
+@click.option(
+    "--placement",
+    type=click.Choice(["auto"]),
+    help="Place by estimated costs, whatever MODEL asks for. Use it with --threaded.",
+)
+@function_options
+def inspect(
+    path: str,
+    tags: list[str],
+    prints_plan: bool,
+    picture: str | None,
+    prints_source: bool,
+    devices: list[str],
+    threaded: bool,
+    placement: Literal["auto"] | None,
+    signature: str | None,
+    feeds: list[str],
+    fetches: list[str],
+    targets: list[str],
+) -> None:
+    """Show a model's signatures, devices and ops, or its plan.
 
     MODEL is a SavedModel folder, or a GraphDef file. For each signature this lists every op that
     it needs and Trioflow lacks. For a GraphDef it shows the placeholders and the likely outputs.
+
+    The options after --tags are about the plan of one function. That is compiled, and not run.
     """
+    check_function_options(signature, feeds, fetches, targets)
+    steers_plan = devices or threaded or placement or signature is not None or fetches or targets
+    prints_plan = prints_plan or bool(steers_plan and not (picture or prints_source))
     model = scheduler.load(path, tags=tags or None)
-    reports = [_signature(model, name) for name in model.signatures] or [_graph(model)]
-    print("\n\n".join("\n".join(map(printable, lines)) for lines in reports))
+    if not (prints_plan or picture or prints_source):
+        reports = [_signature(model, name) for name in model.signatures] or [_graph(model)]
+        print("\n\n".join("\n".join(map(printable, lines)) for lines in reports))
+        return
+    if not feeds and (fetches or targets):
+        needed = model.subgraph([], fetches, targets).needed_nodes()
+        feeds = sorted(node.name for node in needed if node.op in _PLACEHOLDERS and not node.inputs)
+    function = choose_function(model, signature, feeds, fetches, targets)
+    plan = _plan(function, devices or ["CPU:0"], threaded, placement)
+    if picture:
+        plan.save(picture)
+    if printed := [
+        *([str(plan)] if prints_plan else []),
+        *([plan.source] if prints_source else []),
+    ]:
+        print("\n\n".join(printed))
+
+
+def _plan(
+    function: scheduler.Function,
+    names: list[str],
+    threaded: bool,
+    placement: Literal["auto"] | None,
+) -> Plan:
+    import trio
+
+    from devices import Cpu, DeviceSpec
+
+    devices = [
+        Cpu(name, threaded=threaded) if DeviceSpec.parse_any(name).type == "CPU" else name
+        for name in names
+    ]
+
+    async def instantiate() -> Plan:
+        async with scheduler.open_runtime(devices) as runtime:
+            instance = await runtime.instantiate(function, placement=placement)
+            return instance.plan
+
+    return trio.run(instantiate)
 
 
 def _signature(model: Model, name: str) -> Iterator[str]:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import click
 
 import scheduler
+from scheduler.cli.functions import check_function_options, choose_function, function_options
 from scheduler.cli.options import model_argument, names_option, tags_option
-from scheduler.cli.run import choose_signature
 
 if TYPE_CHECKING:
     from scheduler.functions.signature import Signature
@@ -29,12 +29,7 @@ if TYPE_CHECKING:
     metavar="DEVICE",
     help="The devices, of which the first is the host. Default: CPU:0 and those that MODEL names.",
 )
-@click.option(
-    "--signature", metavar="NAME", help="What to cut. Default: serving_default, or the only one."
-)
-@names_option("--feed", "feeds", metavar="TENSOR", help="Tensors that the caller will give.")
-@names_option("--fetch", "fetches", metavar="TENSOR", help="Tensors to compute, as for a GraphDef.")
-@names_option("--target", "targets", metavar="NODE", help="Nodes to run for their effects.")
+@function_options
 @tags_option
 def partition(
     path: str,
@@ -54,17 +49,10 @@ def partition(
     from scheduler.cli.outputs import check_writable, writing
     from scheduler.formats.text import graph_as_text
 
-    if signature is not None and (feeds or fetches or targets):
-        raise click.UsageError("Give either --signature, or --feed, --fetch and --target.")
-    if feeds and not (fetches or targets):
-        raise click.UsageError("--feed needs --fetch or --target.")
+    check_function_options(signature, feeds, fetches, targets)
     check_writable(output)
     model = scheduler.load(path, tags=tags or None)
-    function: Signature | Subgraph
-    if fetches or targets:
-        function = model.subgraph(feeds, fetches, targets)
-    else:
-        function = choose_signature(model, signature)
+    function = choose_function(model, signature, feeds, fetches, targets)
     data = scheduler.partition(function, devices or _named_devices(function))
     file = Path(output)
     with writing(file) as stream:

@@ -20,6 +20,7 @@ class Reason(StrEnum):
     ASKED = "asked for"
     FOLLOWS = "follows its input"
     DEFAULT = "default"
+    NO_SUCH_DEVICE = "no such device"  # As it asked for, so it is on the nearest.
     OFF_GPU = "moved off a GPU"
 
 

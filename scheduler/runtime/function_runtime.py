@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import trio
 
@@ -10,10 +11,11 @@ from devices.errors import Code, Error, invalid
 from scheduler.compiler.variant import Fallback
 from scheduler.functions.function import Function
 from scheduler.passes.place import AUTO, Placement
-from scheduler.runtime.executable import Request
+from scheduler.runtime.executable import Compiled, Request
 from scheduler.runtime.specializer import RegionSpecializer
 
 if TYPE_CHECKING:
+    from scheduler.plans import Plan
     from scheduler.runtime.process import Runtime
 
 
@@ -24,6 +26,7 @@ class Instance:
         self._process = process
         self._name = name
         self._is_released = False
+        self._plans: WeakKeyDictionary[Compiled, Plan] = WeakKeyDictionary()
         self.handle = handle
 
     def __repr__(self) -> str:
@@ -44,6 +47,22 @@ class Instance:
         """The Python that was generated for it in this process."""
         compiled = self._process.executable(self.handle).compiled
         return compiled.program.module.source if compiled else ""
+
+    @property
+    def plan(self) -> "Plan":
+        """Which node runs on which device and why. For a traced function, in its latest call."""
+        from scheduler.plans.reading import plan_of
+
+        compiled = self._process.executable(self.handle).compiled
+        if compiled is None:
+            raise Error(
+                Code.FAILED_PRECONDITION,
+                f"{self._name!r} has no plan here. A traced function has one after its first call, "
+                "and any function only on a device of this process.",
+            )
+        if compiled not in self._plans:
+            self._plans[compiled] = plan_of(compiled.program, self._process.devices)
+        return self._plans[compiled]
 
     @property
     def specialized_sources(self) -> list[str]:

@@ -1,0 +1,130 @@
+"""Read the plan off a compiled program. Nothing here runs until a plan is asked for."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, lru_cache
+
+from devices.device_set import DeviceSet
+from devices.dtypes import OPAQUE, STRING
+from devices.names import LOCALHOST, DeviceSpec
+from devices.shapes import UNKNOWN_SHAPE, Shape
+from scheduler.compiler.program import Program
+from scheduler.functions.values import Spec
+from scheduler.graph.definitions import ModelDef
+from scheduler.graph.nodes import Node, Output
+from scheduler.ops.user import op_name
+from scheduler.passes.choices import PlacedGraph, Reason
+from scheduler.passes.facts import Fact
+from scheduler.passes.sizes import LARGE, SMALL, OpenSizes, Sized, Sizer
+from scheduler.plans.plan import FunctionPlan, Move, PlacedNode, Plan, Transfer
+
+Shapes = Callable[[PlacedGraph, Output], Shape]
+
+
+def plan_of(program: Program, devices: DeviceSet) -> Plan:
+    graphs = [graph for graph in program.graphs if isinstance(graph, PlacedGraph)]
+    sized = cache(lambda sizes: _sized(graphs, sizes))  # A plan with no transfers needs none.
+
+    def shape_of(graph: PlacedGraph, value: Output) -> Shape:
+        """A size is known if it is the same for small and large inputs."""
+        small, large = (sized(sizes)[graph].facts[value].shape for sizes in (SMALL, LARGE))
+        if small is None or large is None or len(small) != len(large):
+            return UNKNOWN_SHAPE
+        return Shape(tuple(a if a == b else None for a, b in zip(small, large, strict=True)))
+
+    as_written = cache(_requests_in)
+    functions = (_function_plan(graph, shape_of, as_written) for graph in graphs)
+    names = tuple(_name(device.name) for device in devices)
+    return Plan(names, tuple(dict.fromkeys(functions)), program.module.source)
+
+
+def _function_plan(
+    graph: PlacedGraph,
+    shape_of: Shapes,
+    as_written: Callable[[ModelDef, str | None], Mapping[str, DeviceSpec]],
+) -> FunctionPlan:
+    choices = graph.choices
+    nodes, moves = [], []
+    for node in (node for node in graph.nodes if node.device):
+        # The file's own word, since colocation gives a whole group one request.
+        request = choices.requests.get(node.name)
+        if node.origin and (model := node.origin.model) and node.origin.source is None:
+            function = node.origin.function if node.origin.function in model.functions else None
+            request = as_written(model, function).get(node.origin.name, request)
+        is_moved = request is not None and not _admits(request, node.device)
+        reason = _reason(node, graph, is_moved)
+        inputs, controls = (
+            tuple(name for name in dict.fromkeys(names) if graph[name].device)
+            for names in ([value.node for value in node.inputs], node.control_inputs)
+        )
+        nodes.append(
+            PlacedNode(node.name, op_name(node), _name(node.device), reason, inputs, controls)
+        )
+        if is_moved:
+            moves.append(Move(node.name, str(request), _name(node.device), reason))
+    transfers = tuple(_transfers(graph, shape_of))
+    return FunctionPlan(graph.name, _name(choices.caller), tuple(nodes), transfers, tuple(moves))
+
+
+def _reason(node: Node, graph: PlacedGraph, is_moved: bool) -> Reason:
+    choices = graph.choices
+    if node.device != choices.devices[node.name]:
+        return Reason.OFF_GPU
+    if choices.reasons[node.name] is not Reason.ASKED or not is_moved:
+        return choices.reasons[node.name]
+    is_granted = _admits(choices.requests[node.name], node.device)
+    return Reason.COLOCATION if is_granted else Reason.NO_SUCH_DEVICE
+
+
+def _transfers(graph: PlacedGraph, shape_of: Shapes) -> Iterator[Transfer]:
+    edges: dict[tuple[str, int | None, DeviceSpec], None] = {}
+    for node in graph.nodes:
+        for name, slot in (*node.inputs, *((name, None) for name in node.control_inputs)):
+            if graph[name].device and graph[name].device != node.device:
+                edges[name, slot, node.device] = None
+    for name, slot, target in edges:
+        spec, size = None, 0 if slot is None else None
+        if slot is not None:
+            dtype = graph[name].dtypes[slot]
+            spec = Spec(dtype, None if dtype in OPAQUE else shape_of(graph, Output(name, slot)))
+            if spec.shape is not None and None not in spec.shape and dtype != STRING:
+                size = math.prod(d or 0 for d in spec.shape) * dtype.itemsize
+        yield Transfer(name, slot, _name(graph[name].device), _name(target), spec, size)
+
+
+def _sized(graphs: Sequence[PlacedGraph], sizes: OpenSizes) -> dict[PlacedGraph, Sized]:
+    """Each function, for what is true of its arguments at every call of it."""
+    sizer, entry = Sizer(), graphs[0]
+    by_signature: dict[tuple[str, int], list[PlacedGraph]] = {}
+    for graph in graphs[1:]:
+        by_signature.setdefault((graph.name, len(graph.parameters)), []).append(graph)
+    arguments = {entry: [*map(sizes.fill, entry.choices.shapes)]}
+    sized: dict[PlacedGraph, Sized] = {}
+    stale = {entry: None}
+    while stale:
+        graph, _ = stale.popitem()
+        sized[graph] = sizer.size(graph, arguments[graph])
+        for callee, _times in (
+            call for calls in sized[graph].calls.values() for call in calls.values()
+        ):
+            for placed in by_signature.get((callee.graph.name, len(callee.arguments)), ()):
+                known = arguments.get(placed)
+                joined = [*map(Fact.join, known or callee.arguments, callee.arguments)]
+                if known is None or [f.key for f in joined] != [f.key for f in known]:
+                    arguments[placed], stale[placed] = joined, None
+    return {graph: sized.get(graph) or sizer.size(graph, ()) for graph in graphs}
+
+
+def _requests_in(model: ModelDef, function: str | None) -> dict[str, DeviceSpec]:
+    nodes = model.nodes if function is None else (s.node for s in model.functions[function].body)
+    return {node.name: node.device for node in nodes if node.device}
+
+
+@lru_cache(maxsize=1024)
+def _admits(request: DeviceSpec, device: DeviceSpec) -> bool:
+    return request.admits(device)
+
+
+def _name(device: DeviceSpec) -> str:
+    is_local = (device.job, device.replica, device.task) == (LOCALHOST.job, 0, 0)
+    return device.local_name if is_local else str(device)
