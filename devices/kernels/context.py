@@ -16,9 +16,9 @@ S = TypeVar("S")
 class Context:
     """One node's view of its model's state in one runtime."""
 
-    _store: dict[Hashable, Any]
-    _key: Hashable
-    _folder: Path | None = None
+    store: dict[Hashable, Any]
+    key: Hashable
+    folder: Path | None = None
 
     def state(self, create: Callable[[], S]) -> S:
         """The object that this node stands for, created at first use. It outlives the run.
@@ -26,14 +26,14 @@ class Context:
         Nodes with a `shared_name` attr get the same object for the same device, container and
         name. Any other node has one of its own.
         """
-        if self._key not in self._store:
-            self._store[self._key] = create()
-        state: S = self._store[self._key]
+        if self.key not in self.store:
+            self.store[self.key] = create()
+        state: S = self.store[self.key]
         return state
 
     def readable(self, name: bytes) -> Path:
         """The path that a graph asks to read, provided that it is inside the model's folder."""
-        return confined(Path(os.fsdecode(name)), self._folder)
+        return confined(Path(os.fsdecode(name)), self.folder)
 
 
 def confined(path: Path, folder: Path | None) -> Path:

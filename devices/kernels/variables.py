@@ -26,7 +26,7 @@ class Variable(Resource):
     next write in place copies it first.
     """
 
-    __slots__ = ("_lent", "_value", "declared_shape", "name")
+    __slots__ = ("__weakref__", "_lent", "_value", "declared_shape", "name")
 
     def __init__(self, name: str = "", declared_shape: Shape = UNKNOWN_SHAPE) -> None:
         self.name = name

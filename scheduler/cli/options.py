@@ -22,10 +22,37 @@ def _split(context: click.Context, option: click.Parameter, given: tuple[str, ..
     return names
 
 
+def _cluster(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Any:
+    jobs: dict[str, int] = {}
+    for text in _split(context, option, given):
+        name, _, count = map(str.strip, text.partition("="))
+        if not (count.isascii() and count.isdigit() and len(count) < 10):
+            raise click.BadParameter(f"{text!r:.80} is not JOB=TASKS, such as worker=2.")
+        if name in jobs:
+            raise click.BadParameter(f"the job {name!r} is given twice.")
+        jobs[name] = int(count)
+    if not jobs:
+        return None
+    from devices.errors import Error
+    from scheduler.cluster import RayCluster
+
+    try:
+        return RayCluster(jobs)
+    except Error as error:
+        raise click.BadParameter(error.message) from None
+
+
 model_argument = click.argument("path", metavar="MODEL")
 tags_option = names_option(
     "--tags", metavar="TAG", help="The SavedModel's tag set. Default: the only one, or serve."
 )
 devices_option = names_option(
     "--devices", metavar="DEVICE", help="The devices, such as CPU:0,CPU:1. Default: CPU:0."
+)
+cluster_option = click.option(
+    "--cluster",
+    metavar="JOB=TASKS,...",
+    multiple=True,
+    callback=_cluster,
+    help="Workers on Ray, such as worker=2, which adds /job:worker/task:0 and task:1.",
 )

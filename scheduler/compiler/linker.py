@@ -1,10 +1,11 @@
 """Write a function, and each function that it calls, into one module: once for each site."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from attrs import evolve, frozen
+from attrs import evolve, field, frozen
 
 from devices.device_set import DeviceSet
 from scheduler.compiler.module import Line, Module
@@ -34,11 +35,20 @@ class Placed:
     graph: Graph
 
 
+@frozen
+class Wiring:
+    """Source for what crosses between processes, with a `{}` for each thing to be filled in."""
+
+    sends: Mapping[str, str] = field(factory=dict)  # By route. It takes the key and the value.
+    # By a strand's name. It takes the arguments, and is None if a Send starts the strand.
+    starts: Mapping[str, str | None] = field(factory=dict)
+
+
 class Linker:
     """Takes graphs as they are, all on the site's device. `ProgramLinker` does the rest."""
 
     def __init__(self, devices: DeviceSet) -> None:
-        self._devices = devices
+        self.devices = devices
         self._functions: dict[tuple[Body, Site], Placed] = {}
         self._unwritten: deque[Placed] = deque()
         self._written: set[Placed] = set()
@@ -63,6 +73,11 @@ class Linker:
     def as_written(self, strands: list[list[Node]], graph: Graph) -> list[list[Node]]:
         """The last change to a function's nodes, which has no bearing on their order."""
         return strands
+
+    def wiring(
+        self, function: Placed, others: Mapping[str, Sequence[Node]], main: Sequence[Node]
+    ) -> Wiring:
+        return Wiring()
 
     def keywords(self, node: Node, caller: Graph) -> dict[str, str]:
         """Source for each of a node's callees."""
@@ -134,18 +149,25 @@ class Linker:
         dead = _dead_in(graph, strands)
         sends = (node for nodes in strands for node in nodes if node.schema is SEND_EDGE)
         edges = {send.attrs["route"]: number for number, send in enumerate(sends)}
-        scope = Scope(self.module, graph, dead, edges, lambda node: self.keywords(node, graph))
+        named = {
+            self.module.reserve(f"{function.name}_on_{nodes[0].device.local_name}"): nodes
+            for nodes in strands[:-1]
+        }
+        wiring = self.wiring(function, named, strands[-1])
+        keywords = partial(self.keywords, caller=graph)
+        scope = Scope(self.module, graph, dead, edges, wiring.sends, keywords)
         *others, main = (StrandWriter(scope, nodes) for nodes in self.as_written(strands, graph))
         parameters = [main.local(Output(name)) for name in graph.parameters]
         spawns: list[Line] = [(f"activation = run.activate({len(edges)})", None)] if others else []
-        for writer, nodes in zip(others, strands, strict=False):
-            device = self._devices[nodes[0].device]
-            name = self.module.reserve(f"{function.name}_on_{device.name.local_name}")
+        for writer, (name, nodes) in zip(others, named.items(), strict=True):
             arguments = [Output(argument) for argument in writer.arguments]
-            own, given = (["run", "activation", *map(w.local, arguments)] for w in (writer, main))
-            self.module.define(name, own, list(writer.lines()))
-            where = self.module.bind(device.name.local_name, device)
-            spawns.append((f"run.spawn({where}, {name}({', '.join(given)}))", None))
+            own, given = (["activation", *map(w.local, arguments)] for w in (writer, main))
+            self.module.define(name, ["run", *own], list(writer.lines()))
+            if name not in wiring.starts:
+                where = self.module.bind(nodes[0].device.local_name, self.devices[nodes[0].device])
+                spawns.append((f"run.spawn({where}, {name}(run, {', '.join(given)}))", None))
+            elif start := wiring.starts[name]:
+                spawns.append((start.format(", ".join(given)), None))
         lines = main.loop_lines() if graph.nodes[-1].attrs.get("repeats") else main.lines()
         self.module.define(function.name, ["run", *parameters], [*spawns, *lines])
 

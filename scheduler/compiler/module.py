@@ -6,9 +6,9 @@ import linecache
 import math
 import re
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,7 @@ Line = tuple[str, Node | None]
 MAX_NAME_LENGTH = 32
 RESERVED = (*keyword.kwlist, "DEAD", "run", "activation")
 
+_INDENT = "    "
 _WORD = re.compile("[A-Za-z0-9]+")
 _serial_numbers = itertools.count(1)
 
@@ -33,6 +34,13 @@ def identifier(text: str) -> str:
         tail = name[-MAX_NAME_LENGTH - 1 :]
         name = tail.partition("_")[2] or tail[1:]  # Whole words, if there are any.
     return name if name[0].isalpha() else f"n{name}"
+
+
+class Excerpt(NamedTuple):
+    """Some of a module's functions, and the other globals that they use."""
+
+    functions: Sequence[tuple[str, Sequence[str], Sequence[Line]]]  # As `define` takes them.
+    globals: Mapping[str, Any]
 
 
 class Module:
@@ -47,6 +55,7 @@ class Module:
         self._nodes: list[Node | None] = []
         self._namer = Namer(RESERVED)
         self._bound: dict[Hashable, str] = {}
+        self._bodies: dict[str, range] = {}  # Each function's, among the lines.
         self.globals: dict[str, Any] = {"DEAD": DEAD, "__builtins__": {}, "__nodes__": self._nodes}
         # With no modification time, linecache never looks for a file.
         linecache.cache[self.filename] = (0, None, self._lines, self.filename)
@@ -80,12 +89,38 @@ class Module:
 
     def define(self, name: str, parameters: Iterable[str], body: Sequence[Line]) -> None:
         """Add a function. Each is compiled alone, which bounds the compiler's memory."""
-        lines = [f"def {name}({', '.join(parameters)}):\n", *(f"    {text}\n" for text, _ in body)]
+        lines = [f"def {name}({', '.join(parameters)}):\n"]
+        lines += (f"{_INDENT}{text}\n" for text, _ in body)
         exec(compile("".join(lines), self.filename, "exec"), self.globals)
         function = self.globals[name]
         function.__code__ = function.__code__.replace(co_firstlineno=len(self._lines) + 1)
+        self._bodies[name] = range(len(self._lines) + 1, len(self._lines) + len(lines))
         self._lines += [*lines, "\n"]
         self._nodes += [None, *(node for _, node in body), None]
+
+    def excerpt(self, roots: Iterable[str]) -> Excerpt:
+        """All that these functions need."""
+        functions, values = [], {}
+        names = list(roots)
+        seen = {"DEAD", *names}
+        for name in names:  # Which grows.
+            if name not in self._bodies:
+                values[name] = self.globals[name]
+                continue
+            code = self.globals[name].__code__
+            body = [(self._lines[i][len(_INDENT) : -1], self._nodes[i]) for i in self._bodies[name]]
+            functions.append((name, code.co_varnames[: code.co_argcount], body))
+            names += (new := [n for n in code.co_names if n in self.globals and n not in seen])
+            seen.update(new)
+        return Excerpt(functions, values)
+
+    @staticmethod
+    def from_excerpt(excerpt: Excerpt) -> "Module":
+        module = Module()
+        module.globals.update(excerpt.globals)
+        for function in excerpt.functions:
+            module.define(*function)
+        return module
 
 
 def node_at(frame: FrameType, line: int) -> Node | None:

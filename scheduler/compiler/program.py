@@ -21,7 +21,7 @@ from scheduler.compiler.strands import segments
 from scheduler.graph.graph import Body, Graph, callees, reachable, with_callees
 from scheduler.graph.nodes import Node
 from scheduler.graph.order import stable_order
-from scheduler.ops.deadness import ENTERS
+from scheduler.ops.deadness import ENTERS, RECVS
 from scheduler.ops.protocol import Steps
 from scheduler.ops.regions import RegionCache, Specializer
 from scheduler.ops.structure import ARG, RETURN
@@ -60,27 +60,26 @@ class Program:
     module: Module
     graphs: tuple[Graph, ...]  # Each function's, optimized and placed. The entry's is first.
     doomed: tuple[Node, ...]  # Recvs that the graph shows will never be answered.
+    has_written_recvs: bool = False  # Without any, no run of it can be stuck.
 
     @property
     def name(self) -> str:
         return self.graphs[0].name
 
 
-def compile_program(
-    body: Body, site: Site, environment: Environment, placement: Placement | None = None
-) -> Program:
-    linker = ProgramLinker(environment, placement)
+def compile_program(body: Body, site: Site, linker: "ProgramLinker") -> Program:
     entry, code = linker.link(body, site)
     if linker.for_gpus:
         code = linker.for_gpus.for_callers(code, site.device)
     # This checks RemoteCall's callees too, ahead of their first run.
     _, *called = reachable(entry.graph, graph_of=lambda f: linker.optimized.get(f) or f.graph)
     doomed = doomed_recvs(entry.graph, called)
-    device = environment.devices[site.device]
-    return Program(code, device, linker.module, tuple(linker.placed), doomed)
+    has_recvs = any(node.schema.name in RECVS for g in (entry.graph, *called) for node in g.nodes)
+    device = linker.devices[site.device]
+    return Program(code, device, linker.module, tuple(linker.placed), doomed, has_recvs)
 
 
-def _gpu_compiler(devices: DeviceSet) -> "GpuCompiler | None":
+def gpu_compiler(devices: DeviceSet) -> "GpuCompiler | None":
     if not any(isinstance(device, Gpu) for device in devices):
         return None
     from scheduler.compiler.gpu import GpuCompiler  # Which imports many families of kernels.
@@ -93,10 +92,10 @@ class ProgramLinker(Linker):
         super().__init__(environment.devices)
         self._environment = environment
         self._placement = placement
-        self.for_gpus = _gpu_compiler(environment.devices)
+        self.for_gpus = gpu_compiler(environment.devices)
         self.optimized: dict[Body, Graph] = {}
         self.placed: list[Graph] = []
-        self._has_threads = any(isinstance(device, ThreadedCpu) for device in self._devices)
+        self._has_threads = any(isinstance(device, ThreadedCpu) for device in self.devices)
         # A region's functions, which have been through all the passes already.
         self._finished: set[Body] = set()
         self._finished_as: dict[Placed, Body] = {}
@@ -109,8 +108,12 @@ class ProgramLinker(Linker):
             self.optimized[body] = optimize(body.graph)
         homes = self._environment
         graph = place(self.optimized[body], site, homes.devices, homes, self._placement)
-        self.placed.append(self.for_gpus.without_host_ops(graph) if self.for_gpus else graph)
+        self.placed.append(self.moved(graph))
         return self.placed[-1]
+
+    def moved(self, placed: Graph) -> Graph:
+        """Move the nodes that can't run where they were placed."""
+        return self.for_gpus.without_host_ops(placed) if self.for_gpus else placed
 
     def finish(self, function: Placed) -> Graph:
         if function.body in self._finished:
@@ -118,7 +121,7 @@ class ProgramLinker(Linker):
         graph = self.for_gpus.with_downloads(function.graph) if self.for_gpus else function.graph
         graph = partition(graph)
         names = {node.device for node in graph.nodes if node.device}
-        overlaps = len(names) > 1 and not all(self._devices[name].takes_turns for name in names)
+        overlaps = len(names) > 1 and not all(self.devices[name].takes_turns for name in names)
         # What another device is waiting for goes first, unless the order is a schedule already.
         if overlaps and not isinstance(self._placement, str):
             graph = stable_order(graph, (node for node in graph.nodes if node.schema is SEND_EDGE))
@@ -136,15 +139,15 @@ class ProgramLinker(Linker):
         if self._has_threads:
             sources = graph.by_name | {node.name: node for nodes in strands for node in nodes}
             strands = [[guarded(node, sources) for node in nodes] for nodes in strands]
-        if isinstance(self._devices.default, Simulated):
-            strands = [[timed(n, self._devices[n.device]) for n in nodes] for nodes in strands]
+        if isinstance(self.devices.default, Simulated):
+            strands = [[timed(n, self.devices[n.device]) for n in nodes] for nodes in strands]
         return self.for_gpus.with_launchers(strands, graph) if self.for_gpus else strands
 
     def _outline(self, group: list[Node], graph: Graph, outliner: Outliner) -> None:
         steady = weight_arithmetic(group, graph, outliner.weights)
         work = [n for n in group if n.schema.name not in INSTANT and n.name not in steady]
         # Specialised code is for NumPy alone, and has other kernels than those that have costs.
-        is_worth_it = not isinstance(self._devices[group[0].device], Gpu | Simulated) and (
+        is_worth_it = not isinstance(self.devices[group[0].device], Gpu | Simulated) and (
             len(work) >= MIN_REGION_NODES
             or any(node.schema.waits or node.schema.name in _HEAVY for node in work)
         )

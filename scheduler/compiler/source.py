@@ -23,6 +23,7 @@ from scheduler.ops.transfers import RECV_EDGE, SEND_EDGE
 SMALL_SIZE = 2048
 OPS_PER_READING = 32
 CHECK_THE_CLOCK = "if run.clock() > run.slice_end: yield"
+SEND = "run.send({}, {})"
 
 INSTANT = frozenset(
     "Const ControlTrigger Enter Exit Identity IdentityN LoopCond Merge NextIteration NoOp "
@@ -40,6 +41,7 @@ class Scope:
     graph: Graph
     dead: Set[str]  # The nodes that may be dead.
     edges: Mapping[str, int]  # A number for each transfer's route.
+    sends: Mapping[str, str]  # What to write in place of SEND, for some routes.
     # Source for those of a kernel's keywords that the node alone doesn't give: callees, context.
     keywords: Callable[[Node], Mapping[str, str]]
 
@@ -64,7 +66,9 @@ class StrandWriter:
         self._sends = {
             recv.name: send
             for send, recv in pairwise(nodes)
-            if send.schema is SEND_EDGE and recv.schema is RECV_EDGE
+            if send.schema is SEND_EDGE
+            and recv.schema is RECV_EDGE
+            and send.attrs["route"] not in scope.sends
         }
         joined = set(self._sends.values())
         self._nodes = nodes = [node for node in nodes if node not in joined]
@@ -151,7 +155,8 @@ class StrandWriter:
     def _node_lines(self, node: Node) -> Iterator[str]:
         op = node.schema
         if op is SEND_EDGE:
-            yield f"run.send({self._key(node)}, {self._value(node.inputs[0])})"
+            text = self._scope.sends.get(node.attrs["route"], SEND)
+            yield text.format(self._key(node), self._value(node.inputs[0]))
         elif send := self._sends.get(node.name):
             sent = self._value(send.inputs[0])
             is_spent = self._last_reader[send.inputs[0]] is node and send.inputs[0] in self._locals

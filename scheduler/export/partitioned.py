@@ -86,7 +86,7 @@ def _restored(
 
     async def restore() -> dict[Key, Captured]:
         async with open_runtime(devices) as runtime:
-            return await take_snapshot(runtime.on(str(host)), function, handles)
+            return await take_snapshot(runtime, host, function, handles)
 
     with ThreadPoolExecutor(1) as thread:  # The caller's may be running trio already.
         return thread.submit(trio.run, restore).result()

@@ -62,7 +62,7 @@ async def save(
 
     _turns.set(turns := _turns.get(trio.Lock()))
     async with turns:
-        variables = await take_snapshot(runtime.on(host), function, handles)
+        variables = await take_snapshot(runtime, host.name, function, handles)
         await trio.to_thread.run_sync(write, variables)  # Never abandoned: it must clean up.
 
 

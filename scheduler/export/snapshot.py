@@ -12,6 +12,7 @@ from devices.dtypes import ARRAYS, STRING
 from devices.kernels.table_kinds import FixedTable, Table
 from devices.kernels.variables import Variable
 from devices.locks import with_locks
+from devices.names import DeviceSpec
 from scheduler.export.edits import refusal
 from scheduler.export.handles import Captured, Key
 from scheduler.functions.function import Concrete, Function, by_position
@@ -21,18 +22,20 @@ from scheduler.graph.graph import Body
 from scheduler.graph.nodes import Node, Output
 
 if TYPE_CHECKING:
-    from scheduler.runtime.function_runtime import FunctionRuntime
+    from scheduler.runtime.process import Runtime
 
 
 async def take_snapshot(
-    runtime: "FunctionRuntime", function: Function, handles: Mapping[Key, Node]
+    runtime: "Runtime", host: DeviceSpec, function: Function, handles: Mapping[Key, Node]
 ) -> dict[Key, Captured]:
     """The function's models are restored first, if need be. Keys of one variable share an entry."""
     if not handles:
         return {}
-    call = await runtime.instantiate(_Handles(function, handles))
+    call = await runtime.instantiate(_Handles(function, handles), target=str(host))
     try:
         variables = [handle.item() for handle in await call()]
+        if runtime.workers:
+            variables = [*await runtime.workers.copies(variables)]
         # With no checkpoint between the reads. A variable is copied only by its next write.
         captured = with_locks(variables, _capture_all, variables, handles.values())
     finally:

@@ -10,7 +10,7 @@ from devices.device_set import DeviceSet
 from devices.errors import Code, Error
 from devices.names import ANYWHERE
 from devices.simulated import Simulated
-from scheduler.compiler.program import Program, compile_program
+from scheduler.compiler.program import Program
 from scheduler.functions.function import Concrete
 from scheduler.functions.model import Model
 from scheduler.functions.subgraph import Subgraph
@@ -18,8 +18,8 @@ from scheduler.graph.definitions import ModelDef
 from scheduler.passes.check import UnknownOps
 from scheduler.passes.optimize import optimize
 from scheduler.passes.place import Site
-from scheduler.runtime import cluster
 from scheduler.runtime.background import Background
+from scheduler.runtime.cluster import Workers
 from scheduler.runtime.environment import Environment
 from scheduler.runtime.executable import Compiled, Executable, Request
 from scheduler.runtime.resources import ModelState
@@ -32,12 +32,10 @@ MAX_COMPILATIONS_KEPT = 32  # For waits that were cancelled, and may never be ta
 
 
 class Builder:
-    def __init__(
-        self, devices: DeviceSet, runs: Runs, parent: cluster.ClusterParent | None
-    ) -> None:
+    def __init__(self, devices: DeviceSet, runs: Runs, workers: Workers | None) -> None:
         self._devices = devices
         self._runs = runs
-        self._parent = parent
+        self._environment = partial(workers.environment if workers else Environment, devices)
         # Weakly, so that state goes with the last function or Variable that could reach it.
         self._states: WeakKeyDictionary[ModelDef, ModelState] = WeakKeyDictionary()
         self._threads: dict[tuple[frozenset[ModelDef], Hashable, Hashable], Background[Any]] = {}
@@ -47,9 +45,9 @@ class Builder:
         states = {model: environment.state(model) for model in _models(request)}
         for model in request.function.models:
             await self._set_up(model, states[model.definition], request)
+        execute = await environment.deploy(program, self._runs)
         if any(self._states.get(model) is not state for model, state in states.items()):
             return await self.for_device(request)  # A model was unloaded meanwhile.
-        execute = partial(self._runs.execute, program)
         compiled = Compiled(program, environment.specializers)
         return Executable(concrete, execute, frozenset(states), compiled)
 
@@ -60,13 +58,6 @@ class Builder:
             return concrete
 
         return Executable(await self._in_time(request, build), _cannot_run, _models(request))
-
-    async def for_cluster(self, request: Request) -> Executable:
-        assert self._parent is not None and request.target is not None
-        concrete = await self._in_time(request, lambda _: request.function.concrete(request.attrs))
-        handle = await self._parent.instantiate(concrete.body, request.target)
-        free = partial(cluster.release, self._parent, handle)
-        return Executable(concrete, partial(self._parent.run, handle), _models(request), free=free)
 
     def forget(self, model: ModelDef) -> None:
         self._states.pop(model, None)
@@ -88,18 +79,18 @@ class Builder:
         for device, source in concrete.named_devices.items():
             if not self._devices.matching(device):
                 raise self._devices.no_such_device(device).at(source=source)
-        environment = Environment(self._devices, self._state_of, self._parent, jit=request.jit)
+        environment = self._environment(self._state_of, jit=request.jit)
         inherited = request.target if function.runs_at_target else ANYWHERE
         site = Site(request.target, inherited, shapes=concrete.shapes)
-        program = compile_program(concrete.body, site, environment, request.placement)
+        program = environment.compile(concrete.body, site, request.placement)
         return concrete, program, environment
 
     async def _set_up(self, model: Model, state: ModelState, cause: Request) -> None:
         """Restore a model's variables and run its init op, once."""
 
         def compile_step(step: Subgraph, _: Request) -> Program:
-            environment = Environment(self._devices, lambda _: state, None, provisional=True)
-            return compile_program(step.body(), Site(self._devices.default.name), environment)
+            environment = self._environment(lambda _: state, provisional=True)
+            return environment.compile(step.body(), Site(self._devices.default.name))
 
         async with state.setting_up:
             for subgraph, step in model.setup[state.setup_steps_done :]:

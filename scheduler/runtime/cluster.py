@@ -1,39 +1,34 @@
 """What a process runtime asks of its cluster parent, which has the other processes' devices."""
 
-from collections.abc import Collection, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Protocol, runtime_checkable
 
-import trio
+from devices.device import Device
+from devices.device_set import DeviceSet
+from devices.timeslice import Timeslice
+from scheduler.runtime.environment import Environment, StateOf
 
-from devices.names import DeviceSpec
-from scheduler.graph.graph import Body
 
+class Workers(Protocol):
+    """A cluster that is open, for one runtime."""
 
-class ClusterParent(Protocol):
     @property
-    def devices(self) -> Collection[DeviceSpec]:
-        """The full names of the devices that it can reach."""
+    def remote_devices(self) -> Sequence[Device]:
+        """They join the runtime's own, and nodes are placed on them as on any other."""
 
-    async def instantiate(self, body: Body, target: DeviceSpec) -> int:
-        """Return a handle of the parent's own. The runtime asks once for each key of its table."""
+    def environment(
+        self, devices: DeviceSet, state_of: StateOf, *, provisional: bool = False, jit: bool = False
+    ) -> Environment:
+        """One whose programs may span processes."""
 
-    async def run(self, handle: int, args: Sequence[Any]) -> Sequence[Any]:
-        """Flat tensors in and out. Cancelling this must stop the remote run."""
-
-    async def release(self, handle: int) -> None:
-        """Free a handle. This is shielded from cancellation, so it must not wait for long."""
-
-
-async def release(parent: ClusterParent, handle: int) -> None:
-    with trio.CancelScope(shield=True):
-        await parent.release(handle)
+    async def copies(self, resources: Sequence[Any]) -> Sequence[Any]:
+        """The resources, with a copy in place of each that is in another process."""
 
 
-async def call_once(
-    parent: ClusterParent, body: Body, target: DeviceSpec, args: Sequence[Any]
-) -> Sequence[Any]:
-    handle = await parent.instantiate(body, target)
-    try:
-        return await parent.run(handle, args)
-    finally:
-        await release(parent, handle)
+@runtime_checkable
+class Cluster(Protocol):
+    def open(
+        self, devices: DeviceSet, timeslice: Timeslice
+    ) -> AbstractAsyncContextManager[Workers]:
+        """Start the workers, for a runtime with these devices of its own."""

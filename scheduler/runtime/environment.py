@@ -1,6 +1,6 @@
 """Bind compiled code to one runtime's devices and state, and serve its RemoteCalls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,15 +9,19 @@ from devices.errors import Code
 from devices.kernels import Context
 from devices.names import DeviceSpec
 from rendezvous import Key
-from scheduler.compiler.program import Program, compile_program
+from scheduler.compiler.program import Program, ProgramLinker, compile_program
 from scheduler.graph.definitions import ModelDef
 from scheduler.graph.graph import Body, Graph
 from scheduler.graph.nodes import Node
-from scheduler.ops.protocol import Await, Run, Steps
-from scheduler.passes.place import Site
-from scheduler.runtime.cluster import ClusterParent, call_once
+from scheduler.ops.protocol import Run, Steps
+from scheduler.ops.regions import Specializer
+from scheduler.passes.place import Placement, Site
 from scheduler.runtime.resources import ModelState
+from scheduler.runtime.runs import Runs
 from scheduler.runtime.specializer import RegionSpecializer
+
+StateOf = Callable[[ModelDef], ModelState]
+Execute = Callable[[Sequence[Any]], Awaitable[Sequence[Any]]]  # Flat tensors, in and out.
 
 
 class Environment:
@@ -26,8 +30,7 @@ class Environment:
     def __init__(
         self,
         devices: DeviceSet,
-        state_of: Callable[[ModelDef], ModelState],
-        parent: ClusterParent | None,
+        state_of: StateOf,
         *,
         provisional: bool = False,
         jit: bool = False,
@@ -35,11 +38,17 @@ class Environment:
         self.devices = devices
         self._state_of = state_of
         self._states: dict[ModelDef, ModelState] = {}
-        self._parent = parent
         self._provisional = provisional
         self._jit = jit
         self.specializers: list[RegionSpecializer] = []
         self._remote_programs: dict[tuple[Body, DeviceSpec], Program] = {}
+
+    def compile(self, body: Body, site: Site, placement: Placement | None = None) -> Program:
+        return compile_program(body, site, ProgramLinker(self, placement))
+
+    async def deploy(self, program: Program, runs: Runs) -> Execute:
+        """Make ready for calls what `compile` gave, once its models are restored."""
+        return partial(runs.execute, program)
 
     def state(self, model: ModelDef) -> ModelState:
         if model not in self._states:
@@ -59,23 +68,26 @@ class Environment:
     def context(self, node: Node) -> Context:
         return self._owner(node).context(node)
 
-    def specializer(self, region: Graph, device: DeviceSpec) -> RegionSpecializer:
+    def specializer(self, region: Graph, device: DeviceSpec) -> Specializer:
         self.specializers.append(RegionSpecializer(region, device, self.devices, jit=self._jit))
         return self.specializers[-1]
 
     def remote(self, body: Body, caller: DeviceSpec) -> Callable[..., Steps]:
         return partial(self._call_remote, body, caller)
 
+    def target_of(self, name: str, caller: DeviceSpec) -> DeviceSpec:
+        """A RemoteCall's."""
+        target = DeviceSpec.parse_any(name).filled_from(caller)
+        if target not in self.devices:
+            raise self.devices.no_such_device(target, Code.INTERNAL)
+        return target
+
     def _call_remote(
         self, body: Body, caller: DeviceSpec, run: Run, name: str, *args: Any
     ) -> Steps:
-        target = DeviceSpec.parse_any(name).filled_from(caller)
-        if target not in self.devices:
-            if self._parent is None or target not in self._parent.devices:
-                raise self.devices.no_such_device(target, Code.INTERNAL)
-            return (yield Await(call_once, (self._parent, body, target, args)))
+        target = self.target_of(name, caller)
         if (body, target) not in self._remote_programs:
-            self._remote_programs[body, target] = compile_program(body, Site(target, target), self)
+            self._remote_programs[body, target] = self.compile(body, Site(target, target))
         program = self._remote_programs[body, target]
         key = run.activate(1)
         run.spawn(program.device, _serve(program, run, args, key))

@@ -1,9 +1,9 @@
 """What a handle stands for: a function, ready to be called on some device."""
 
-from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from collections.abc import Awaitable, Hashable, Mapping, Sequence
 from typing import Any
 
-from attrs import field, frozen
+from attrs import frozen
 
 from devices.names import DeviceSpec
 from scheduler.compiler.program import Program
@@ -12,6 +12,7 @@ from scheduler.functions.values import hand_over
 from scheduler.graph.attributes import Attrs, fingerprint
 from scheduler.graph.definitions import ModelDef
 from scheduler.passes.place import Placement
+from scheduler.runtime.environment import Execute
 from scheduler.runtime.specializer import RegionSpecializer
 
 
@@ -40,17 +41,15 @@ class Compiled:
     specializers: Sequence[RegionSpecializer]  # One for each region.
 
 
-async def _nothing_to_free() -> None:
-    pass
-
-
 @frozen(eq=False)
 class Executable:
     concrete: Concrete
-    execute: Callable[[Sequence[Any]], Awaitable[Sequence[Any]]]  # Flat tensors, in and out.
+    execute: Execute
     models: frozenset[ModelDef]  # Unloading any of these removes it.
-    compiled: Compiled | None = None  # Unless it runs elsewhere, or nowhere.
-    free: Callable[[], Awaitable[None]] = field(default=_nothing_to_free)
+    compiled: Compiled | None = None  # Unless it runs nowhere.
+
+    async def free(self) -> None:
+        """It holds no handles, and what else it has goes with its last call."""
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Awaitable[Any]:
         return self.call_flat(self.concrete.flatten(args, kwargs))

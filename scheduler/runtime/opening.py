@@ -9,7 +9,7 @@ import trio
 
 from devices.device import Device
 from devices.timeslice import Timeslice
-from scheduler.runtime.cluster import ClusterParent
+from scheduler.runtime.cluster import Cluster
 from scheduler.runtime.process import Runtime, open_process_runtime
 
 MAX_RUNS = 1024
@@ -20,7 +20,7 @@ async def open_runtime(
     devices: Iterable[str | Device] | None = None,
     *,
     max_runs: int = MAX_RUNS,
-    cluster: ClusterParent | None = None,
+    cluster: Cluster | None = None,
     timeslice: Timeslice | None = None,
 ) -> AsyncIterator[Runtime]:
     """Start a task for each device, one CPU by default. Works under trio and under asyncio.
@@ -42,7 +42,7 @@ def open_blocking_runtime(
     devices: Iterable[str | Device] | None = None,
     *,
     max_runs: int = MAX_RUNS,
-    cluster: ClusterParent | None = None,
+    cluster: Cluster | None = None,
     timeslice: Timeslice | None = None,
 ) -> AbstractContextManager[Any]:
     """As `open_runtime`, for a plain `with`. The methods are the same, without `await`."""

@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Mapping
-from contextlib import ExitStack, asynccontextmanager
-from typing import Any
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import TYPE_CHECKING, Any
 
 import trio
 
@@ -18,14 +18,17 @@ from scheduler.functions.function import Function, Polymorphic
 from scheduler.functions.model import Model
 from scheduler.passes.place import Placement
 from scheduler.runtime.builder import Builder
-from scheduler.runtime.cluster import ClusterParent
+from scheduler.runtime.cluster import Cluster, Workers
 from scheduler.runtime.executable import Executable, Request
-from scheduler.runtime.failures import sole_exception
 from scheduler.runtime.function_runtime import FunctionRuntime, Instance
 from scheduler.runtime.handles import HandleTable
 from scheduler.runtime.runs import Runs
+from scheduler.runtime.services import open_services
 from scheduler.runtime.statistics import RuntimeStatistics
 from scheduler.runtime.variants import HandleCache, Variants
+
+if TYPE_CHECKING:
+    from scheduler.tracing.variable import Variable
 
 MAX_HANDLES_HELD_FOR_RUN = 256
 
@@ -33,13 +36,13 @@ MAX_HANDLES_HELD_FOR_RUN = 256
 class Runtime:
     """What `open_runtime` gives. Its own `instantiate` and `run` are its first device's."""
 
-    def __init__(self, devices: DeviceSet, runs: Runs, parent: ClusterParent | None) -> None:
+    def __init__(self, devices: DeviceSet, runs: Runs, workers: Workers | None) -> None:
         self.devices = devices
         self.runs = runs
         self.handles: HandleTable[Executable | Variants] = HandleTable()
         self.held_for_run = HandleCache(self, MAX_HANDLES_HELD_FOR_RUN)
-        self.builder = Builder(devices, runs, parent)
-        self._parent = parent
+        self.builder = Builder(devices, runs, workers)
+        self.workers = workers
         self._building: dict[Hashable, trio.Event] = {}
         self._on = {device.name: FunctionRuntime(self, device) for device in devices}
         self._default = self._on[devices.default.name]
@@ -83,10 +86,15 @@ class Runtime:
 
         await save(self, function, path, args, kwargs)
 
-    async def unload(self, model: Model) -> None:
+    async def unload(self, model: "Model | Variable") -> None:
         """Free a model's handles and its state. Calls in flight finish with what they have."""
+        from scheduler.tracing.variable import Variable
+
+        model = model.model if isinstance(model, Variable) else model
         if not isinstance(model, Model):
-            raise invalid(f"unload() takes what scheduler.load() returned, not {model!r:.80}.")
+            raise invalid(
+                f"unload() takes what scheduler.load() returned, or a Variable, not {model!r:.80}."
+            )
         self.builder.forget(model.definition)
         await self._remove(h for h in self.handles if model.definition in self.handles[h].models)
         await trio.lowlevel.checkpoint()
@@ -102,19 +110,13 @@ class Runtime:
     # The rest serves the function runtimes.
 
     def resolve(self, target: str | Device, caller: DeviceSpec) -> DeviceSpec:
-        """The full name that a target has for a caller, here or in the cluster."""
-        request = _spec(target)
-        if self._parent and (name := request.filled_from(caller)) in self._parent.devices:
-            return name
-        return self.devices.require(request, caller)
+        """The full name that a target has for a caller."""
+        return self.devices.require(_spec(target), caller)
 
     async def delegate(self, request: Request) -> int:
-        """Have the target's function runtime instantiate, or else the cluster parent."""
-        if request.target is None:
-            return await self._device_less.acquire(request)
-        if request.target in self._on:
-            return await self._on[request.target].acquire(request)
-        return await self.register(request, self.builder.for_cluster)
+        """Have the target's function runtime instantiate."""
+        owner = self._on[request.target] if request.target else self._device_less
+        return await owner.acquire(request)
 
     async def register(
         self, request: Request, build: Callable[[Request], Awaitable[Executable]]
@@ -167,50 +169,37 @@ class Runtime:
 async def open_process_runtime(
     devices: Iterable[str | Device] | str | None,
     max_runs: int,
-    cluster: ClusterParent | None,
+    cluster: Cluster | None,
     timeslice: Timeslice | None,
 ) -> AsyncIterator[Runtime]:
     if devices is None or isinstance(devices, str | Device):
         devices = [devices or "CPU:0"]
     elif not isinstance(devices, Iterable):
         raise invalid(f"devices must be a list such as ['CPU:0', 'CPU:1'], not {devices!r}.")
+    if not isinstance(cluster, Cluster | None):
+        raise invalid(f"cluster must be a scheduler.RayCluster, not {cluster!r:.80}.")
     timeslice = timeslice or Timeslice()
     devices = DeviceSet(devices)
     if substitute := stand_in.get():
         devices = DeviceSet(map(substitute, devices))
-    runtime = Runtime(devices, Runs(devices, timeslice, max_runs), cluster)
-    with ExitStack() as undo:
+    runs = Runs(devices, timeslice, max_runs)
+    async with AsyncExitStack() as undo:
         undo.enter_context(sharing_blas(devices))
-        for device in runtime.devices:
+        for device in devices:
             device.attach(timeslice)
             undo.callback(device.detach)
         trio.lowlevel.add_instrument(timeslice)
         undo.callback(trio.lowlevel.remove_instrument, timeslice)
-        try:
-            async with trio.open_nursery() as nursery:
-                # Shielded, so that clean-up code in the block can still make calls.
-                shields = [trio.CancelScope(shield=True) for _ in runtime.devices]
-                for device, shield in zip(runtime.devices, shields, strict=True):
-                    nursery.start_soon(_serve, device, shield, name=str(device.name))
-                try:
-                    yield runtime
-                finally:
-                    for shield in shields:
-                        shield.cancel()
-                    await runtime.close()
-        except BaseExceptionGroup as group:
-            failure = sole_exception(group)
-        else:
-            return
-    try:
-        raise failure
-    finally:
-        del failure
-
-
-async def _serve(device: Device, scope: trio.CancelScope) -> None:
-    with scope:
-        await device.serve()
+        services = await undo.enter_async_context(open_services())
+        for device in devices:
+            services.start(device.serve, name=str(device.name))
+        workers = None
+        if cluster:
+            workers = await undo.enter_async_context(cluster.open(devices, timeslice))
+            devices = DeviceSet([*devices, *workers.remote_devices])
+        runtime = Runtime(devices, runs, workers)
+        undo.push_async_callback(runtime.close)
+        yield runtime
 
 
 def _spec(device: str | Device) -> DeviceSpec:

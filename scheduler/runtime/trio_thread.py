@@ -32,6 +32,7 @@ class TrioThread:
         self._is_closing = False
         self._fork = forks.current
         self._stop = trio.Event()
+        self._started: futures.Future[None] = _uncancellable_future()
         self._thread = threading.Thread(
             target=self._main, args=[opener], name="trioflow", daemon=True
         )
@@ -57,6 +58,7 @@ class TrioThread:
     async def _serve(self, opener: Opener) -> None:
         self._token = trio.lowlevel.current_trio_token()
         async with trio.open_nursery() as self._nursery:
+            self._started.set_result(None)
             async with opener() as runtime:
                 self.opened.set_result(runtime)
                 await self._stop.wait()
@@ -105,12 +107,17 @@ class TrioThread:
         else:
             with self._lock:
                 self._is_closing = True
-            self.opened.add_done_callback(self._stop_once_open)
+            self._started.add_done_callback(self._stop_soon)
         return self.closed
 
-    def _stop_once_open(self, opened: futures.Future[Runtime]) -> None:
-        if opened.exception() is None:
-            self._token.run_sync_soon(self._stop.set)
+    def _stop_soon(self, _: futures.Future[None]) -> None:
+        def stop() -> None:
+            self._stop.set()
+            if not self.opened.done():  # A cluster may take long to start.
+                self._nursery.cancel_scope.cancel()
+
+        with suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(stop)
 
 
 def _uncancellable_future() -> futures.Future[Any]:

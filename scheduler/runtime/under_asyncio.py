@@ -57,7 +57,7 @@ def _counting(ctrl_c: _Presses) -> Iterator[None]:
 
 
 async def _wait(thread: TrioThread, ctrl_c: _Presses, work: Work) -> Any:
-    future, start, cancel = thread.prepare(work, partial(_await_on, asyncio.get_running_loop()))
+    future, start, cancel = thread.prepare(work, partial(await_on, asyncio.get_running_loop()))
     earlier = ctrl_c.count
     try:
         start()
@@ -77,7 +77,7 @@ async def _ended(future: futures.Future[Any], gives_up: Callable[[], bool]) -> N
             return
 
 
-async def _await_on(loop: asyncio.AbstractEventLoop, work: Work) -> Any:
+async def await_on(loop: asyncio.AbstractEventLoop, work: Work) -> Any:
     """From trio, run an op as a task of an asyncio loop. If cancelled, wait for it to unwind."""
     token, done = trio.lowlevel.current_trio_token(), trio.Event()
     tasks: list[asyncio.Future[Any]] = []

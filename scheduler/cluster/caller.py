@@ -1,0 +1,177 @@
+"""The caller's side of a cluster. It numbers the runs, and has the last word on when each ends."""
+
+import itertools
+import secrets
+import threading
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any, cast
+from weakref import WeakValueDictionary
+
+import ray
+import trio
+
+from devices.device import Device
+from devices.device_set import DeviceSet
+from devices.dtypes import Resource
+from devices.errors import Code, Error
+from devices.timeslice import Timeslice
+from scheduler.cluster import errands
+from scheduler.cluster.environment import ClusterEnvironment, SetupEnvironment
+from scheduler.cluster.handles import remote_handles
+from scheduler.cluster.host import Host
+from scheduler.cluster.jobs import RayCluster
+from scheduler.cluster.keeper import PATIENCE_AFTER_KILL, Keeper
+from scheduler.cluster.mail import Census, Courier, Ticket
+from scheduler.cluster.part import Part
+from scheduler.cluster.remote import CALLER, Address, Roster, devices_of
+from scheduler.cluster.session import using_ray
+from scheduler.cluster.tenancies import Tenancies
+from scheduler.compiler.program import Program
+from scheduler.ops.protocol import Steps
+from scheduler.ops.user import on_callers_loop
+from scheduler.runtime.environment import Environment, StateOf
+from scheduler.runtime.services import Services, open_services
+from scheduler.runtime.watching import Watcher
+
+
+class Caller(Host):
+    def __init__(
+        self, cluster: RayCluster, devices: DeviceSet, timeslice: Timeslice, services: Services
+    ) -> None:
+        super().__init__(CALLER, Roster(secrets.token_hex(8), cluster.tasks), devices, timeslice)
+        self.cluster = cluster
+        self.services = services
+        self.modules = WeakValueDictionary()
+        self.environments: WeakValueDictionary[int, ClusterEnvironment] = WeakValueDictionary()
+        self.numbers = itertools.count()  # For modules, slots and environments.
+        self.tenancies = Tenancies(self)
+        self.keepers = {process: Keeper(self, process) for process in self.roster.workers}
+        self.replacements = (0,) * (len(self.keepers) + 1)
+        self.remote_devices: Sequence[Device] = [
+            device for p in self.roster.workers for device in devices_of(self.roster.task_of(p), p)
+        ]
+        self._runs_begun = self._version = 0
+        self._burials: list[threading.Thread] = []
+
+    # For the runtime.
+
+    def environment(
+        self, devices: DeviceSet, state_of: StateOf, *, provisional: bool = False, jit: bool = False
+    ) -> Environment:
+        if provisional:
+            return SetupEnvironment(devices, state_of, provisional=True)
+        return ClusterEnvironment(self, devices, state_of, jit=jit)
+
+    async def copies(self, resources: Sequence[Resource]) -> Sequence[Resource]:
+        workers = {handle.process for handle in remote_handles(resources)}
+        return cast(list[Any], await self._run_errand(workers, errands.with_copies, resources))
+
+    # Runs.
+
+    def begin(
+        self,
+        workers: Collection[int],
+        may_stall: bool,
+        program: Program,
+        timeslice: Timeslice,
+        watcher: Watcher | None = None,
+    ) -> Part:
+        ticket = Ticket(self._runs_begun, on_callers_loop.get() is not None, may_stall)
+        part = self._kind(self, ticket, workers, program, timeslice, watcher)
+        self.parts[ticket.number] = part
+        self._runs_begun += 1  # Only now, or a courier could take the run for one that is over.
+        return part
+
+    def end(self, part: Part, *, has_results: bool) -> None:
+        """A run that has its results left nothing running, so its news can wait for a beat."""
+        del self.parts[part.ticket.number]
+        self._version += 1
+        for process in () if has_results else part.workers:
+            if outbox := self._outboxes.get(process):
+                outbox.flush()
+
+    @property
+    def census(self) -> Census:
+        return Census(self._version, self._runs_begun, frozenset(self.parts), self.replacements)
+
+    def is_over(self, run: int) -> bool:
+        return run not in self.parts
+
+    def tickets_on(self, process: int) -> list[Ticket]:
+        return [part.ticket for part in list(self.parts.values()) if process in part.workers]
+
+    async def ask(self, process: int, function: Callable[..., Steps], *args: Any) -> Any:
+        """Have a worker do something, as a run that takes no slot."""
+        return await self._run_errand({process}, Part.ask, Address(process), function, *args)
+
+    async def _run_errand(
+        self, workers: Collection[int], function: Callable[..., Steps], *args: Any
+    ) -> Any:
+        def entry(part: Part) -> Steps:
+            return [(yield from function(part, *args))]
+
+        part = self.begin(workers, False, self._errand(entry), self._timeslice)
+        return (await part.execute(()))[0]
+
+    # For the keepers.
+
+    def lose(self, process: int, error: Error) -> None:
+        self.replacements = tuple(n + (p == process) for p, n in enumerate(self.replacements))
+        self._version += 1
+        self._abort([ticket.number for ticket in self.tickets_on(process)], error)
+
+    def have_forgotten(self, process: int, numbers: Sequence[int]) -> None:
+        async def forget() -> None:
+            with suppress(Error):  # A worker that is lost has forgotten all.
+                await self.ask(process, errands.forget, numbers)
+
+        self.services.start(forget)
+
+    def bury(self, actor: Any, listener: threading.Thread) -> None:
+        def kill() -> None:
+            if ray.is_initialized():  # Or this would start it again.
+                ray.kill(actor)
+                listener.join(PATIENCE_AFTER_KILL)
+
+        self._burials = [thread for thread in self._burials if thread.is_alive()]
+        self._burials.append(threading.Thread(target=kill, name="trioflow-burial", daemon=True))
+        self._burials[-1].start()
+
+    # Closing.
+
+    def abort_all(self) -> None:
+        self._abort(list(self.parts), Error(Code.CANCELLED, "The runtime was closed."))
+
+    def close(self) -> None:
+        """Wait for the threads that use Ray, which may be shut down next."""
+        for outbox in self._outboxes.values():
+            outbox.close()
+        couriers = [x.thread for x in self._outboxes.values() if isinstance(x, Courier)]
+        for thread in (*self._burials, *couriers):
+            thread.join(PATIENCE_AFTER_KILL)
+        self.tenancies.clear()
+
+
+@asynccontextmanager
+async def open_caller(
+    cluster: RayCluster, devices: DeviceSet, timeslice: Timeslice
+) -> AsyncIterator[Caller]:
+    caller = None
+    async with using_ray():
+        try:
+            async with open_services() as services:
+                caller = Caller(cluster, devices, timeslice, services)
+                services.start(caller.serve)
+                for keeper in caller.keepers.values():
+                    services.start(keeper.keep)
+                try:
+                    for keeper in caller.keepers.values():
+                        await keeper.wait_until_up()
+                    yield caller
+                finally:
+                    caller.abort_all()
+        finally:
+            if caller:
+                with trio.CancelScope(shield=True):
+                    await trio.to_thread.run_sync(caller.close)

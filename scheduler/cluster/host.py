@@ -1,0 +1,110 @@
+"""What the caller and its workers have alike: parts of runs, and the mail between them."""
+
+import math
+import threading
+from collections.abc import Callable, Collection, Iterable, MutableMapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import ray
+import trio
+
+from devices.cpu import ThreadedCpu
+from devices.device_set import DeviceSet
+from devices.errors import Code, Error
+from devices.timeslice import Timeslice
+from scheduler.cluster.handles import Exports
+from scheduler.cluster.mail import Census, Courier, Envelope, Letter, Outbox, Ticket
+from scheduler.cluster.parcels import Parcel
+from scheduler.cluster.part import Part, ThreadedPart
+from scheduler.cluster.remote import Roster
+from scheduler.compiler.module import Module
+from scheduler.compiler.program import Program
+from scheduler.graph.graph import Graph
+from scheduler.ops.protocol import Steps
+
+_NO_MODULE = Module()
+_NO_ROOM = (ray.exceptions.ObjectStoreFullError, ray.exceptions.OutOfDiskError, MemoryError)
+
+
+class Host:
+    """It lives on its process's event loop. Other threads may post, and hand it mail."""
+
+    modules: MutableMapping[int, Module]
+
+    def __init__(
+        self, process: int, roster: Roster, devices: DeviceSet, timeslice: Timeslice
+    ) -> None:
+        self.process = process
+        self.roster = roster
+        self.devices = devices  # Its own.
+        self.exports = Exports(process)
+        self.parts: dict[int, Part] = {}
+        self._timeslice = timeslice
+        self._kind = ThreadedPart if any(isinstance(d, ThreadedCpu) for d in devices) else Part
+        self._token = trio.lowlevel.current_trio_token()
+        self._chores, self._inbox = trio.open_memory_channel[Callable[[], None]](math.inf)
+        self._outboxes: dict[int, Outbox] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def census(self) -> Census:
+        raise NotImplementedError
+
+    def is_over(self, run: int) -> bool:
+        raise NotImplementedError
+
+    def end(self, part: Part, *, has_results: bool) -> None:
+        """The part has nothing left here."""
+
+    def post(self, process: int, letter: Letter) -> None:
+        if process not in self._outboxes:
+            with self._lock:
+                if process not in self._outboxes:
+                    self._outboxes[process] = Courier(self, process)
+        self._outboxes[process].put(letter)
+
+    def soon(self, chore: Callable[..., None], *args: Any) -> None:
+        """From any thread, have the loop do something, in order."""
+        with suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(self._chores.send_nowait, partial(chore, *args))
+
+    @trio.lowlevel.enable_ki_protection
+    async def serve(self) -> None:
+        while True:
+            (await self._inbox.receive())()
+            for _ in range(self._inbox.statistics().current_buffer_used):
+                self._inbox.receive_nowait()()
+
+    def read(self, envelope: Envelope) -> None:
+        for ticket, parcel in envelope.letters:
+            self._hand_over(envelope.sender, ticket, parcel)
+
+    def _hand_over(self, sender: int, ticket: Ticket, parcel: Parcel) -> None:
+        if (part := self.parts.get(ticket.number)) and part.strands:
+            try:
+                part.feed(partial(part.receive, sender, parcel))
+            except Error as error:
+                part.abort(error)
+
+    def undelivered(self, tickets: Iterable[Ticket], process: int, cause: Exception) -> None:
+        code = Code.RESOURCE_EXHAUSTED if isinstance(cause, _NO_ROOM) else Code.UNAVAILABLE
+        device = self.roster.device_of(process)
+        error = Error(code, f"A message to or from {device} was lost: {gist(cause)}", device=device)
+        self.soon(self._abort, [ticket.number for ticket in tickets], error)
+
+    def _abort(self, runs: Collection[int], error: Error) -> None:
+        for run in runs:
+            if (part := self.parts.get(run)) and part.strands:
+                part.abort(error.at())  # A copy for each caller.
+
+    def _errand(self, entry: Callable[..., Steps]) -> Program:
+        """A program that was not compiled from a graph."""
+        return Program(entry, self.devices.default, _NO_MODULE, (Graph("cluster", ()),), ())
+
+
+def gist(failure: BaseException) -> str:
+    """Ray's messages are long, and end with the cause."""
+    lines = [line.strip() for line in str(failure).splitlines() if line.strip()]
+    return lines[-1][:400] if lines else type(failure).__name__

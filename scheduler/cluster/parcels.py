@@ -1,0 +1,128 @@
+"""Values as they travel: a pickle, and beside it the large arrays, for Ray's object store."""
+
+import io
+import pickle
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import ray
+import ray.cloudpickle
+from attrs import frozen
+
+from devices.dtypes import ARRAYS, Resource
+from devices.kernels.variables import Variable
+from scheduler.cluster.arrays import array_in, memory_of
+
+if TYPE_CHECKING:
+    from scheduler.cluster.host import Host
+
+LARGE = 100 << 10  # Bytes. Ray itself sends what is smaller inside its messages.
+
+_Pickler: Any = ray.cloudpickle.CloudPickler  # Which takes a script's own functions too.
+
+_arrival = ContextVar[tuple["Host", Sequence[Any]]]("arrival")
+
+
+@frozen(eq=False)
+class Parcel:
+    """Each part is bytes, an array of bytes, or a reference to either, which Ray resolves."""
+
+    parts: Sequence[Any]  # The pickle comes first.
+
+    def stored(self) -> "Parcel":
+        """The same, with its large parts in the object store for as long as it is kept."""
+        return Parcel([ray.put(part) if _is_large(part) else part for part in self.parts])
+
+    def unpack(self, host: "Host") -> Any:
+        """Its arrays are read-only, and the large ones are views of the object store."""
+        token = _arrival.set((host, self.parts))
+        try:
+            return pickle.loads(self.parts[0])
+        finally:
+            _arrival.reset(token)
+
+
+class OnArrival:
+    """Stands for what only the receiver has. It is unpacked as `function(host, *args)`."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self._call = (function, *args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, self._call
+
+
+class Packer(_Pickler):  # type: ignore[misc]
+    """Packs one value. With `export`, a resource stays where it is, and a handle goes."""
+
+    def __init__(self, export: Callable[[Resource], OnArrival] | None = None) -> None:
+        self._file = io.BytesIO()
+        self._beside: list[Any] = []
+        self._export = export
+        super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
+
+    def pack(self, value: Any) -> Parcel:
+        self.dump(value)
+        return Parcel([self._file.getvalue(), *self._beside])
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray and value.size and _holds_numbers(value):
+            memory, strides = memory_of(value)
+            return array_in, (self._part(memory), value.dtype, value.shape, strides)
+        if isinstance(value, np.dtype) and value in ARRAYS:
+            return np.dtype, (value.type,)  # NumPy's one instance, which is quicker to compare.
+        if isinstance(value, Parcel):
+            return Parcel, ([*map(self._part, value.parts)],)
+        if isinstance(value, Resource) and self._export:
+            return self._export(value).__reduce__()
+        if isinstance(value, Variable) and value.is_initialized:
+            value.read()  # So that it, and its copy, will not write to this array.
+        if isinstance(value, BaseException) and _has_only_its_own_init(type(value)):
+            return _exception, (type(value), value.args), vars(value)
+        return super().reducer_override(value)
+
+    def _part(self, part: Any) -> Any:
+        if not isinstance(part, ray.ObjectRef) and not _is_large(part):
+            return bytes(memoryview(part))
+        self._beside.append(part)
+        return _Beside(len(self._beside))
+
+
+@frozen
+class _Beside:
+    index: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _part_at, (self.index,)
+
+
+def _part_at(index: int) -> Any:
+    return _arrival.get()[1][index]
+
+
+def _arrive(function: Callable[..., Any], *args: Any) -> Any:
+    return function(_arrival.get()[0], *args)
+
+
+def _is_large(part: Any) -> bool:
+    return not isinstance(part, ray.ObjectRef) and len(part) >= LARGE
+
+
+def _holds_numbers(array: Any) -> bool:
+    return array.dtype in ARRAYS and not array.dtype.hasobject
+
+
+def _has_only_its_own_init(kind: type[BaseException]) -> bool:
+    """Pickle would call that `__init__` with the exception's `args`, which need not suit it."""
+    init, reduce = (isinstance(f, FunctionType) for f in (kind.__init__, kind.__reduce__))
+    return init and not reduce
+
+
+def _exception(kind: Any, args: tuple[Any, ...]) -> BaseException:
+    built_in = next(base for base in kind.__mro__ if not isinstance(base.__init__, FunctionType))
+    exception: BaseException = built_in.__new__(kind, *args)
+    built_in.__init__(exception, *args)
+    return exception

@@ -1,0 +1,87 @@
+"""The Ray that runtimes share: the user's, or else one on this machine that ends with the last."""
+
+import logging
+import os
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import ray
+import trio
+
+from devices.errors import Code, Error
+
+# One thread for all time, since Linux ends Ray's processes with the thread that started them.
+_thread = ThreadPoolExecutor(1, "trioflow-ray")
+_users = 0
+_ours = ExitStack()
+
+
+@asynccontextmanager
+async def using_ray() -> AsyncIterator[None]:
+    joined = _thread.submit(_join)
+    try:
+        await trio.to_thread.run_sync(joined.result, abandon_on_cancel=True)
+        yield
+    finally:
+        left = _thread.submit(_leave)
+        # A start that was cancelled can't be interrupted, and is undone when it ends.
+        with trio.CancelScope(shield=joined.done()):
+            await trio.to_thread.run_sync(left.result, abandon_on_cancel=True)
+
+
+def _join() -> None:
+    global _users
+    _users += 1
+    if ray.is_initialized():
+        return
+    try:
+        if os.environ.get("RAY_ADDRESS", "local") in ("local", ""):
+            _ours.enter_context(local_ray())
+        else:
+            _ours.enter_context(ray.init(logging_level=logging.ERROR))
+    except Exception as failure:
+        raise Error(Code.UNAVAILABLE, f"Cannot start or reach Ray: {failure}") from failure
+
+
+def _leave() -> None:
+    global _users
+    _users -= 1
+    if not _users:
+        _ours.close()
+
+
+@contextmanager
+def local_ray(**options: Any) -> Iterator[None]:
+    """A Ray that listens on loopback, and contacts nothing else.
+
+    Left alone, Ray finds its address by way of a public one. And its API server asks which cloud
+    it is in, even with no dashboard and no usage statistics, so that is never started.
+    """
+    settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    with ExitStack() as undo:
+        for name, value in settings.items():  # For its other processes.
+            undo.callback(_set_variable, name, os.environ.get(name))
+            os.environ[name] = value
+        undo.callback(ray.shutdown)
+        with (
+            patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+            patch("ray._private.node.Node.start_api_server"),
+        ):
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                _node_ip_address="127.0.0.1",
+                **options,
+            )
+        yield
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value

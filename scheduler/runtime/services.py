@@ -1,0 +1,50 @@
+"""The tasks that serve a block of the user's for as long as it lasts."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+import trio
+
+from scheduler.runtime.failures import sole_exception
+
+
+class Services:
+    """Each is shielded, so that clean-up code in a block that was cancelled can still use it."""
+
+    def __init__(self, nursery: trio.Nursery) -> None:
+        self._nursery = nursery
+        self._shields: set[trio.CancelScope] = set()
+
+    def start(self, serve: Callable[..., Awaitable[None]], *args: Any, name: Any = None) -> None:
+        async def shielded() -> None:
+            with shield:
+                await serve(*args)
+            self._shields.discard(shield)
+
+        self._shields.add(shield := trio.CancelScope(shield=True))
+        self._nursery.start_soon(shielded, name=name or serve)
+
+    def stop(self) -> None:
+        for shield in self._shields:
+            shield.cancel()
+
+
+@asynccontextmanager
+async def open_services() -> AsyncIterator[Services]:
+    """An exception of the block's comes out as itself, not in a group."""
+    try:
+        async with trio.open_nursery() as nursery:
+            services = Services(nursery)
+            try:
+                yield services
+            finally:
+                services.stop()
+    except BaseExceptionGroup as group:
+        failure = sole_exception(group)
+    else:
+        return
+    try:
+        raise failure
+    finally:
+        del failure

@@ -1,0 +1,1 @@
+"""A package, so that its Ray ends before the other tests begin."""
