@@ -13,8 +13,8 @@ from scheduler.runtime.process import Runtime
 
 # Most programs use few of these, and so need not wait for the rest to load.
 _LAZY = {
-    "RayCluster": "scheduler.cluster",
     "Ragged": "scheduler.functions.composites",
+    "RayCluster": "scheduler.cluster",
     "Sparse": "scheduler.functions.composites",
     "Variable": "scheduler.tracing.variable",
     "cond": "scheduler.tracing.control",
@@ -30,6 +30,7 @@ _LAZY = {
 _LAZY_PACKAGES = ("serving", "testing")
 
 if TYPE_CHECKING:
+    from scheduler.cluster import RayCluster
     from scheduler.export.partitioned import partition
     from scheduler.formats.examples.making import make_examples
     from scheduler.functions.composites import Ragged, Sparse
@@ -61,6 +62,7 @@ __all__ = [
     "Instance",
     "Model",
     "Ragged",
+    "RayCluster",
     "Runtime",
     "Sparse",
     "Spec",
