@@ -247,7 +247,8 @@ def _describe(event: Span) -> tuple[tuple[str, ...], tuple[str, ...]]:
         case Kernel():
             return (event.op,), (event.node, f"call {event.call}")
         case Wait():
-            return (wait_title(event), event.node or event.reason), (f"call {event.call}",)
+            short = event.node if event.reason == "async op" else event.reason
+            return (wait_title(event), short), (f"call {event.call}",)
 
 
 def _label(choices: Sequence[str], width: float) -> str:
