@@ -43,7 +43,7 @@ class Wait(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """A value's way from its Send until its Recv took it, or it came off a simulated link."""
+    """A value that a Recv has taken from another device. Only a simulated link takes any time."""
 
     start: float
     end: float

@@ -146,10 +146,9 @@ class CallWatcher:
         strand = self._current
         if strand in self._waits or strand in self._receipts:
             with self._lock:
-                now = self._now()
-                self._stop_waiting(strand, now)
+                self._stop_waiting(strand, self._now())
                 if receipt := self._receipts.pop(strand, None):
-                    self._deliver(receipt, _short(strand.device.name), now)
+                    self._deliver(receipt, _short(strand.device.name))
 
     def awaits(self, node: Node | None) -> None:
         if node and node.schema is REGION:
@@ -196,9 +195,9 @@ class CallWatcher:
             if (wait := self._waits.pop(strand, None)) and wait.start < time:
                 self._log.add(Wait(wait.start, time, *wait[2:]))
 
-    def _deliver(self, receipt: _Receipt, target: str, now: float) -> None:
+    def _deliver(self, receipt: _Receipt, target: str) -> None:
         if (sent := receipt.sent) and sent.device and sent.device != target:
-            end = now if receipt.arrival is None else receipt.arrival
+            end = sent.time if receipt.arrival is None else receipt.arrival
             self._log.add(
                 Transfer(sent.time, end, self._number, sent.device, target, receipt.name, sent.size)
             )
