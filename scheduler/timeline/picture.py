@@ -26,7 +26,7 @@ Span = Call | Kernel | Wait
 WIDTH, MARGIN, TOP = 880, 14, 58
 KERNEL_HEIGHT, WAIT_HEIGHT, GAP, PADDING, LINE_HEIGHT = 26, 14, 2, 9, 20
 SMALL_TYPE = 10
-MAX_NAME_WIDTH = 190
+MAX_NAME_WIDTH = 220
 MAX_ROWS = 6  # Of a band's calls or waits. If there are more, the last stands for the rest.
 MAX_BARS = 200  # In a row, with a tooltip each. The narrower ones are merged.
 MAX_ARROWS = 60  # More would hide the kernels, and are drawn as marks at their ends.
@@ -62,7 +62,7 @@ class _Drawing:
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
         self._seconds = timeline.cut_at or timeline.summary.seconds or 1e-6
-        widest = max(map(text_width, ("+99,999", *timeline.devices)))
+        widest = max(map(text_width, ("+99,999", *map(_brief, timeline.devices))))
         self._left = 2 * MARGIN + min(widest, MAX_NAME_WIDTH)
         self._scale = (WIDTH - MARGIN - self._left) / self._seconds
         self._op_colours = {
@@ -123,7 +123,7 @@ class _Drawing:
     def _draw_band(self, name: str, rows: Sequence[_Row]) -> None:
         self._draw_rule()
         self._y += PADDING
-        label = fitted(name, MAX_NAME_WIDTH)
+        label = fitted(_brief(name), MAX_NAME_WIDTH)
         add_text(self._body, label, MARGIN, self._y + rows[0].height / 2 + 4, font_weight="bold")
         for row in rows:
             if row.stands_for > 1:
@@ -228,6 +228,11 @@ class _Drawing:
                 x += 16
             add_text(self._body, text, x, self._y)
             x += text_width(text) + 16
+
+
+def _brief(device: str) -> str:
+    """So that there is room for a remote device's job."""
+    return device.replace("/replica:0/", "/").replace("/device:", "/")
 
 
 def _few_rows(events: Sequence[Span]) -> list[_Row]:
