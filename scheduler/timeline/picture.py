@@ -8,18 +8,11 @@ from xml.etree.ElementTree import Element
 
 from scheduler import pictures
 from scheduler.pictures import FAINT_INK, INK, RULE, add, add_text, fitted, text_width
+from scheduler.plans.text import amount, counted
 from scheduler.timeline.bars import CELL, Bar, joined, merged
 from scheduler.timeline.events import Call, Kernel, Timeline, Transfer, Wait
 from scheduler.timeline.rows import in_rows
-from scheduler.timeline.wording import (
-    WAITING_FOR,
-    call_title,
-    counted,
-    duration,
-    headline,
-    size,
-    wait_title,
-)
+from scheduler.timeline.wording import WAITING_FOR, call_title, duration, headline, wait_title
 
 Span = Call | Kernel | Wait
 
@@ -196,7 +189,7 @@ class _Drawing:
         pictures.add_tooltip(
             arrow,
             fitted(transfer.node, WIDTH),
-            f"{size(transfer.size)} from {transfer.source} to {transfer.target}",
+            f"{amount(transfer.size)} from {transfer.source} to {transfer.target}",
             duration(transfer.end - transfer.start),
         )
 
@@ -210,7 +203,7 @@ class _Drawing:
         for name, entries in [("kernels", ops), ("waits", waits)]:
             self._draw_entries(name, [(c, f"{text} {duration(time)}") for c, text, time in entries])
         if summary.traffic:
-            total = size(sum(traffic.size for traffic in summary.traffic))
+            total = amount(sum(traffic.size for traffic in summary.traffic))
             times = counted(sum(traffic.times for traffic in summary.traffic), "transfer")
             shown = "arrows" if len(self._timeline.transfers) <= MAX_ARROWS else "marks"
             self._draw_entries(shown, [(None, f"{times}, {total}")])

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from scheduler.cli.text import printable
+from scheduler.plans.text import amount
 from scheduler.timeline.events import Timeline, Total
-from scheduler.timeline.wording import WAITING_FOR, duration, headline, size
+from scheduler.timeline.wording import WAITING_FOR, duration, headline
 
 Row = tuple[str, ...]
 
@@ -17,7 +18,9 @@ def table(timeline: Timeline) -> str:
     ops = [_row(total, in_kernels) for total in summary.ops]
     devices = [_row(total, summary.seconds) for total in summary.devices]
     waits = [_row(total._replace(name=WAITING_FOR[total.name])) for total in summary.waits]
-    traffic = [(f"{t.source} -> {t.target}", f"{t.times:,}", size(t.size)) for t in summary.traffic]
+    traffic = [
+        (f"{t.source} -> {t.target}", f"{t.times:,}", amount(t.size)) for t in summary.traffic
+    ]
     sections: list[tuple[Row, Sequence[Row]]] = [
         (("op", "kernels", "time", "mean", "share"), ops),
         (("device", "kernels", "time", "mean", "busy"), devices),

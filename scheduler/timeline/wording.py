@@ -1,5 +1,6 @@
 """The words and units that the table, the picture and the JSON share."""
 
+from scheduler.plans.text import counted
 from scheduler.timeline.events import Call, Timeline, Wait
 
 WAITING_FOR: dict[str, str] = {
@@ -18,19 +19,8 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e9:.0f} ns" if seconds >= 5e-10 else "0"
 
 
-def size(count: int) -> str:
-    for unit, length in [("GB", 1e9), ("MB", 1e6), ("kB", 1e3)]:
-        if count >= 0.9995 * length:
-            return f"{_three_digits(count / length)} {unit}"
-    return f"{count} B"
-
-
 def _three_digits(number: float) -> str:
     return f"{number:.3g}" if number < 999.5 else f"{number:,.0f}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def headline(timeline: Timeline) -> str:

@@ -18,7 +18,7 @@ from scheduler.timeline.chrome import chrome_json
 from scheduler.timeline.log import Log
 from scheduler.timeline.picture import WIDTH, picture
 from scheduler.timeline.table import table
-from scheduler.timeline.wording import duration, size
+from scheduler.timeline.wording import duration
 from tests.graphs import CPUS, Graph
 from tests.simulation import fails
 
@@ -168,7 +168,7 @@ def test_a_file_that_cannot_be_written_is_named(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_figures_have_three_digits_and_the_unit_that_suits():
+def test_times_have_three_digits_and_the_unit_that_suits():
     seconds = [0, 4e-8, 1.234e-6, 0.0009996, 0.25, 61.0, 4000]
     assert [*map(duration, seconds)] == [
         "0",
@@ -178,11 +178,4 @@ def test_figures_have_three_digits_and_the_unit_that_suits():
         "250 ms",
         "61 s",
         "4,000 s",
-    ]
-    assert [*map(size, [0, 999, 1000, 999_999, 3 * 10**9])] == [
-        "0 B",
-        "999 B",
-        "1 kB",
-        "1 MB",
-        "3 GB",
     ]

@@ -56,9 +56,9 @@ async def test_one_call():
     assert str(trace).splitlines()[:5] == [
         "1 call in 41 s of virtual time.",
         "",
-        "op               kernels  time  mean  share",
-        "Cos                    1  20 s  20 s    67%",
-        "Sin                    1  10 s  10 s    33%",
+        "op               kernels     time  mean  share",
+        "Cos                    1     20 s  20 s    67%",
+        "Sin                    1     10 s  10 s    33%",
     ]
 
 
