@@ -47,6 +47,7 @@ TARGETS: dict[str, dict[str, float]] = {
     "under load": {"calls": 3, "call, ms": 5, "timer, ms": 10},
     "memory": {"late / early": 1.05},
     "two threads / one": {"trioflow": 0.625},
+    "auto placement": {"over the bound": 1.3, "over one device": 1.0},
     "serving": {
         "time a request / peer": 0.5,
         "p99 / peer": 1.0,
