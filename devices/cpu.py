@@ -43,6 +43,7 @@ class ThreadedCpu(Cpu):
         self._is_asleep = self._is_stopping = False
         self._alarm = threading.Lock()  # Released to wake the thread, which a Condition is slow at.
         self._alarm.acquire()
+        self._failures: list[BaseException] = []  # What ended the thread, if it was not told to.
 
     def __repr__(self) -> str:
         return f"Cpu({str(self.name)!r}, threaded=True)"
@@ -75,7 +76,8 @@ class ThreadedCpu(Cpu):
     async def serve(self) -> None:
         """Once cancelled, wait for the kernel in progress to end."""
         try:
-            await trio.sleep_forever()
+            await self._ended.wait()
+            raise self._failures.pop()  # As a plain device's task would, or its callers would hang.
         finally:
             self._stop()
             with trio.CancelScope(shield=True):
@@ -87,6 +89,8 @@ class ThreadedCpu(Cpu):
             while self._wait_for_work():
                 for _ in self._own_turn(self._lock):
                     pass
+        except BaseException as failure:
+            self._failures.append(failure)
         finally:
             with suppress(trio.RunFinishedError):
                 token.run_sync_soon(ended.set)

@@ -1,9 +1,10 @@
 """Keep two threads out of one resource.
 
 A resource's kernels run on its own device, except where a handle is passed in a way that placement
-can't follow, and a snapshot reads it from the event loop. Only runtimes with threads use these.
+can't follow. A snapshot and a fetched reference read it from the event loop.
 """
 
+import os
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
@@ -12,6 +13,15 @@ R = TypeVar("R")
 
 # Resources share locks, so that they can stay plain objects. The number is prime.
 _LOCKS = [threading.RLock() for _ in range(1021)]
+
+
+def _renew() -> None:
+    """In a forked child, which has none of the threads that held them."""
+    _LOCKS[:] = [threading.RLock() for _ in _LOCKS]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew)
 
 
 def with_locks(

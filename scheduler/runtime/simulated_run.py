@@ -17,6 +17,7 @@ from devices.timeslice import Timeslice
 from rendezvous import NOTHING_YET, Key
 from scheduler.compiler.program import Program
 from scheduler.ops.protocol import Await
+from scheduler.runtime.depth_first import stays_with_driver
 from scheduler.runtime.run import Run, Strand
 from scheduler.runtime.watching import Watcher
 
@@ -94,7 +95,10 @@ class SimulatedRun(Run):
         time = self.now()
         if isinstance(parcel := strand.value, _Parcel):
             time, strand.value = self._arrival(parcel, strand), parcel.value
-        self._enqueue_at(time, strand)
+        if self._timeslice.hand_off and stays_with_driver(strand, self._current):
+            self.ready.append(strand)
+        else:
+            self._enqueue_at(time, strand)
 
     def _enqueue_at(self, time: float, strand: Strand) -> None:
         self._active += 1

@@ -1,8 +1,8 @@
 """A run whose strands several threads drive.
 
 It is the same driver, with the run's lock held for every step but a strand's own. Nothing is handed
-off: a Send puts its receiver straight in its device's queue, which starts that device's thread.
-Whatever touches trio is passed to the loop.
+to another device: a Send puts its receiver straight in that device's queue, which starts its
+thread. Whatever touches trio is passed to the loop.
 """
 
 import math
@@ -19,6 +19,7 @@ from devices.timeslice import Timeslice
 from rendezvous import NOTHING_YET, Key, Rendezvous
 from scheduler.compiler.program import Program
 from scheduler.ops.protocol import Await, Steps
+from scheduler.runtime.depth_first import stays_with_driver
 from scheduler.runtime.failures import explain
 from scheduler.runtime.run import Run, Strand
 from scheduler.runtime.watching import Watcher
@@ -39,6 +40,7 @@ class ThreadedRun(Run):
         self._lock = RLock()
         self._token, self._loop = trio.lowlevel.current_trio_token(), get_ident()
         self._driven: dict[int, Strand] = {}  # By thread.
+        self._kept: dict[int, list[Strand]] = {}  # What each is to drive next.
 
     @property
     def current(self) -> Strand | None:
@@ -79,7 +81,10 @@ class ThreadedRun(Run):
 
     def enqueue(self, strand: Strand) -> None:
         with self._lock:
-            super().enqueue(strand)
+            if self._timeslice.hand_off and stays_with_driver(strand, self.current):
+                self._kept.setdefault(get_ident(), []).append(strand)
+            else:
+                super().enqueue(strand)
 
     def drive(self, strand: Strand) -> float:
         start, thread = self.clock(), get_ident()
@@ -89,7 +94,11 @@ class ThreadedRun(Run):
             self._driven[thread] = strand
         try:
             # A copy, as a Context can be entered by only one thread.
-            self._context.copy().run(self._watch if self._watcher else self._advance, strand, start)
+            context, advance = self._context.copy(), self._watch if self._watcher else self._advance
+            context.run(advance, strand, start)
+            while self._kept and (newest := self._take_kept(thread, start)):
+                strand = newest
+                context.run(advance, strand, start)
         except BaseException as failure:
             if not self._is_over:
                 self.abort(explain(failure, strand.steps, strand.device))
@@ -97,6 +106,8 @@ class ThreadedRun(Run):
         with self._lock:
             self._used += elapsed
             self._active -= 1
+            for kept in self._kept.pop(thread, ()):
+                super().enqueue(kept)
             if not self._is_over:
                 self._leave_off()
             del self._driven[thread]
@@ -106,6 +117,14 @@ class ThreadedRun(Run):
         if is_over:
             self._on_the_loop(self._report)
         return elapsed
+
+    def _take_kept(self, thread: int, start: float) -> Strand | None:
+        with self._lock:
+            kept = self._kept.get(thread)
+            if not kept or self._is_over or self.clock() > start + self._timeslice.length:
+                return None
+            self._driven[thread] = kept.pop()
+            return self._driven[thread]
 
     def _send_locked(self, key: Key, value: Any) -> None:
         with self._lock:
