@@ -19,6 +19,8 @@ settings.register_profile(
 settings.register_profile(
     "thorough", settings.get_profile("quick"), max_examples=2000, derandomize=False, print_blob=True
 )
+# For tools/plant_faults.py, which asks only whether anything fails.
+settings.register_profile("unshrunk", settings.get_profile("quick"), phases=[Phase.generate])
 settings.load_profile("quick")
 
 

@@ -1,13 +1,15 @@
 """A runtime in virtual time, and two ops with which a test sees into a run.
 
 Time is counted in ticks. Each reading of the slice's clock takes one, and so each `TestCall`
-does, and time jumps ahead when all tasks wait. A run that hangs or spins fails at once.
+does, and time jumps ahead when all tasks and devices wait. A run that hangs or spins fails at once.
 """
 
 import gc
+import itertools
+import threading
 import weakref
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from functools import partial, wraps
@@ -19,10 +21,11 @@ from attrs import define, field, frozen
 from trio.testing import MockClock
 
 import scheduler
-from devices import Timeslice
+from devices import Kernel, Simulated, Timeslice
 from devices.kernels import T, Tensor, Waits, kernel
 from scheduler.ops.protocol import Await
 from tests.graphs import CPUS
+from tests.kinds import Plain, let_other_threads_run
 
 PATIENCE = 1_000_000  # Ticks.
 
@@ -37,13 +40,15 @@ def _call(x: Tensor[T], /, *, action: object) -> Tensor[T]:
 @kernel("TestAwait", stateful=True)
 def _await(x: Tensor[T], /, *, action: object) -> Waits[Tensor[T]]:
     """Await `action()`, and pass `x` on."""
-    yield Await(action)
+    yield Await(lambda _: action(), (x,))  # As for a user's op, the request holds the input.
     return x
 
 
-def tick():
-    trio.lowlevel.current_clock().jump(1)
-    return trio.current_time()
+def tick(clock=None):
+    """A device's thread must be given the clock."""
+    clock = clock or trio.lowlevel.current_clock()
+    clock.jump(1)
+    return clock.current_time()
 
 
 def simulated(test):
@@ -58,7 +63,7 @@ def simulated(test):
 
 @contextmanager
 def patience():
-    """Fail if the block hangs. Time also jumps while a thread works, so instantiate outside it."""
+    """Fail if the block hangs. Time jumps while a thread compiles, so instantiate outside it."""
     with trio.fail_after(PATIENCE):
         yield
 
@@ -71,6 +76,7 @@ class Conditions:
     hand_off: bool = True
     spread: int = 0  # Scatter the nodes over this many devices. With 0 they go where they ask.
     salt: int = 0
+    kind: object = field(factory=Plain)  # Of the devices.
 
     def place(self, node):
         return CPUS[zlib.crc32(node.name.encode(), self.salt) % self.spread]
@@ -84,10 +90,12 @@ class Conditions:
     @asynccontextmanager
     async def open(self, **options):
         """A runtime of three CPUs, which must be idle at the end of the block."""
-        timeslice = Timeslice(self.slice_length, clock=tick, hand_off=self.hand_off)
-        async with scheduler.open_runtime(CPUS, timeslice=timeslice, **options) as runtime:
-            yield runtime
-            assert_idle(runtime)
+        clock, made = partial(tick, trio.lowlevel.current_clock()), self.kind.make()
+        timeslice = Timeslice(self.slice_length, clock=clock, hand_off=self.hand_off)
+        with self.kind.keeping_time(made):
+            async with scheduler.open_runtime(made, timeslice=timeslice, **options) as runtime:
+                yield runtime
+                assert_idle(runtime)
 
 
 def assert_idle(runtime):
@@ -117,24 +125,39 @@ class Interruption:
 
     async def call(self, journal, function, *args):
         """The results, the code of a failure, or None if the call was cancelled."""
-        scope = trio.CancelScope()
+        scope, token = trio.CancelScope(), trio.lowlevel.current_trio_token()
+        probes = itertools.count()
 
         def cancel():
-            journal.cancelled_at = len(journal.entries)
             scope.cancel()
+            journal.cancelled_at, journal.time_cancelled = len(journal.entries), trio.current_time()
 
-        async def cancel_later():
-            await passes(self.count)
+        async def cancel_after(wait, *args):
+            await wait(*args)
             cancel()
+
+        async def cancel_and_linger():
+            cancel()
+            await passes(10)
+
+        def on_entry():
+            if next(probes) != self.count:
+                return
+            if trio.lowlevel.in_trio_run():
+                cancel()
+            else:  # The kernel goes on while the loop does all that it can about the cancellation.
+                trio.from_thread.run(cancel_and_linger, trio_token=token)
 
         results = failure = None
         async with trio.open_nursery() as nursery:
             if self.by == "task":
-                nursery.start_soon(cancel_later)
+                nursery.start_soon(cancel_after, passes, self.count)
             elif self.by == "probe":
-                journal.on_entry = lambda: len(journal.entries) == self.count + 1 and cancel()
+                journal.on_entry = on_entry
             else:
                 scope.deadline = trio.current_time() + self.count
+                # This only notes when the loop saw that.
+                nursery.start_soon(cancel_after, trio.sleep_until, scope.deadline)
             try:
                 with journal, scope:
                     results = await function(*args)
@@ -148,10 +171,12 @@ class Interruption:
 class Journal:
     """What the probes of the calls made within `with journal:` saw."""
 
-    entries: list = field(factory=list)  # (The probe's name, the name of the task that ran it).
+    entries: list = field(factory=list)  # (The probe's name, its task's or its thread's).
     tensors: list = field(factory=list)  # Weak references to the arrays that probes made.
     on_entry: object = None  # Called after each entry.
     cancelled_at: int | None = None  # How many entries there were then.
+    time_cancelled: float | None = None
+    kernels_ended: list = field(factory=list)  # When those of a `Stopwatch` did.
 
     def __enter__(self):
         _journal.set(self)
@@ -186,7 +211,9 @@ class Probe:
     def __call__(self, x):
         if (journal := _journal.get()) is None:
             return x
-        journal.entries.append((self.name, trio.lowlevel.current_task().name))
+        on_loop = trio.lowlevel.in_trio_run()
+        runner = trio.lowlevel.current_task() if on_loop else threading.current_thread()
+        journal.entries.append((self.name, runner.name))
         if journal.on_entry:
             journal.on_entry()
         return journal.tracked(x)
@@ -194,6 +221,32 @@ class Probe:
 
 def probe(scope, x, name, **options):
     return scope.TestCall(x, action=Probe(name), name=name, **options)
+
+
+@define
+class Stopwatch:
+    """When each kernel that it adds to a graph began and ended, on each device."""
+
+    runtime: object
+    spans: dict = field(factory=lambda: defaultdict(list))
+
+    def add(self, scope, x, name, device):
+        clock = trio.lowlevel.current_clock()
+        actual = self.runtime.on(device).device
+
+        def work(x):
+            if isinstance(actual, Simulated):
+                start, made = actual.now, Probe(name)(x)
+                end = start + actual.cost(Kernel(name, "TestCall", (), ()))
+            else:
+                start, made = tick(clock), Probe(name)(x)
+                let_other_threads_run()
+                end = tick(clock)
+            self.spans[device].append((start, end))
+            _journal.get().kernels_ended.append(end)
+            return made
+
+        return scope.TestCall(x, action=work, name=name, device=device)
 
 
 def endless_loop(scope, x, step=lambda f, x: x, **options):

@@ -1,6 +1,7 @@
 """Hypothesis strategies for graphs, and for the conditions that they run under."""
 
 import itertools
+import math
 from functools import partial
 
 import numpy as np
@@ -8,25 +9,51 @@ import trio
 from attrs import frozen
 from hypothesis import strategies as st
 
+from devices import Link
 from devices.dtypes import FLOAT32, INT32
 from devices.shapes import Shape
 from tests.evaluator import Evaluator
 from tests.graphs import CPUS, Graph, T, as_tuple
+from tests.kinds import Plain, Simulated, Threaded
 from tests.simulation import Conditions, Interruption, probe
 
 MAX_DEPTH = 3
 _REQUESTS = st.sampled_from(["", "", "", "/cpu:0", "/cpu:1", CPUS[2], "/gpu:0", "/job:ps"])
+KINDS = ("plain", "threaded", "mixed", "simulated")
+_STUMBLES = st.sampled_from([0, 0.003, 0.03])
+_LINKS = st.builds(Link, st.sampled_from([0, 0.5, 3, 20]), st.sampled_from([math.inf, 1e5, 1e3]))
+
+
+def _kinds(name, endless):
+    def some(strategy):
+        return st.lists(strategy, min_size=1, max_size=3).map(tuple)
+
+    match name:
+        case "plain":
+            return st.just(Plain())
+        case "threaded":
+            return st.builds(Threaded, stumbles=_STUMBLES)
+        case "mixed":
+            numbers = st.sampled_from([(0,), (1,), (2,), (0, 1), (0, 2), (1, 2)])
+            return st.builds(Threaded, numbers, _STUMBLES)
+        case "simulated":
+            costs = st.sampled_from([1, 0.5, 3, 12, *([] if endless else [0])])
+            return st.builds(Simulated, some(costs), some(_LINKS))
 
 
 @st.composite
-def conditions(draw, hand_off=None, longest_slice=1000):
-    """A placement, a slice length and hand-off on or off. Drawing this seeds the task order too."""
+def conditions(draw, kind="plain", *, hand_off=None, endless=False):
+    """Devices, a placement, a slice length and hand-off. Drawing this seeds the task order too.
+
+    Beside an `endless` loop, time must pass in little work: no slice is long, and no kernel free.
+    """
     draw(st.random_module())
     return Conditions(
-        slice_length=draw(st.sampled_from([longest_slice, 10, 3, 1])),
+        slice_length=draw(st.sampled_from([30 if endless else 1000, 10, 3, 1])),
         hand_off=draw(st.booleans()) if hand_off is None else hand_off,
         spread=draw(st.integers(0, len(CPUS))),
         salt=draw(st.integers(0, 255)),
+        kind=draw(_kinds(kind, endless)),
     )
 
 

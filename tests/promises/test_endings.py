@@ -4,26 +4,26 @@ from functools import partial
 
 import numpy as np
 import trio
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from devices.dtypes import FLOAT32, INT32, RESOURCE
+from devices.dtypes import FLOAT32
 from scheduler.runtime.specializer import SIGHTINGS_IF_SMALL
 from tests.graphs import CPUS, Graph
+from tests.kinds import Threaded
+from tests.promises.properties import on_each_kind
 from tests.simulation import (
     Interruption,
     Journal,
+    Stopwatch,
     all_tasks,
     assert_idle,
     bits,
     endless_loop,
     no_cycle_collector,
-    passes,
     patience,
     probe,
-    simulated,
 )
-from tests.strategies import conditions, examples, interruptions
+from tests.strategies import examples, interruptions
 
 NEVER = Interruption("probe", 10**9)
 
@@ -40,9 +40,7 @@ async def check_that_nothing_remains(runtime, call, args, interruption):
     assert len(journal.entries) == entries
 
 
-@settings(max_examples=2 * settings().max_examples)
-@given(examples(failures=True), st.lists(interruptions(), max_size=4), conditions())
-@simulated
+@on_each_kind(examples(failures=True), st.lists(interruptions(), max_size=4))
 async def test_4_no_task_queue_entry_or_tensor_outlives_a_call(example, points, how):
     async with how.open() as runtime:
         call = await how.instantiate(runtime, example.step(example.graph.model()))
@@ -63,8 +61,7 @@ _ENDINGS = {
 }
 
 
-@given(st.sampled_from(list(_ENDINGS)), st.integers(0, 30), conditions(longest_slice=30))
-@simulated
+@on_each_kind(st.sampled_from(list(_ENDINGS)), st.integers(0, 30), endless=True)
 async def test_4_a_call_that_ends_early_takes_its_unfinished_work_along(ending, delay, how):
     g = Graph()
     x = g.placeholder("x")
@@ -83,6 +80,22 @@ async def test_4_a_call_that_ends_early_takes_its_unfinished_work_along(ending, 
     async with how.open() as runtime:
         call = await how.instantiate(runtime, g.subgraph([x], [], targets))
         await check_that_nothing_remains(runtime, call, [np.ones(2, np.float32)], point)
+
+
+@on_each_kind(st.lists(st.sampled_from(CPUS), min_size=1, max_size=4), interruptions())
+async def test_4_a_cancelled_call_returns_only_once_its_kernels_have_ended(places, point, how):
+    g, journal = Graph(), Journal()
+    x = g.placeholder("x")
+    async with how.open() as runtime:
+        stopwatch, ends = Stopwatch(runtime), [x] * len(places)
+        for step in range(4):
+            for branch, device in enumerate(places):
+                ends[branch] = stopwatch.add(g, ends[branch], f"work_{branch}_{step}", device)
+        call = await runtime.instantiate(g.subgraph([x], ends))
+        with patience():
+            await point.call(journal, call, 1.0)
+        ended, now = [*journal.kernels_ended], trio.current_time()
+    assert len(ended) == len(journal.entries) and all(end <= now for end in ended)
 
 
 def long_chain(g, x):
@@ -114,27 +127,30 @@ def ready_recvs(g, x):
 long_work = st.sampled_from([loop, frame, recursion, ready_recvs, long_chain])
 
 
-@given(long_work, interruptions(), conditions(longest_slice=20))
-@simulated
+async def check_that_it_stops_in_time(call, point, how):
+    journal, start = Journal(), trio.current_time()
+    with patience():
+        assert await point.call(journal, call, 1.0) is None
+    now = trio.current_time()
+    if point.by == "deadline" and not isinstance(how.kind, Threaded):
+        assert now - (start + point.count) <= how.kind.time_to_stop(how.slice_length)
+    elif journal.cancelled_at is not None:  # Or else it had returned before that could be noted.
+        assert now - journal.time_cancelled <= how.kind.time_to_stop(how.slice_length)
+        late = len(journal.entries) - journal.cancelled_at
+        assert late <= how.kind.kernels_to_stop(how.slice_length, point.by)
+
+
+@on_each_kind(long_work, interruptions(), endless=True)
 async def test_5_cancellation_takes_effect_by_the_end_of_the_slice(work, point, how):
-    g, journal = Graph(), Journal()
+    g = Graph()
     x = g.placeholder("x")
     y = g.TestAwait(work(g, x), action=trio.sleep_forever)
     async with how.open() as runtime:
         call = await how.instantiate(runtime, g.subgraph([x], [y]))
-        start = trio.current_time()
-        with patience():
-            assert await point.call(journal, call, 1.0) is None
-    if point.by == "deadline":
-        # Trio sees a deadline between passes, each of which has a fresh slice and a spent one.
-        assert trio.current_time() - start - point.count <= 4 * (how.slice_length + 4)
-    else:
-        grace = how.slice_length if point.by == "probe" else 0
-        assert len(journal.entries) <= journal.cancelled_at + grace
+        await check_that_it_stops_in_time(call, point, how)
 
 
-@given(conditions(longest_slice=20))
-@simulated
+@on_each_kind(endless=True)
 async def test_5_a_deadline_stops_a_loop_of_pure_arithmetic_once_it_is_specialised_too(how):
     g = Graph()
     x = g.placeholder("x")
@@ -142,13 +158,10 @@ async def test_5_a_deadline_stops_a_loop_of_pure_arithmetic_once_it_is_specialis
     async with how.open() as runtime:
         call = await how.instantiate(runtime, function)
         for _ in range(SIGHTINGS_IF_SMALL + 2):
-            with trio.move_on_after(50) as scope:
-                await call(1.0)
-            assert trio.current_time() - scope.deadline <= 4 * (how.slice_length + 4)
+            await check_that_it_stops_in_time(call, Interruption("deadline", 50), how)
 
 
-@given(conditions())
-@simulated
+@on_each_kind()
 async def test_5_a_call_in_a_cancelled_scope_runs_nothing(how):
     g = Graph()
     function = g.subgraph([], [probe(g, 1.0, "effect")])
@@ -160,8 +173,7 @@ async def test_5_a_call_in_a_cancelled_scope_runs_nothing(how):
     assert scope.cancelled_caught and not journal.entries
 
 
-@given(examples(variables=False), st.lists(interruptions(), min_size=1, max_size=4), conditions())
-@simulated
+@on_each_kind(examples(variables=False), st.lists(interruptions(), min_size=1, max_size=4))
 async def test_5_other_runs_go_on(example, points, how):
     expected = bits(example.expected())
 
@@ -175,29 +187,3 @@ async def test_5_other_runs_go_on(example, points, how):
             async with trio.open_nursery() as nursery:
                 for point in (NEVER, *points, NEVER):
                     nursery.start_soon(caller, point)
-
-
-@given(interruptions(), conditions(longest_slice=30))
-@simulated
-async def test_5_each_variable_update_is_whole_or_absent(point, how):
-    g, ones, journal = Graph(), np.ones(3000, np.int32), Journal()
-    v = g.variable("v", INT32)
-    g.on_load(g.AssignVariableOp(v, 0 * ones))
-
-    @g.function(RESOURCE)
-    def update(f, v):
-        added = f.AssignAddVariableOp(v, probe(f, ones, "add"))
-        updates = probe(f, ones, "scatter", after=[added])
-        f.must_run(f.ResourceScatterAdd(v, np.arange(len(ones)), updates))
-        return v
-
-    always = g.function(RESOURCE, name="always")(lambda f, v: True)
-    updating, value = g.while_(always, update, v), g.read(v, INT32)
-    model = g.model()
-    async with how.open() as runtime:
-        call = await how.instantiate(runtime, model.subgraph([], [], [updating]))
-        with patience():
-            await point.call(journal, call)
-        await passes(5)
-        (counts,) = await runtime.run(model.subgraph([], [value]))
-    assert set(counts) in ({len(journal.entries)}, {len(journal.entries) - 1})

@@ -1,25 +1,27 @@
 """Promises 1, 2 and 9: who runs when, and that nobody waits without need."""
 
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import trio
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from devices.dtypes import FLOAT32
 from tests.graphs import CPUS, Graph
+from tests.promises.properties import on_each_kind
 from tests.simulation import (
     Journal,
+    Stopwatch,
     bits,
     endless_loop,
     passes,
     patience,
     probe,
-    simulated,
 )
-from tests.strategies import conditions, examples
+from tests.strategies import examples, interruptions
 
+SETTLING = 10_000  # Ticks, in which any short call goes as far as it can.
 devices = st.sampled_from(CPUS)
 ways_to_wait = st.sampled_from(["op", "recv", "call", "inlined call", "remote call", "if", "loop"])
 
@@ -63,8 +65,7 @@ async def until(condition):
             await trio.sleep(5)
 
 
-@given(st.lists(devices, min_size=1, max_size=8), conditions(hand_off=False))
-@simulated
+@on_each_kind(st.lists(devices, min_size=1, max_size=8), hand_off=False)
 async def test_1_all_of_a_devices_kernels_are_run_by_its_one_task(places, how):
     g = Graph()
     x = y = g.placeholder("x")
@@ -80,8 +81,37 @@ async def test_1_all_of_a_devices_kernels_are_run_by_its_one_task(places, how):
     assert sorted(journal.entries) == sorted(3 * expected)
 
 
-@given(examples(), ways_to_wait, conditions(longest_slice=30))
-@simulated
+@on_each_kind(
+    st.lists(st.lists(devices, min_size=1, max_size=3), min_size=1, max_size=3),
+    st.lists(interruptions(), min_size=1, max_size=3),
+)
+async def test_1_a_device_never_runs_two_kernels_at_once_even_if_one_is_cancelled(
+    branches, points, how
+):
+    g = Graph()
+    x = g.placeholder("x")
+
+    async def caller(point):
+        await point.call(Journal(), call, 1.0)
+        with Journal():
+            await call(1.0)
+
+    async with how.open() as runtime:
+        stopwatch, ends = Stopwatch(runtime), [x] * len(branches)
+        for branch, places in enumerate(branches):
+            for step, device in enumerate(places):
+                ends[branch] = stopwatch.add(g, ends[branch], f"work_{branch}_{step}", device)
+        call = await runtime.instantiate(g.subgraph([x], ends))
+        with patience():
+            async with trio.open_nursery() as nursery:
+                for point in points:
+                    nursery.start_soon(caller, point)
+    assert stopwatch.spans.keys() == {device for places in branches for device in places}
+    for spans in stopwatch.spans.values():
+        assert all(end <= start for (_, end), (start, _) in pairwise(sorted(spans)))
+
+
+@on_each_kind(examples(), ways_to_wait, endless=True)
 async def test_1_work_that_waits_does_not_hold_its_device(example, way, how):
     g, gate = Graph(), Gate()
     x = g.placeholder("x")
@@ -98,9 +128,7 @@ async def test_1_work_that_waits_does_not_hold_its_device(example, way, how):
                 gate.open()
 
 
-@settings(max_examples=3 * settings().max_examples)
-@given(st.data(), conditions(longest_slice=30))
-@simulated
+@on_each_kind(st.data(), endless=True)
 async def test_2_exactly_the_nodes_below_a_wait_are_held_up_by_it(data, how):
     g, gates = Graph(), []
     x = g.placeholder("x")
@@ -133,8 +161,7 @@ async def test_2_exactly_the_nodes_below_a_wait_are_held_up_by_it(data, how):
                 gates[index].open()
 
 
-@given(st.lists(devices, min_size=1, max_size=5), st.integers(0, 5), conditions(longest_slice=30))
-@simulated
+@on_each_kind(st.lists(devices, min_size=1, max_size=5), st.integers(0, 5), endless=True)
 async def test_2_no_run_starves_beside_endless_runs_and_a_flood_of_short_ones(targets, floods, how):
     g = Graph()
     x = g.placeholder("x")
@@ -160,8 +187,7 @@ async def test_2_no_run_starves_beside_endless_runs_and_a_flood_of_short_ones(ta
         nursery.cancel_scope.cancel()
 
 
-@given(st.integers(1, 3), st.lists(st.booleans(), min_size=1, max_size=8), conditions())
-@simulated
+@on_each_kind(st.integers(1, 3), st.lists(st.booleans(), min_size=1, max_size=8))
 async def test_9_past_the_limit_callers_wait_in_order_and_can_be_cancelled(limit, cancelled, how):
     g, started, turnstile = Graph(), [], trio.Semaphore(0)
     x = g.placeholder("x")
@@ -176,19 +202,18 @@ async def test_9_past_the_limit_callers_wait_in_order_and_can_be_cancelled(limit
         call = await how.instantiate(runtime, g.subgraph([x], [y]))
         for number in range(len(scopes)):
             nursery.start_soon(caller, number)
-            await trio.sleep(100)
+            await trio.sleep(SETTLING)
         admitted = list(range(limit))
         for number, is_cancelled in enumerate(cancelled, limit):
             scopes[number].cancel() if is_cancelled else admitted.append(number)
         for finished in range(len(admitted)):
-            await trio.sleep(100)
+            await trio.sleep(SETTLING)
             assert started == admitted[: limit + finished]
             assert len(runtime.runs) == len(started) - finished
             turnstile.release()
 
 
-@given(conditions())
-@simulated
+@on_each_kind()
 async def test_9_a_call_from_within_an_op_uses_its_callers_slot(how):
     g = Graph()
     x = g.placeholder("x")

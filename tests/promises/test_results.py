@@ -1,21 +1,23 @@
 """Promises 7 and 8: results are the evaluator's to the bit, and are the caller's alone."""
 
 import itertools
+from functools import partial
+from unittest.mock import patch
 
 import numpy as np
-from hypothesis import given, settings
+from attrs import evolve
 
 import scheduler
+from devices.dtypes import INT32
 from scheduler.runtime.specializer import SIGHTINGS_IF_SMALL
 from tests.evaluator import Evaluator
-from tests.graphs import Graph
-from tests.simulation import Journal, bits, patience, simulated
-from tests.strategies import conditions, examples
+from tests.graphs import CPUS, Graph
+from tests.promises.properties import on_each_kind
+from tests.simulation import PATIENCE, Journal, bits, patience
+from tests.strategies import examples
 
 
-@settings(max_examples=2 * settings().max_examples)
-@given(examples(), conditions())
-@simulated
+@on_each_kind(examples())
 async def test_7_results_are_the_same_to_the_bit_whatever_the_placement_and_order(example, how):
     model, evaluator = example.graph.model(), Evaluator(example.graph.definition())
     async with how.open() as runtime:
@@ -30,8 +32,7 @@ async def test_7_results_are_the_same_to_the_bit_whatever_the_placement_and_orde
             assert journal.counts == expected.counts
 
 
-@given(examples(failures=True), conditions())
-@simulated
+@on_each_kind(examples(failures=True))
 async def test_7_a_run_fails_if_and_only_if_the_evaluator_does(example, how):
     try:
         wanted = bits(example.expected())
@@ -48,8 +49,22 @@ async def test_7_a_run_fails_if_and_only_if_the_evaluator_does(example, how):
     assert got == wanted
 
 
-@given(conditions())
-@simulated
+@on_each_kind(hand_off=True)
+async def test_7_a_wide_recursion_keeps_few_calls_open(how):
+    """Or the limit on strands would fail on one kind of device what succeeds on another."""
+    g = Graph()
+    define = partial(g.function, INT32, returns=[INT32])
+    leaf, fork = define(name="leaf")(lambda f, n: 1), g.declare("fork", [INT32], [INT32])
+    define(name="leaves")(lambda f, n: f.if_(n, fork, leaf, n))
+    define(name=fork)(lambda f, n: f.AddN(*(f.op("leaves", f.Sub(n, 1)) for _ in range(2))))
+    function = g.subgraph([], [g.op("leaves", 6)])
+    async with evolve(how, slice_length=PATIENCE).open() as runtime:
+        call = await runtime.instantiate(function, target=CPUS[how.spread - 1])
+        with patch("scheduler.runtime.run.MAX_STRANDS", 25):
+            assert await call() == (2**6,)
+
+
+@on_each_kind()
 async def test_7_a_transfer_keeps_an_arrays_strides(how):
     g, strides = Graph(), []
     x = g.placeholder("x")
@@ -60,8 +75,7 @@ async def test_7_a_transfer_keeps_an_arrays_strides(how):
     assert strides == [array.strides]
 
 
-@given(examples(), conditions())
-@simulated
+@on_each_kind(examples())
 async def test_8_neither_the_caller_nor_the_runtime_can_change_the_others_arrays(example, how):
     model, evaluator = example.graph.model(), Evaluator(example.graph.definition())
     async with how.open() as runtime:
