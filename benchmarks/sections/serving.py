@@ -157,7 +157,12 @@ def _idle(rounds: int) -> Table:
     with tempfile.TemporaryDirectory() as scratch:
         with scheduler.open_blocking_runtime() as runtime:
             runtime.save(_endless, Path(scratch, "1"), np.float32(0))
-        with trioflow(scratch, f"--rest_api_timeout_in_ms={SLOW_DEADLINE_MS}") as server:
+        # Looking for versions would be a millisecond's work each second.
+        flags = [
+            f"--rest_api_timeout_in_ms={SLOW_DEADLINE_MS}",
+            "--file_system_poll_wait_seconds=0",
+        ]
+        with trioflow(scratch, *flags) as server:
             protocols = {"REST": _expire_by_rest, "gRPC": _expire_by_grpc}
             turns = {name: partial(_time_to_idle, server, ask) for name, ask in protocols.items()}
             results = interleave(turns, rounds)

@@ -5,7 +5,7 @@ import trio
 from devices.errors import Code, Error
 from scheduler.ops.user import on_callers_loop
 from scheduler.serving.catalog import Catalog
-from scheduler.serving.exchange import Exchange, Job, Memory, Message, Receive, Reply, Send
+from scheduler.serving.exchange import Exchange, Memory, Message, Receive, Reply, Send
 from scheduler.serving.grpc import Grpc, is_grpc
 from scheduler.serving.rest import Rest
 from scheduler.serving.settings import log
@@ -20,38 +20,34 @@ class Dispatcher:
     async def handle(self, scope: Message, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send, self._host.settings, self._memory)
         api = self._grpc if is_grpc(exchange) else self._rest
-        is_answered = False
+        status = "OK"
+        try:
+            reply = await self._answer(exchange, api)
+        except Error as error:
+            status, reply = error.code.name, api.failure(error)
+        finally:
+            exchange.release()
+        if exchange.method:
+            took = trio.current_time() - exchange.arrived
+            self._host.metrics.count_request(
+                exchange.model, exchange.method, api.name, status, took
+            )
+        await exchange.reply(reply)
 
-        async def answer(outcome: Reply | Error) -> None:
-            nonlocal is_answered
-            if is_answered:
-                return
-            is_answered = True
-            if exchange.method:
-                status = outcome.code.name if isinstance(outcome, Error) else "OK"
-                took = trio.current_time() - exchange.arrived
-                self._host.metrics.count_request(
-                    exchange.model, exchange.method, api.name, status, took
-                )
-            await exchange.reply(api.failure(outcome) if isinstance(outcome, Error) else outcome)
-
-        outcome: Reply | Job | Error | None
+    async def _answer(self, exchange: Exchange, api: Rest | Grpc) -> Reply:
         try:
             exchange.deadline = exchange.arrived + api.timeout(exchange)
-            outcome = await api.route(exchange, await exchange.read())
-            if isinstance(outcome, Job):
-                with outcome.version.gate:
-                    outcome = await exchange.attend(outcome.work, on_expiry=answer)
-        except Error as error:
-            outcome = error.with_traceback(None)
+            routed = await api.route(exchange, await exchange.read())
+            if isinstance(routed, Reply):
+                return routed
+            with routed.version.gate:
+                return await exchange.attend(routed.work, self._host.nursery)
+        except Error:
+            raise
         except Exception as exception:  # From the user's op, most likely. Its text may be private.
             log.exception("A request for %r raised an exception.", exchange.model)
             kind = type(exception).__name__
-            outcome = Error(Code.INTERNAL, f"The request raised {kind}. The server's log has more.")
-        finally:
-            exchange.release()
-        if outcome is not None:
-            await answer(outcome)
+            raise Error(Code.INTERNAL, f"The request raised {kind}. The log has more.") from None
 
     async def handle_for_asyncio(self, scope: Message, receive: Receive, send: Send) -> None:
         """On trio's thread, for a server whose `receive` and `send` belong to another loop."""

@@ -3,13 +3,12 @@
 import math
 import zlib
 from collections.abc import Awaitable, Callable, MutableMapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import trio
 from attrs import define
 
 from devices.errors import Code, Error, invalid
-from scheduler.runtime.failures import sole_exception
 from scheduler.serving.inference import convert
 from scheduler.serving.settings import Settings
 from scheduler.serving.version import Version
@@ -22,6 +21,7 @@ Headers: TypeAlias = Sequence[tuple[bytes, bytes]]
 MIN_BYTES_PER_SECOND = 64 << 10
 MAX_MESSAGES_HELD = 8  # All the requests in memory take no more than this many of the largest.
 SMALL_REQUEST_BYTES = 64 << 10  # These are never refused for the memory that others hold.
+_EXPIRED = "The request's deadline has passed."
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 _MAX_RATIO = 1032  # Of deflate's output to its input.
 
@@ -66,13 +66,15 @@ class Exchange:
         self.deadline = math.inf
         self.model = self.method = ""  # For the metrics, once they are known.
         self._held = 0
-        self._is_read = self._is_gone = False
+        self._is_read = self._is_gone = self._is_released = False
 
     def spend(self, size: int) -> None:
         """Count memory that the request takes: its body, and whatever that expands to."""
         limit = self._settings.max_message_bytes
         if size > limit:
             raise TooLarge(limit)
+        if self._is_released:  # By a conversion on a thread, which outlasts a cancelled request.
+            raise _gone()
         self._held += size
         self._memory.held += size
         if self._held > SMALL_REQUEST_BYTES and self._memory.held > MAX_MESSAGES_HELD * limit:
@@ -80,7 +82,7 @@ class Exchange:
 
     def release(self) -> None:
         self._memory.held -= self._held
-        self._held = 0
+        self._is_released = True
 
     async def read(self) -> bytes:
         limit, patience = self._settings.max_message_bytes, self._settings.client_timeout
@@ -88,7 +90,7 @@ class Exchange:
         if length.isdigit() and float(length) > limit:
             raise TooLarge(limit)
         chunks, patient_until = [], self.arrived + patience
-        with trio.move_on_at(min(patient_until, self.deadline)) as waiting:
+        with trio.CancelScope(deadline=min(patient_until, self.deadline)) as waiting:
             while True:
                 chunks.append(chunk := await self._next_chunk())
                 if self._is_gone:
@@ -125,63 +127,61 @@ class Exchange:
             raise invalid("The request's compressed body is cut short.")
         return data
 
-    async def attend(
-        self, work: Callable[[], Awaitable[Reply]], on_expiry: Callable[[Error], Awaitable[None]]
-    ) -> Reply | None:
+    async def attend(self, work: Callable[[], Awaitable[Reply]], nursery: trio.Nursery) -> Reply:
         """Work until the deadline, or until the client goes.
 
-        A cancelled call lasts until its kernel ends, so `on_expiry` is told without waiting.
+        A cancelled call lasts until its kernel ends. It does so in `nursery`, after the answer.
         """
-        reply: Reply | None = None
+        working, waiting = trio.CancelScope(), trio.CancelScope(deadline=self.deadline)
+        outcomes: list[Reply | Exception] = []
 
         async def worker() -> None:
-            nonlocal reply
-            await trio.lowlevel.checkpoint_if_cancelled()
-            reply = await work()
-            waiting.cancel()
+            if working.cancel_called:
+                return
+            try:
+                with working:
+                    outcomes.append(await work())
+            except Exception as failure:
+                outcomes.append(failure)
+            finally:
+                waiting.cancel()
 
+        if trio.current_time() < self.deadline:
+            nursery.start_soon(worker)
         try:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(worker)
-                with trio.move_on_at(self.deadline) as waiting:
-                    while not self._is_gone:
-                        await self._next_chunk()
-                if reply is not None:
-                    return reply
-                nursery.cancel_scope.cancel()
-                expired = Error(Code.DEADLINE_EXCEEDED, "The request's deadline has passed.")
-                with trio.CancelScope(shield=True):  # Replying has a time limit of its own.
-                    await on_expiry(_gone() if self._is_gone else expired)
-        except BaseExceptionGroup as group:
-            raise sole_exception(group) from None
-        return None
+            with waiting:
+                while not self._is_gone:
+                    await self._next_chunk()
+        finally:
+            if not outcomes:
+                working.cancel()
+        if not outcomes:
+            raise _gone() if self._is_gone else Error(Code.DEADLINE_EXCEEDED, _EXPIRED)
+        if isinstance(outcomes[0], Reply):
+            return outcomes[0]
+        raise cast(Exception, outcomes.pop())
 
     async def reply(self, reply: Reply) -> None:
         if self._is_gone:
             return
-        send, patience, has_trailers = (
-            self._send,
-            self._settings.client_timeout,
-            bool(reply.trailers),
-        )
-        is_early = not self._is_read
+        send, has_trailers, is_early = self._send, bool(reply.trailers), not self._is_read
         start = {"type": "http.response.start", "status": reply.status, "headers": reply.headers}
-        body = {"type": "http.response.body", "body": reply.body}
-        with trio.move_on_after(patience + len(reply.body) / MIN_BYTES_PER_SECOND):
-            await send(start | {"trailers": has_trailers})
-            await send(body | {"more_body": is_early and not has_trailers})
-            trailers = {"type": "http.response.trailers", "headers": reply.trailers}
-            if has_trailers:
-                await send(trailers | {"more_trailers": is_early})
-        if is_early:
-            # Closing on a client that is still sending could lose the reply. Over HTTP/2 it would
-            # crash a plain Hypercorn.
-            with trio.move_on_after(patience):
-                while not self._is_read:
-                    await self._next_chunk()
-            if not self._is_gone:
-                with trio.move_on_after(patience):
-                    await send(trailers | {"headers": []} if has_trailers else body | {"body": b""})
+        await send(start | {"trailers": has_trailers})
+        last: dict[str, Any] = {"type": "http.response.body", "body": reply.body}
+        if has_trailers:
+            await send(last)
+            last = {"type": "http.response.trailers", "headers": reply.trailers}
+        if not is_early:
+            await send(last)
+            return
+        # Ending the reply to a client that is still sending could lose it. Over HTTP/2 it would
+        # crash a plain Hypercorn.
+        await send(last | {"more_trailers" if has_trailers else "more_body": True})
+        with trio.move_on_after(self._settings.client_timeout):
+            while not self._is_read:
+                await self._next_chunk()
+        if not self._is_gone:
+            await send(last | {"headers": []} if has_trailers else last | {"body": b""})
 
 
 def _gone() -> Error:

@@ -1,11 +1,14 @@
-"""HTTP/1.1: from llhttp's callbacks to ASGI, for an app that gives each reply's length."""
+"""HTTP/1.1: from llhttp's callbacks to ASGI, for an app that gives each reply's length.
+
+A connection is one task, which calls the app. The socket is read when the app asks to receive.
+"""
 
 import json
 import math
 import time
 from collections import deque
 from email.utils import formatdate
-from functools import lru_cache, partial
+from functools import lru_cache
 from http.client import responses
 from urllib.parse import unquote
 
@@ -13,141 +16,141 @@ import httptools
 import trio
 
 from scheduler.serving.exchange import Message
-from scheduler.serving.server.connection import Connection, Inbox
+from scheduler.serving.server.connection import Asgi, Connection
 
 MAX_HEAD_BYTES = 64 << 10
-
-_ENDED = {"type": "http.disconnect"}
 
 
 class _Request:
     def __init__(self, scope: Message, keeps_alive: bool) -> None:
         self.scope, self.keeps_alive = scope, keeps_alive
-        self.inbox = Inbox()
-        self.is_complete = self.is_started = False
-        self.head: bytes | None = None  # Of the reply, which goes with its first bytes.
-
-
-class _Refused(Exception):
-    """Its arguments are a status and a cause."""
+        self.chunks: list[bytes] = []  # That the app has not had yet.
+        self.is_complete = self.is_received = self.is_answered = False
+        self.head: bytes | None = None  # Of the reply, until it goes with the first bytes.
 
 
 class Http1:
-    def __init__(self, connection: Connection, nursery: trio.Nursery) -> None:
-        self._connection, self._nursery = connection, nursery
+    def __init__(self, connection: Connection, app: Asgi) -> None:
+        self._connection, self._app = connection, app
         self._parser = httptools.HttpRequestParser(self)
-        self._requests: deque[_Request] = deque()  # Only the first is being answered.
-        self._answered = trio.lowlevel.ParkingLot()
+        self._requests: deque[_Request] = deque()  # The first is being answered.
         self._parsing: _Request | None = None  # Once its head is read.
-        self._is_in_head = self._is_draining = False
+        self._head_began: float | None = None
         self._overhead = 0  # Bytes since the last that were of any use.
+        self._is_draining = self._has_ended = False
+        self._last_words = b""  # For a client that does not speak HTTP.
 
-    async def serve(self, data: bytes) -> None:
-        try:
-            with self._connection.reading:
-                while data:
-                    self._feed(data)
-                    await self._proceed()
-                    data = await self._connection.read()
-        except _Refused as refusal:
-            if not self._requests or self._requests[0].head is None:
-                status, cause = refusal.args
-                body = json.dumps({"error": cause}).encode()
-                headers = b"content-type: application/json\r\ncontent-length: %d\r\n" % len(body)
-                self._end_requests()
-                await self._connection.write(_head(status, headers, b"close") + body)
-        finally:
-            self._end_requests()
+    async def serve(self, data: bytes, is_draining: bool) -> None:
+        self._is_draining = is_draining
+        with self._connection.scope as scope:
+            self._feed(data)
+            while not self._has_ended:
+                if self._requests:
+                    scope.deadline = math.inf
+                    if not await self._answer(self._requests[0]):
+                        break
+                    self._requests.popleft()
+                    self._connection.close_if_idle()
+                    if self._requests:
+                        await trio.lowlevel.checkpoint()
+                    continue
+                if self._head_began is not None:
+                    scope.deadline = self._head_began + self._connection.patience
+                self._feed(await self._connection.read())
+        if not self._requests or self._requests[0].head is None:
+            await self._connection.write(self._last_words)
 
     def drain(self) -> None:
         self._is_draining = True
-        if not self._requests and not self._is_in_head:
-            self._connection.reading.cancel()
+        if not self._requests and self._head_began is None:
+            self._connection.scope.cancel()
 
-    def _end_requests(self) -> None:
-        while self._requests:
-            self._requests.pop().inbox.put(_ENDED)
+    async def _answer(self, request: _Request) -> bool:
+        """Whether the connection may have another request."""
+        if not request.is_complete and (b"expect", b"100-continue") in (
+            (name, value.lower()) for name, value in request.scope["headers"]
+        ):
+            await self._connection.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        await self._app(request.scope, self._receive, self._send)
+        return request.is_answered and request.keeps_alive and not self._is_draining
 
-    def _feed(self, data: bytes) -> None:
-        self._overhead += len(data)
-        while data:
-            try:
-                self._parser.feed_data(data)
-                data = b""
-            except httptools.HttpParserUpgrade as upgrade:
-                data = self._decline_upgrade() + data[upgrade.args[0] :]
-            except httptools.HttpParserError as error:
-                raise _Refused(400, f"Malformed HTTP request: {error}") from None
-        if self._overhead > MAX_HEAD_BYTES:
-            raise _Refused(431, f"The request's headers are past {MAX_HEAD_BYTES:,} bytes.")
+    async def _receive(self) -> Message:
+        request = self._requests[0]
+        while not self._has_ended:
+            if request.chunks or (request.is_complete and not request.is_received):
+                body, request.chunks = b"".join(request.chunks), []
+                request.is_received = request.is_complete
+                return {"type": "http.request", "body": body, "more_body": not request.is_complete}
+            if len(self._requests) > 1:  # A client that sends ahead is read no further ahead.
+                await trio.sleep_forever()
+            self._feed(await self._connection.read())
+        return {"type": "http.disconnect"}
 
-    def _decline_upgrade(self) -> bytes:
-        """llhttp stops before such a request's body, so its head is parsed again without it."""
-        method, version = self._parser.get_method(), self._parser.get_http_version().encode()
-        if method == b"CONNECT":
-            raise _Refused(400, "Malformed request: CONNECT")
-        headers = [b"%b: %b\r\n" % header for header in self._headers if header[0] != b"upgrade"]
-        self._parser = httptools.HttpRequestParser(self)
-        return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self._url, version, b"".join(headers))
-
-    async def _proceed(self) -> None:
-        """Start on each request that has come, in turn. Nothing more is read before the last."""
-        reading = self._connection.reading
-        while self._requests:
-            if not (request := self._requests[0]).is_started:
-                request.is_started, reading.deadline = True, math.inf
-                send = partial(self._send, request)
-                self._nursery.start_soon(
-                    self._connection.run_app, request.scope, request.inbox, send
-                )
-                if not request.is_complete and _expects_to_continue(request.scope):
-                    await self._connection.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            if len(self._requests) <= 1:
-                return
-            await self._answered.park()
-        if self._is_in_head:
-            reading.deadline = min(reading.deadline, self._began + self._connection.patience)
-
-    async def _send(self, request: _Request, message: Message) -> None:
-        if request.inbox.has_ended:
-            return
+    async def _send(self, message: Message) -> None:
+        request = self._requests[0]
         if message["type"] == "http.response.start":
             request.keeps_alive &= request.is_complete and not self._is_draining
             headers = b"".join([b"%b: %b\r\n" % header for header in message["headers"]])
-            connection = b"keep-alive" if request.keeps_alive else b"close"
-            request.head = _head(message["status"], headers, connection)
+            request.head = _head(message["status"], headers, request.keeps_alive)
             return
         head, request.head = request.head or b"", b""
         body = b"" if request.scope["method"] == "HEAD" else message["body"]
         await self._connection.write(head + body)
-        if not message.get("more_body") and not request.inbox.has_ended:
-            self._requests.popleft().inbox.put(_ENDED)
-            if self._is_draining or not request.keeps_alive:
-                self._connection.reading.cancel()
-            self._connection.close_if_idle()
-            if self._answered:
-                self._answered.unpark()
+        request.is_answered = not message.get("more_body")
+
+    def _feed(self, data: bytes) -> None:
+        self._has_ended = not data
+        self._overhead += len(data)
+        try:
+            while data:
+                data = self._parse(data)
+        except httptools.HttpParserError as error:
+            self._refuse(400, f"Malformed HTTP request: {error}")
+        if self._overhead > MAX_HEAD_BYTES:
+            self._refuse(431, f"The request's headers are past {MAX_HEAD_BYTES:,} bytes.")
+
+    def _refuse(self, status: int, cause: str) -> None:
+        body = json.dumps({"error": cause}).encode()
+        headers = b"content-type: application/json\r\ncontent-length: %d\r\n" % len(body)
+        self._has_ended, self._last_words = True, _head(status, headers, keeps_alive=False) + body
+
+    def _parse(self, data: bytes) -> bytes:
+        """What is left to parse."""
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            head = self._head_without_upgrade()
+            self._parser = httptools.HttpRequestParser(self)
+            return head + data[upgrade.args[0] :]
+        return b""
+
+    def _head_without_upgrade(self) -> bytes:
+        """We switch to no other protocol, but llhttp has stopped before the request's body."""
+        method, version = self._parser.get_method(), self._parser.get_http_version().encode()
+        if method == b"CONNECT":
+            raise httptools.HttpParserError("This is no proxy")
+        headers = [b"%b: %b\r\n" % header for header in self._headers if header[0] != b"upgrade"]
+        return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self._url, version, b"".join(headers))
 
     # The rest are llhttp's callbacks.
 
     def on_message_begin(self) -> None:
-        self._url, self._headers = b"", list[tuple[bytes, bytes]]()
-        self._is_in_head, self._began = True, trio.current_time()
+        self._url, self._head_began = b"", trio.current_time()
+        self._headers: list[tuple[bytes, bytes]] = []
 
     def on_url(self, part: bytes) -> None:
         self._url += part
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self._is_in_head:  # Not a trailer.
+        if not self._parsing:  # Or it is a trailer.
             self._headers.append((name.lower(), value))
 
     def on_headers_complete(self) -> None:
         parser = self._parser
-        self._is_in_head, self._overhead = False, 0
+        self._head_began, self._overhead = None, 0
         if not parser.should_upgrade():
             scope = {
                 "type": "http",
-                "http_version": parser.get_http_version(),
                 "method": parser.get_method().decode(),
                 "path": unquote(self._url.partition(b"?")[0].decode(errors="replace")),
                 "headers": self._headers,
@@ -158,23 +161,20 @@ class Http1:
     def on_body(self, part: bytes) -> None:
         self._overhead = 0
         if self._parsing:
-            self._parsing.inbox.put({"type": "http.request", "body": part, "more_body": True})
+            self._parsing.chunks.append(part)
 
     def on_message_complete(self) -> None:
         if self._parsing:
-            self._parsing.is_complete = True
-            self._parsing.inbox.put({"type": "http.request"})
-            self._parsing = None
+            self._parsing.is_complete, self._parsing = True, None
 
 
-def _expects_to_continue(scope: Message) -> bool:
-    expectation: bytes = dict(scope["headers"]).get(b"expect", b"")
-    return expectation.lower() == b"100-continue"
-
-
-def _head(status: int, headers: bytes, connection: bytes) -> bytes:
+def _head(status: int, headers: bytes, keeps_alive: bool) -> bytes:
     start = _status_and_date(status, int(time.time()))
-    return b"%b%bconnection: %b\r\n\r\n" % (start, headers, connection)
+    return b"%b%bconnection: %b\r\n\r\n" % (
+        start,
+        headers,
+        b"keep-alive" if keeps_alive else b"close",
+    )
 
 
 @lru_cache(16)

@@ -1,6 +1,7 @@
 """HTTP/2: Hypercorn's protocol, on our connection."""
 
 import math
+from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
@@ -12,8 +13,8 @@ from hypercorn.protocol.h2 import H2Protocol
 from hypercorn.trio.worker_context import WorkerContext
 from hyperframe.frame import GoAwayFrame
 
-from scheduler.serving.exchange import Message
-from scheduler.serving.server.connection import Connection, Inbox
+from scheduler.serving.exchange import Message, Send
+from scheduler.serving.server.connection import Asgi, Connection
 
 PREFACE = b"PRI * HTTP/2.0\r\n"
 MAX_STREAMS = 128  # A client keeps further calls on that connection waiting.
@@ -46,28 +47,30 @@ class Http2(H2Protocol):
     So all that one read brings is seen at once, and a call that is cancelled there never starts.
     """
 
-    def __init__(self, connection: Connection, nursery: trio.Nursery) -> None:
+    def __init__(self, connection: Connection, app: Asgi) -> None:
         unused = cast(Any, None)
         context, tasks, state = WorkerContext(None), cast(Any, self), cast(Any, {})
         super().__init__(unused, _CONFIG, context, tasks, state, False, None, None, self._notice)
         self.streams = _Streams()
-        self._client, self._nursery = connection, nursery
+        self._client, self._app = connection, app
         self._has_output = trio.Event()
         self._warning = b""
         self._is_draining = False
 
-    async def serve(self, data: bytes) -> None:
-        await self.initiate()
-        self.connection.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: WINDOW_BYTES})
-        self.connection.increment_flow_control_window(WINDOW_BYTES)
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._write)
+    async def serve(self, data: bytes, is_draining: bool) -> None:
+        async with trio.open_nursery() as self._nursery:
+            await self.initiate()
+            self.connection.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: WINDOW_BYTES})
+            self.connection.increment_flow_control_window(WINDOW_BYTES)
+            self._nursery.start_soon(self._write)
             try:
-                with self._client.reading:
+                with self._client.scope:
                     self._client.close_if_idle()
-                    while data:
+                    await self.handle(RawData(data))
+                    if is_draining:
+                        self.drain()
+                    while data := await self._client.read():
                         await self.handle(RawData(data))
-                        data = await self._client.read()
             finally:
                 await self.handle(Closed())
                 for buffer in self.stream_buffers.values():
@@ -79,7 +82,7 @@ class Http2(H2Protocol):
         self._is_draining, self._warning = True, _WARNING
         self._has_output.set()
         if not self.streams:
-            self._client.reading.cancel()
+            self._client.scope.cancel()
 
     async def _write(self) -> None:
         is_last = False
@@ -99,24 +102,46 @@ class Http2(H2Protocol):
         if not self.streams:
             self._client.close_if_idle()
             if self._is_draining:
-                self._client.reading.cancel()
+                self._client.scope.cancel()
 
     async def _notice(self, event: Event) -> None:
         if isinstance(event, Closed):
-            self._client.reading.cancel()
+            self._client.scope.cancel()
         elif isinstance(event, Updated) and not event.idle:
-            self._client.reading.deadline = math.inf
+            self._client.scope.deadline = math.inf
 
     def spawn(self, function: Callable[[], Awaitable[None]]) -> None:
         self._nursery.start_soon(function)
 
-    async def spawn_app(
-        self, app: object, config: Config, scope: Message, send: Any
-    ) -> Callable[[Message], Awaitable[None]]:
-        inbox = Inbox()
-        self._nursery.start_soon(self._client.run_app, scope, inbox, send)
+    async def spawn_app(self, app: object, config: Config, scope: Message, send: Send) -> Send:
+        call = _Call(self._client, send)
+        self._nursery.start_soon(self._app, scope, call.receive, call.send)
+        return call.put
 
-        async def put(message: Message) -> None:
-            inbox.put(message)
 
-        return put
+class _Call:
+    """One stream's ASGI events. They need no bound: the app takes a body as fast as it comes."""
+
+    def __init__(self, client: Connection, send: Send) -> None:
+        self._client, self._send = client, send
+        self._messages: deque[Message] = deque()
+        self._receivers = trio.lowlevel.ParkingLot()
+        self._time_to_read = client.patience
+
+    async def put(self, message: Message) -> None:
+        self._messages.append(message)
+        self._receivers.unpark()
+
+    async def receive(self) -> Message:
+        while not self._messages:
+            await self._receivers.park()
+        return self._messages.popleft()
+
+    async def send(self, message: Message) -> None:
+        """A client may also stall a reply by leaving its window shut."""
+        if "body" in message:
+            self._time_to_read = self._client.time_to_read(message["body"])
+        with trio.move_on_after(self._time_to_read) as sending:
+            await self._send(message)
+        if sending.cancelled_caught:
+            self._client.scope.cancel()

@@ -75,7 +75,7 @@ class _Server:
             drain()
 
     async def handle(self, stream: trio.SocketStream) -> None:
-        with closing(Connection(stream, self._app, self._patience)) as connection:
+        with closing(Connection(stream, self._patience)) as connection:
             try:
                 await self._converse(connection)
             except Exception:
@@ -87,29 +87,21 @@ class _Server:
         data = b""
         with trio.move_on_after(self._patience) as opening:
             # A request that is on its way is in flight. A client that says nothing has none.
-            self._drains[connection] = partial(_soon, opening)
+            self._drains[connection] = partial(_cancel_soon, opening)
             if self._is_draining:
-                _soon(opening)
-            while PREFACE.startswith(data[: len(PREFACE)]) and len(data) < len(PREFACE):
+                _cancel_soon(opening)
+            while len(data) < len(PREFACE) and PREFACE.startswith(data):
                 if not (more := await connection.read()):
                     return
                 data += more
         if opening.cancelled_caught:
             return
-        async with trio.open_nursery() as nursery:
-            protocol = (Http2 if data.startswith(PREFACE) else Http1)(connection, nursery)
-            self._drains[connection] = protocol.drain
-            if self._is_draining:
-                nursery.start_soon(_drain, protocol)
-            connection.reading.deadline = trio.current_time() + self._patience
-            await protocol.serve(data)
-            await connection.hang_up()
+        protocol = (Http2 if data.startswith(PREFACE) else Http1)(connection, self._app)
+        self._drains[connection] = protocol.drain
+        connection.scope.deadline = opening.deadline
+        await protocol.serve(data, self._is_draining)
+        await connection.hang_up()
 
 
-def _soon(scope: trio.CancelScope) -> None:
+def _cancel_soon(scope: trio.CancelScope) -> None:
     scope.deadline = min(scope.deadline, trio.current_time() + LINGER_SECONDS)
-
-
-async def _drain(protocol: Http1 | Http2) -> None:
-    """As a task, so that the protocol sees its first bytes first."""
-    protocol.drain()
