@@ -163,9 +163,8 @@ def _idle(rounds: int) -> Table:
             "--file_system_poll_wait_seconds=0",
         ]
         with trioflow(scratch, *flags) as server:
-            protocols = {"REST": _expire_by_rest, "gRPC": _expire_by_grpc}
-            turns = {name: partial(_time_to_idle, server, ask) for name, ask in protocols.items()}
-            results = interleave(turns, rounds)
+            turns = {"REST": _expire_by_rest, "gRPC": _expire_by_grpc}
+            results = interleave({name: partial(f, server) for name, f in turns.items()}, rounds)
     target = _target("idle after, ms")
     rows: list[list[Cell]] = [
         [n, r.worst("idle", "ms").against(target)] for n, r in results.items()
@@ -174,8 +173,8 @@ def _idle(rounds: int) -> Table:
     return Table(title, ["protocol", "from the last deadline to an idle CPU"], rows)
 
 
-def _time_to_idle(server: Server, expire: Callable[[Server], float]) -> Reading:
-    last_deadline = expire(server) + SLOW_DEADLINE_MS / 1e3
+def _time_to_idle(server: Server, last_sent: float) -> Reading:
+    last_deadline = last_sent + SLOW_DEADLINE_MS / 1e3
     idle_since, used = time.monotonic(), server.cpu_seconds()
     while time.monotonic() < idle_since + 0.3:
         if time.monotonic() > last_deadline + 10:
@@ -187,16 +186,16 @@ def _time_to_idle(server: Server, expire: Callable[[Server], float]) -> Reading:
     return {"idle": idle_since - last_deadline}
 
 
-def _expire_by_rest(server: Server) -> float:
-    """When the last request was sent."""
+def _expire_by_rest(server: Server) -> Reading:
     with Load(server.port, [predict_request({"inputs": 1})], SLOW_REQUESTS) as load:
+        _time_to_idle(server, time.monotonic())  # Until it has accepted the connections.
         answers = load.open_loop(20_000, SLOW_REQUESTS)
-    if {answer.status for answer in answers} != {504}:
-        raise RuntimeError("A request did not expire.")
-    return max(answer.due for answer in answers)
+        if {answer.status for answer in answers} != {504}:
+            raise RuntimeError("A request did not expire.")
+        return _time_to_idle(server, max(answer.due for answer in answers))
 
 
-def _expire_by_grpc(server: Server) -> float:
+def _expire_by_grpc(server: Server) -> Reading:
     import grpc
 
     from scheduler.formats.serving.messages import PredictRequest
@@ -208,7 +207,7 @@ def _expire_by_grpc(server: Server) -> float:
         grpc.channel_ready_future(channel).result()
         predict = channel.unary_unary("/tensorflow.serving.PredictionService/Predict")
         calls = [predict.future(request, SLOW_DEADLINE_MS / 1e3) for _ in range(SLOW_REQUESTS)]
-        sent = time.monotonic()
+        last_sent = time.monotonic()
         if {call.code() for call in calls} != {grpc.StatusCode.DEADLINE_EXCEEDED}:
             raise RuntimeError("A request did not expire.")
-    return sent
+        return _time_to_idle(server, last_sent)

@@ -5,11 +5,12 @@ import logging
 import os
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
 import trio
+from threadpoolctl import ThreadpoolController
 
 from devices.errors import Code, Error, invalid
 from scheduler.runtime.failures import sole_exception
@@ -105,6 +106,7 @@ class App:
         """Serve as the program's main task, with a log, until SIGTERM or Ctrl-C."""
         logging.basicConfig(format="%(asctime)s %(message)s")
         log.setLevel(log.level or logging.INFO)
+        _let_blas_sleep_sooner()
         gc.freeze()  # So that a full collection needn't look through every module.
         try:
             trio.run(self._serve_until_signalled, host, ports)
@@ -130,3 +132,16 @@ class App:
         async with trio.open_nursery() as nursery:
             await nursery.start(watch)
             await self.serve(host, ports, until=until)
+
+
+def _let_blas_sleep_sooner() -> None:
+    """OpenBLAS's threads spin for 2**28 cycles after a product, which is a tenth of a second.
+
+    NumPy has started them already. Once stopped, they start again at the next product, as they do
+    after a fork.
+    """
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "23")
+    for library in ThreadpoolController().select(internal_api="openblas").lib_controllers:
+        with suppress(AttributeError):  # Not every build has these.
+            library.dynlib.openblas_read_env()
+            library.dynlib.blas_thread_shutdown_()

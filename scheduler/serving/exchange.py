@@ -18,6 +18,8 @@ Receive: TypeAlias = Callable[[], Awaitable[Message]]
 Send: TypeAlias = Callable[[Message], Awaitable[None]]
 Headers: TypeAlias = Sequence[tuple[bytes, bytes]]
 
+# What our own server may add to a scope: when it read the request, and the body if that is whole.
+ARRIVAL, WHOLE_BODY = "trioflow.arrival", "trioflow.body"
 MIN_BYTES_PER_SECOND = 64 << 10
 MAX_MESSAGES_HELD = 8  # All the requests in memory take no more than this many of the largest.
 SMALL_REQUEST_BYTES = 64 << 10  # These are never refused for the memory that others hold.
@@ -62,7 +64,7 @@ class Exchange:
         self._settings, self._memory = settings, memory
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.path: str = scope["path"].removeprefix(scope.get("root_path", ""))
-        self.arrived = trio.current_time()
+        self.arrived: float = scope.get(ARRIVAL) or trio.current_time()
         self.deadline = math.inf
         self.model = self.method = ""  # For the metrics, once they are known.
         self._held = 0
@@ -85,6 +87,11 @@ class Exchange:
         self._is_released = True
 
     async def read(self) -> bytes:
+        body: bytes | None = self.scope.pop(WHOLE_BODY, None)
+        if body is not None:
+            self._is_read = True
+            self.spend(len(body))
+            return body
         limit, patience = self._settings.max_message_bytes, self._settings.client_timeout
         length = self.headers.get(b"content-length", b"")
         if length.isdigit() and float(length) > limit:
@@ -136,7 +143,7 @@ class Exchange:
         outcomes: list[Reply | Exception] = []
 
         async def worker() -> None:
-            if working.cancel_called:
+            if working.cancel_called or trio.current_time() >= self.deadline:
                 return
             try:
                 with working:
@@ -146,8 +153,7 @@ class Exchange:
             finally:
                 waiting.cancel()
 
-        if trio.current_time() < self.deadline:
-            nursery.start_soon(worker)
+        nursery.start_soon(worker)
         try:
             with waiting:
                 while not self._is_gone:

@@ -151,7 +151,8 @@ def config(text):
 )
 def test_mistakes_get_one_line(tmp_path, monkeypatch, capfd, arguments, text, cause):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("gc.freeze", lambda: None)
+    for process_wide in ("gc.freeze", "scheduler.serving.app._let_blas_sleep_sooner"):
+        monkeypatch.setattr(process_wide, lambda: None)
     write_half_plus(tmp_path / "model", 1)
     (tmp_path / "file").write_text(text)
     with socket.create_server(("127.0.0.1", 0)) as taken:

@@ -1,5 +1,6 @@
 """Connections: what HTTP allows, and clients that are slow, vanish, or speak something else."""
 
+import gc
 import json
 import re
 import select
@@ -11,10 +12,11 @@ import h2.connection
 import h2.events
 import h2.settings
 import pytest
+from hypercorn.protocol.h2 import StreamBuffer
 
 from scheduler.serving import App
 from tests.serving.conftest import MAX_MESSAGE_BYTES
-from tests.serving.models import ENDLESS
+from tests.serving.models import ENDLESS, predict_request
 from tests.serving.servers import PREDICT, eventually, post, read_to_end, serving
 
 CLOSE = b"Connection: close\r\n"
@@ -171,6 +173,22 @@ def test_a_client_that_does_not_read_is_dropped(impatient):
     request = post({"signature_name": "fill", "inputs": [8_000_000]})
     with impatient.connect(request) as connection, pytest.raises(ConnectionError):
         eventually(lambda: connection.sendall(b"\r\n"))
+
+
+def test_calls_leave_nothing_on_their_connection(everything):
+    def buffers():
+        gc.collect()
+        return sum(type(o) is StreamBuffer for o in gc.get_objects())
+
+    with serving(App({"default": everything}, warm_up=False)) as server:
+        predict, spin = server.stub("Predict"), predict_request("spin", x=[[ENDLESS]])
+        calls = [predict.future(spin) for _ in range(20)]
+        server.wait_for_in_flight(20)
+        assert buffers() >= 20 and all(call.cancel() for call in calls)
+        assert {predict.future(predict_request()).code().name for _ in calls} == {
+            "INVALID_ARGUMENT"
+        }
+        eventually(lambda: not buffers())
 
 
 def test_large_bodies_in_memory_are_bounded_together(everything):

@@ -24,9 +24,11 @@ class Connection:
         self._socket.setblocking(False)
         self.patience = patience
         self.scope = trio.CancelScope()  # Cancelling it closes the connection.
+        # The server looks at this now and then. Moving the scope's deadline costs too much.
+        self.expiry = trio.current_time() + patience
 
     def close_if_idle(self) -> None:
-        self.scope.relative_deadline = IDLE_TIMEOUTS * self.patience
+        self.expiry = trio.current_time() + IDLE_TIMEOUTS * self.patience
 
     async def read(self) -> bytes:
         """Nothing, once the client has gone."""
@@ -41,12 +43,13 @@ class Connection:
 
     async def write(self, data: bytes) -> None:
         """A client that has gone, or is too slow to read, ends the connection."""
-        left, deadline = memoryview(data), trio.current_time() + self.time_to_read(data)
+        left, deadline = memoryview(data), None
         try:
             while left:
                 try:
                     left = left[self._socket.send(left) :]
                 except BlockingIOError:
+                    deadline = deadline or trio.current_time() + self.time_to_read(data)
                     with trio.fail_at(min(deadline, trio.current_time() + self.patience)):
                         await trio.lowlevel.wait_writable(self._socket)
         except (OSError, trio.TooSlowError):

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 import httptools
 import trio
 
-from scheduler.serving.exchange import Message
+from scheduler.serving.exchange import WHOLE_BODY, Message
 from scheduler.serving.server.connection import Asgi, Connection
 
 MAX_HEAD_BYTES = 64 << 10
@@ -42,11 +42,11 @@ class Http1:
 
     async def serve(self, data: bytes, is_draining: bool) -> None:
         self._is_draining = is_draining
-        with self._connection.scope as scope:
+        with self._connection.scope:
             self._feed(data)
             while not self._has_ended:
                 if self._requests:
-                    scope.deadline = math.inf
+                    self._connection.expiry = math.inf
                     if not await self._answer(self._requests[0]):
                         break
                     self._requests.popleft()
@@ -55,7 +55,7 @@ class Http1:
                         await trio.lowlevel.checkpoint()
                     continue
                 if self._head_began is not None:
-                    scope.deadline = self._head_began + self._connection.patience
+                    self._connection.expiry = self._head_began + self._connection.patience
                 self._feed(await self._connection.read())
         if not self._requests or self._requests[0].head is None:
             await self._connection.write(self._last_words)
@@ -67,7 +67,10 @@ class Http1:
 
     async def _answer(self, request: _Request) -> bool:
         """Whether the connection may have another request."""
-        if not request.is_complete and (b"expect", b"100-continue") in (
+        if request.is_complete:
+            request.scope[WHOLE_BODY], request.is_received = b"".join(request.chunks), True
+            request.chunks.clear()
+        elif (b"expect", b"100-continue") in (
             (name, value.lower()) for name, value in request.scope["headers"]
         ):
             await self._connection.write(b"HTTP/1.1 100 Continue\r\n\r\n")

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from typing import Any, cast
 
 import trio
@@ -12,8 +12,9 @@ from hypercorn.events import Closed, Event, RawData, Updated
 from hypercorn.protocol.h2 import H2Protocol
 from hypercorn.trio.worker_context import WorkerContext
 from hyperframe.frame import GoAwayFrame
+from priority.priority import DeadlockError
 
-from scheduler.serving.exchange import Message, Send
+from scheduler.serving.exchange import ARRIVAL, Message, Send
 from scheduler.serving.server.connection import Asgi, Connection
 
 PREFACE = b"PRI * HTTP/2.0\r\n"
@@ -41,6 +42,38 @@ class _Streams(dict[int, Any]):
         pass
 
 
+class _Line:
+    """The streams that have something to send, in turn.
+
+    It stands in for Hypercorn's tree of priorities, which took half of a busy connection's time.
+    """
+
+    def __init__(self, streams: Container[int]) -> None:
+        self._streams = streams
+        self._ready: dict[int, None] = {}
+
+    def __next__(self) -> int:
+        if not self._ready:
+            raise DeadlockError
+        stream_id = next(iter(self._ready))
+        self._ready[stream_id] = self._ready.pop(stream_id)
+        return stream_id
+
+    def unblock(self, stream_id: int) -> None:
+        if stream_id in self._streams:
+            self._ready[stream_id] = None
+
+    def block(self, stream_id: int) -> None:
+        self._ready.pop(stream_id, None)
+
+    remove_stream = block
+
+    def insert_stream(self, *_: object, **__: object) -> None:
+        pass
+
+    reprioritize = insert_stream
+
+
 class Http2(H2Protocol):
     """It is also its own task group. None of its methods waits for the socket but the two loops.
 
@@ -51,9 +84,12 @@ class Http2(H2Protocol):
         unused = cast(Any, None)
         context, tasks, state = WorkerContext(None), cast(Any, self), cast(Any, {})
         super().__init__(unused, _CONFIG, context, tasks, state, False, None, None, self._notice)
-        self.streams = _Streams()
+        self.streams, self.priority = _Streams(), cast(Any, _Line(self.stream_buffers))
+        self.connection.config.validate_outbound_headers = False  # They are all our own.
+        self.connection.config.normalize_outbound_headers = False
         self._client, self._app = connection, app
         self._has_output = trio.Event()
+        self._last_read = trio.current_time()
         self._warning = b""
         self._is_draining = False
 
@@ -70,11 +106,10 @@ class Http2(H2Protocol):
                     if is_draining:
                         self.drain()
                     while data := await self._client.read():
+                        self._last_read = trio.current_time()
                         await self.handle(RawData(data))
             finally:
                 await self.handle(Closed())
-                for buffer in self.stream_buffers.values():
-                    await buffer.close()
                 self.connection.close_connection()
                 self._has_output.set()
 
@@ -97,8 +132,17 @@ class Http2(H2Protocol):
     async def _flush(self) -> None:
         self._has_output.set()
 
+    async def _window_updated(self, stream_id: int | None) -> None:
+        """The connection's window matters only to the streams that have bytes waiting."""
+        waiting = (number for number, buffer in self.stream_buffers.items() if buffer.buffer)
+        for number in [stream_id] if stream_id else list(waiting):
+            await super()._window_updated(number)
+
     async def _close_stream(self, stream_id: int) -> None:
         await super()._close_stream(stream_id)
+        if buffer := self.stream_buffers.get(stream_id):  # A reset stream's would never be freed.
+            await buffer.close()
+            self.priority.unblock(stream_id)
         if not self.streams:
             self._client.close_if_idle()
             if self._is_draining:
@@ -108,12 +152,13 @@ class Http2(H2Protocol):
         if isinstance(event, Closed):
             self._client.scope.cancel()
         elif isinstance(event, Updated) and not event.idle:
-            self._client.scope.deadline = math.inf
+            self._client.expiry = math.inf
 
     def spawn(self, function: Callable[[], Awaitable[None]]) -> None:
         self._nursery.start_soon(function)
 
     async def spawn_app(self, app: object, config: Config, scope: Message, send: Send) -> Send:
+        scope[ARRIVAL] = self._last_read
         call = _Call(self._client, send)
         self._nursery.start_soon(self._app, scope, call.receive, call.send)
         return call.put

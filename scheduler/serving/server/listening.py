@@ -32,6 +32,7 @@ async def serve(
         addresses = [listener.socket.getsockname()[:2] for listener in listeners]
         async with trio.open_nursery() as connections:
             async with trio.open_nursery() as accepting:
+                accepting.start_soon(server.close_expired)
                 accept = partial(trio.serve_listeners, handler_nursery=connections)
                 await accepting.start(accept, server.handle, listeners)
                 _announce(addresses)
@@ -74,6 +75,14 @@ class _Server:
         for drain in self._drains.values():
             drain()
 
+    async def close_expired(self) -> None:
+        while True:
+            await trio.sleep(self._patience / 4)
+            now = trio.current_time()
+            for connection in self._drains:
+                if connection.expiry < now:
+                    connection.scope.cancel()
+
     async def handle(self, stream: trio.SocketStream) -> None:
         with closing(Connection(stream, self._patience)) as connection:
             try:
@@ -98,7 +107,6 @@ class _Server:
             return
         protocol = (Http2 if data.startswith(PREFACE) else Http1)(connection, self._app)
         self._drains[connection] = protocol.drain
-        connection.scope.deadline = opening.deadline
         await protocol.serve(data, self._is_draining)
         await connection.hang_up()
 
