@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -26,6 +28,7 @@ class Caller:
     def __init__(
         self,
         devices: list[str],
+        cluster: scheduler.RayCluster | None,
         *,
         threaded: bool,
         placement: Literal["auto"] | None,
@@ -33,10 +36,13 @@ class Caller:
     ) -> None:
         names = devices or ["CPU:0"]
         self._devices = [*map(_on_a_thread, names)] if threaded else names
+        self._cluster = cluster
         self._placement = placement
         self._trace_to = None if trace_to is None else _checked_trace_file(trace_to)
         self._runtime: scheduler.Runtime | None = None
         self._trace: Trace | None = None
+        self._cancel: Callable[[], None] | None = None
+        self._closed = threading.Event()
 
     def call(
         self,
@@ -46,15 +52,25 @@ class Caller:
         announce: Callable[[str], None],
     ) -> Any:
         async def main() -> Any:
-            announce("opening the devices")
-            async with scheduler.open_runtime(self._devices) as self._runtime:
-                announce("compiling the model")
-                call = await self._runtime.instantiate(function, placement=self._placement)
-                announce("running the model")
-                with self._tracing() as self._trace:
-                    return await call(*args, **kwargs)
+            self._cancel = partial(trio.lowlevel.current_trio_token().run_sync_soon, scope.cancel)
+            announce("starting the workers" if self._cluster else "opening the devices")
+            with scope:
+                async with scheduler.open_runtime(self._devices, cluster=self._cluster) as runtime:
+                    self._runtime = runtime
+                    announce("compiling the model")
+                    call = await runtime.instantiate(function, placement=self._placement)
+                    announce("running the model")
+                    with self._tracing() as self._trace:
+                        results = await call(*args, **kwargs)
+                    announce("closing the devices")
+                return results
+            raise click.Abort  # Nobody sees it: the supervisor is about to end this process.
 
-        return trio.run(main)
+        scope = trio.CancelScope()
+        try:
+            return trio.run(main)
+        finally:
+            self._closed.set()
 
     def _tracing(self) -> AbstractContextManager[Trace | None]:
         if self._trace_to is None:
@@ -74,6 +90,10 @@ class Caller:
     def leaves_remains(self) -> bool:
         return self._trace_to is not None
 
+    @property
+    def starts_processes(self) -> bool:
+        return self._cluster is not None
+
     def detail(self) -> str:
         runs = self._runtime.statistics().runs if self._runtime else ()
         activities = [activity for run in runs for activity in run.activities]
@@ -84,6 +104,12 @@ class Caller:
 
     def remains(self) -> Timeline | None:
         return self._trace.timeline if self._trace else None
+
+    def close(self) -> None:
+        if self._cancel:
+            with suppress(trio.RunFinishedError):
+                self._cancel()
+            self._closed.wait()
 
     def keep(self, remains: Timeline | None) -> None:
         if self._trace_to and remains and remains.calls:

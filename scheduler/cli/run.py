@@ -8,7 +8,13 @@ from typing import TYPE_CHECKING, Literal
 import click
 
 import scheduler
-from scheduler.cli.options import devices_option, model_argument, names_option, tags_option
+from scheduler.cli.options import (
+    cluster_option,
+    devices_option,
+    model_argument,
+    names_option,
+    tags_option,
+)
 from scheduler.cli.text import listed
 
 if TYPE_CHECKING:
@@ -56,6 +62,7 @@ def _positive(context: click.Context, _: click.Parameter, seconds: float | None)
 @names_option("--target", "targets", metavar="NODE", help="Nodes to run for their effects.")
 @tags_option
 @devices_option
+@cluster_option
 @click.option("--threaded", is_flag=True, help="Give each CPU device a thread, and so a core.")
 @click.option(
     "--placement",
@@ -84,6 +91,7 @@ def run(
     targets: list[str],
     tags: list[str],
     devices: list[str],
+    cluster: scheduler.RayCluster | None,
     threaded: bool,
     placement: Literal["auto"] | None,
     trace: str | None,
@@ -105,7 +113,7 @@ def run(
         check_writable(output)
         if trace is not None and realpath(trace) == realpath(output):
             raise click.UsageError("--trace and --output name the same file.")
-    caller = Caller(devices, threaded=threaded, placement=placement, trace_to=trace)
+    caller = Caller(devices, cluster, threaded=threaded, placement=placement, trace_to=trace)
     with caller.leaving_its_trace():
         with supervised(caller, timeout) as announce:
             announce("loading the model")

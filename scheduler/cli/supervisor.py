@@ -22,6 +22,7 @@ from scheduler.cli.signals import ENDINGS, die_of, handling_endings
 REFRESH_SECONDS = 0.1
 SECONDS_FOR_DETAIL = 0.5
 SECONDS_FOR_REMAINS = 5
+SECONDS_FOR_CLOSING = 10
 
 
 class TimedOut(click.ClickException):
@@ -34,11 +35,17 @@ class Work(Protocol):
     @property
     def leaves_remains(self) -> bool: ...
 
+    @property
+    def starts_processes(self) -> bool: ...
+
     def detail(self) -> str:
         """In the child: what it is doing or waiting for at this moment, if more is known."""
 
     def remains(self) -> Any:
         """In the child, when it is about to be ended: what is worth keeping."""
+
+    def close(self) -> None:
+        """In the child, after that: give up, and return once the processes have ended."""
 
     def keep(self, remains: Any) -> None:
         """In the parent, afterwards."""
@@ -48,10 +55,11 @@ class Work(Protocol):
 def supervised(work: Work, limit: float | None) -> Iterator[Callable[[str], None]]:
     """Give a function with which to announce each stage, such as "loading the model".
 
-    With a time limit or a terminal, it is the child that enters the block and goes on after it.
+    If there is anything to supervise, it is the child that enters the block and goes on after it.
     """
     progress = ProgressLine()
-    if limit is None and not (progress.is_wanted and hasattr(os, "fork")):
+    is_useful = progress.is_wanted or work.starts_processes
+    if limit is None and not (is_useful and hasattr(os, "fork")):
         yield lambda stage: None
         return
     to_child, to_parent = Pipe()
@@ -72,9 +80,10 @@ def supervised(work: Work, limit: float | None) -> Iterator[Callable[[str], None
 
 
 def _answer(parent: Connection, work: Work) -> None:
+    answers = {"detail": work.detail, "remains": work.remains, "close": work.close}
     try:
         while (question := parent.recv()) != "go on":
-            parent.send((question, work.detail() if question == "detail" else work.remains()))
+            parent.send((question, answers[question]()))
     except (EOFError, OSError):  # The parent was killed.
         os._exit(1)
 
@@ -149,6 +158,8 @@ class _Supervisor:
     def _stop_child(self) -> int:
         if self._work.leaves_remains:
             self._ask("remains", SECONDS_FOR_REMAINS)
+        if self._work.starts_processes:
+            self._ask("close", SECONDS_FOR_CLOSING)
         os.kill(self._child, signal.SIGKILL)
         return self._reap()
 

@@ -136,6 +136,27 @@ def test_ctrl_c_at_a_terminal_clears_the_progress_and_leaves_the_trace():
     assert outcome_in("t.json") == ["unfinished"]
 
 
+def test_a_cluster_is_closed_before_its_command_is_ended():
+    script = (
+        "import contextlib, sys, trio, scheduler, scheduler.cli\n"
+        "usual = scheduler.open_runtime\n"
+        "@contextlib.asynccontextmanager\n"
+        "async def open_runtime(devices, cluster):\n"
+        "    try:\n"
+        "        async with usual(devices) as runtime:\n"
+        "            print(len(cluster.tasks), 'open', file=sys.stderr, flush=True)\n"
+        "            yield runtime\n"
+        "    finally:\n"
+        "        print('closed', file=sys.stderr, flush=True)\n"
+        "scheduler.open_runtime = open_runtime\n"
+        "scheduler.cli.main()"
+    )
+    process = start_python("-c", script, *endless_loop(), "--cluster=worker=2")
+    assert process.stderr.readline() == "2 open\n"
+    process.terminate()
+    assert finish(process) == (-signal.SIGTERM, "", "closed\n")
+
+
 def test_a_timeout_that_is_met_changes_nothing():
     arguments = ["run", write_echo("INT32"), "--timeout=inf"]
     assert finish(start(*arguments, "--input=x=1")) == (0, '{\n  "y": 1\n}\n', "")
