@@ -13,13 +13,14 @@ from devices.dtypes import DType, name_of
 from devices.errors import Code, Error, invalid
 from devices.shapes import UNKNOWN_SHAPE, Shape
 from scheduler.formats import messages
-from scheduler.formats.wire import Malformed, read_varints
+from scheduler.formats.wire import Malformed, read_varints, varints
 
 MAX_CONSTANT_BYTES = 2 << 30
 MAX_PADDING_BYTES = 256 << 20  # For all the constants of a model together.
 _FREE_PADDING_BYTES = 1 << 10  # No more than the constant's node takes anyway.
 _MAX_RANK = 64  # NumPy's.
 _REF_OFFSET = 100
+_LENGTH_DELIMITED = 2  # A wire type.
 
 # For each dtype: its DataType, the list that holds its values, and the dtype of that list's items.
 _STORAGE: dict[DType, tuple[str, str, DType]] = {
@@ -193,7 +194,13 @@ def fill_listed(proto: Any, array: NDArray[Any]) -> None:
     proto.dtype = array_dtype_number(array)
     proto.tensor_shape.CopyFrom(encode_shape(Shape(array.shape)))
     _, field, item_dtype = _STORAGE[array.dtype]
-    getattr(proto, field).extend(array.ravel().view(item_dtype).tolist())
+    if item_dtype.kind == "f" and array.size:  # On the wire, such a list is the array's own bytes.
+        tag = proto.DESCRIPTOR.fields_by_name[field].number << 3 | _LENGTH_DELIMITED
+        proto.MergeFromString(varints(tag, array.nbytes) + array.tobytes())
+    elif array.dtype == dtypes.STRING:
+        proto.string_val.extend(strings_of(array))
+    else:
+        getattr(proto, field).extend(array.ravel().view(item_dtype).tolist())
 
 
 def array_dtype_number(array: NDArray[Any]) -> int:

@@ -106,6 +106,7 @@ class App:
         """Serve as the program's main task, with a log, until SIGTERM or Ctrl-C."""
         logging.basicConfig(format="%(asctime)s %(message)s")
         log.setLevel(log.level or logging.INFO)
+        os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # SIGTERM is no crash.
         _let_blas_sleep_sooner()
         gc.freeze()  # So that a full collection needn't look through every module.
         try:

@@ -102,22 +102,32 @@ class Catalog:
         self._watchers[name], self._models[name] = watcher, watcher.versions
 
     async def follow(self, config_file: Path) -> None:
-        """Serve what the file says, each time that it is read. A fault in it changes nothing."""
-        complaint = ""
+        """Serve what the file says, each time that it is read."""
+        reported: list[str] = []
         while True:
             await trio.sleep(self.host.settings.config_poll_interval)
             try:
                 configs = await trio.to_thread.run_sync(read_model_configs, config_file)
-                for name, config in configs.items():
-                    await self.watch(name, config)
+                faults = await self._apply(configs)
             except Error as error:
-                if str(error) != complaint:
-                    log.warning("The configuration is not applied: %r", complaint := str(error))
-                continue
-            complaint = ""
-            for name in self._watchers.keys() - configs.keys():
-                del self._models[name]
-                self._watchers.pop(name).stop()
+                faults = [str(error)]
+            for fault in faults:
+                if fault not in reported:
+                    log.warning("This part of the configuration is not applied: %r", fault)
+            reported = faults
+
+    async def _apply(self, configs: Mapping[str, ModelConfig]) -> list[str]:
+        """The faults. If there are any, no model is removed, as it may have been meant to move."""
+        faults = []
+        for name, config in configs.items():
+            try:
+                await self.watch(name, config)
+            except Error as error:
+                faults.append(str(error))
+        for name in () if faults else self._watchers.keys() - configs.keys():
+            del self._models[name]
+            self._watchers.pop(name).stop()
+        return faults
 
 
 @asynccontextmanager

@@ -9,8 +9,8 @@ import trio
 from attrs import define
 
 from devices.errors import Code, Error, invalid
-from scheduler.serving.inference import convert
 from scheduler.serving.settings import Settings
+from scheduler.serving.sizes import convert
 from scheduler.serving.version import Version
 
 Message: TypeAlias = MutableMapping[str, Any]

@@ -3,11 +3,10 @@
 Where a client may match on TensorFlow Serving's words for an error, these start with the same.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
-import trio
 from numpy.typing import NDArray
 
 from devices.dtypes import FLOAT32, STRING, DType, name_of
@@ -15,25 +14,6 @@ from devices.errors import Code, Error, invalid
 from scheduler.formats.tensors import Budget
 from scheduler.serving.offers import Offer, Tensors
 from scheduler.serving.version import Version
-
-R = TypeVar("R")
-
-MAX_BYTES_ON_THE_LOOP = 256 << 10  # Which take a millisecond or so to convert.
-
-_converting = trio.lowlevel.RunVar[trio.CapacityLimiter | None]("converting")
-
-
-async def convert(size: int, conversion: Callable[..., R], *args: Any) -> R:
-    """Decode or encode `size` bytes. Large ones take turns on a thread, as each needs the GIL."""
-    if size <= MAX_BYTES_ON_THE_LOOP:
-        return conversion(*args)
-    if (limiter := _converting.get(None)) is None:
-        _converting.set(limiter := trio.CapacityLimiter(1))
-    return await trio.to_thread.run_sync(conversion, *args, limiter=limiter)
-
-
-def size_of(arrays: Iterable[NDArray[Any]]) -> int:
-    return sum(array.nbytes for array in arrays)
 
 
 def type_name(dtype: DType) -> str:

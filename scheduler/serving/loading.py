@@ -20,7 +20,6 @@ from scheduler.formats.reading import read_meta_graph
 from scheduler.formats.saved_models import VARIABLE_OPS
 from scheduler.formats.serving import messages
 from scheduler.formats.serving.warmup import read_warmup
-from scheduler.formats.tensors import PaddingBudget
 from scheduler.formats.writing import encode_signature
 from scheduler.functions.model import Model, load
 from scheduler.functions.values import Spec
@@ -29,6 +28,7 @@ from scheduler.graph.nodes import Output
 from scheduler.runtime.background import Background
 from scheduler.runtime.opening import open_runtime
 from scheduler.runtime.process import Runtime
+from scheduler.serving.exchange import TooLarge
 from scheduler.serving.methods import METHODS
 from scheduler.serving.offers import DEFAULT_SIGNATURE, Endpoint, Offer
 from scheduler.serving.settings import Settings, log
@@ -124,6 +124,17 @@ def _infos(specs: Mapping[str, Spec]) -> dict[str, TensorInfo]:
     return {k: TensorInfo(Output(k), spec.dtype, spec.partial_shape) for k, spec in specs.items()}
 
 
+@frozen
+class _WarmUpBudget:
+    """A warm-up request is held to the limit on a client's."""
+
+    settings: Settings
+
+    def spend(self, size: int) -> None:
+        if size > self.settings.max_message_bytes:
+            raise TooLarge(self.settings.max_message_bytes)
+
+
 async def _warm_up(
     version: Version, records: Sequence[tuple[str, bytes]], settings: Settings
 ) -> None:
@@ -132,7 +143,7 @@ async def _warm_up(
         method = METHODS[name]
         try:
             request = messages.parse(method.request_class, data)
-            await method.answer(version, request, len(data), PaddingBudget())
+            await method.answer(version, request, len(data), _WarmUpBudget(settings))
         except Error as error:
             raise Error(error.code, f"Warm-up request {number} failed: {error}") from None
     if records:

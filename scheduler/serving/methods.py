@@ -10,8 +10,8 @@ from devices.errors import Code, Error, invalid
 from scheduler.formats.serving import messages
 from scheduler.formats.tensors import Budget, decode_tensor, fill_listed
 from scheduler.serving import inference
-from scheduler.serving.inference import convert, size_of
 from scheduler.serving.offers import DEFAULT_SIGNATURE, Tensors
+from scheduler.serving.sizes import convert, size_of, sizes_of
 from scheduler.serving.version import Version
 
 _MESSAGE_BYTES = 64  # A small message takes about as long to make as this many bytes of a tensor.
@@ -44,12 +44,12 @@ def _decode_inputs(request: Any, budget: Budget) -> Tensors:
     inputs = {}
     for key, proto in request.inputs.items():
         try:
-            inputs[key] = array = decode_tensor(proto, budget, "tensor")
+            inputs[key] = decode_tensor(proto, budget, "tensor")
         except Error as error:
             code = Code.INVALID_ARGUMENT if error.code is Code.UNIMPLEMENTED else error.code
             raise Error(code, f"tensor parsing error: {key:.200}. {error.message}") from None
-        if not any(array.strides):  # One value, repeated, takes no memory until it is used.
-            budget.spend(array.nbytes)
+    for size in sizes_of(inputs.values()):
+        budget.spend(size)
     return inputs
 
 

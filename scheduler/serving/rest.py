@@ -12,8 +12,8 @@ from scheduler.formats.serving.messages import as_json
 from scheduler.serving import inference, json_input, json_output, metrics
 from scheduler.serving.catalog import Catalog
 from scheduler.serving.exchange import Exchange, Job, Reply, TooLarge
-from scheduler.serving.inference import convert, size_of
 from scheduler.serving.offers import Tensors
+from scheduler.serving.sizes import convert, size_of
 from scheduler.serving.version import Version
 
 _MODEL = r"/v1/models(?:/([^/:]+))?(?:/versions/(\d{1,19})|/labels/([^/:]+))?"

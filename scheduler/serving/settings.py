@@ -13,6 +13,8 @@ from attrs import Attribute, field, frozen
 from devices.errors import Code, Error, invalid
 from scheduler.formats.files import quoted
 from scheduler.formats.serving import messages
+from scheduler.passes.place import Placement
+from scheduler.runtime.cluster import Cluster
 
 log = logging.getLogger("trioflow.serving")
 
@@ -63,8 +65,8 @@ class Settings:
     """`App`'s keywords. Times are in seconds, and math.inf is never."""
 
     devices: Sequence[str] = ("CPU:0",)
-    cluster: Any = None
-    placement: Any = None
+    cluster: Cluster | None = None
+    placement: Placement | None = None
     jit: bool = False
     tags: Sequence[str] | None = None
     batching: Batching | None = None

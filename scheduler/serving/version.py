@@ -1,9 +1,9 @@
 """One version of a model, ready for calls."""
 
-import math
 import re
 from collections.abc import Mapping
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import trio
@@ -18,6 +18,7 @@ from scheduler.serving.gate import Gate
 from scheduler.serving.metrics import Metrics
 from scheduler.serving.offers import Offer, Tensors
 from scheduler.serving.settings import Settings, log
+from scheduler.serving.sizes import sizes_of
 
 MAX_INSTANCES = 64  # Past which a new choice of outputs runs the whole signature.
 
@@ -123,10 +124,7 @@ class Version:
         return self._instances[signature, outputs]
 
     def _check_size(self, results: Tensors) -> None:
-        # An empty tensor's other axes take no memory, but they do take text.
-        size = sum(math.prod(filter(None, x.shape)) * x.itemsize for x in results.values())
-        if size > (limit := self._settings.max_message_bytes):
-            raise Error(
-                Code.RESOURCE_EXHAUSTED,
-                f"The outputs take {size:,} bytes, past the server's limit of {limit:,}.",
-            )
+        limit = self._settings.max_message_bytes
+        if any(size > limit for size in accumulate(sizes_of(results.values()))):
+            message = f"The outputs are past the server's limit of {limit:,} bytes."
+            raise Error(Code.RESOURCE_EXHAUSTED, message)

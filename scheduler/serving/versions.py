@@ -12,7 +12,7 @@ from attrs import frozen
 
 from devices.errors import Code, Error
 from scheduler.formats.files import accessing, quoted
-from scheduler.formats.mistakes import saved_model_in
+from scheduler.formats.mistakes import SAVED_MODEL_NAMES, saved_model_in
 from scheduler.serving.loading import open_version
 from scheduler.serving.settings import ModelConfig, log
 from scheduler.serving.version import Host, Version, public
@@ -240,10 +240,13 @@ def _list_versions(config: ModelConfig) -> dict[int, Path]:
 
 
 def _look_at(path: Path) -> _Folder:
+    """Only at the model's own files. A log beside them is no change."""
+    paths = [path / name for name in SAVED_MODEL_NAMES]
+    for folder in ("variables", "assets", "assets.extra"):
+        paths += (Path(at, name) for at, _, names in os.walk(path / folder) for name in names)
     files = set()
-    for parent, _, names in os.walk(path):
-        for name in names:
-            with suppress(OSError):  # It has just gone.
-                status = Path(parent, name).stat()
-                files.add((parent, name, status.st_size, status.st_mtime_ns))
+    for file in paths:
+        with suppress(OSError):
+            status = file.stat()
+            files.add((file, status.st_size, status.st_mtime_ns))
     return _Folder(path, frozenset(files))

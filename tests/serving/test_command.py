@@ -151,6 +151,7 @@ def config(text):
 )
 def test_mistakes_get_one_line(tmp_path, monkeypatch, capfd, arguments, text, cause):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("os.environ", {})
     for process_wide in ("gc.freeze", "scheduler.serving.app._let_blas_sleep_sooner"):
         monkeypatch.setattr(process_wide, lambda: None)
     write_half_plus(tmp_path / "model", 1)

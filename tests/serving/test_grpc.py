@@ -138,6 +138,8 @@ FAULTS = [
     ("Predict", tensor_request(2**40, 2**40), BAD, "tensor parsing error: x"),
     ("Predict", tensor_request(2**28, float_val=[1]), "RESOURCE_EXHAUSTED", "limit"),
     ("Predict", tensor_request(2**28, float_val=[1, 2]), "RESOURCE_EXHAUSTED", "limit"),
+    ("Predict", tensor_request(2**30, 0), "RESOURCE_EXHAUSTED", "limit"),
+    ("Predict", tensor_request(9999, dtype=7, string_val=[b"a" * 9999]), "RESOURCE_EXHAUSTED", ""),
     ("Predict", b"\0" * (3 * MAX_MESSAGE_BYTES), "RESOURCE_EXHAUSTED", "limit of 4,194,304"),
     ("Predict", changed(predict_request(x=X), output_filter=["z"]), BAD, "in signature: z"),
     ("Predict", changed(predict_request(x=X), output_filter=["y", "y"]), BAD, "duplicate"),

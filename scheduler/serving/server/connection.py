@@ -14,6 +14,7 @@ Asgi: TypeAlias = Callable[[Message, Receive, Send], Awaitable[None]]
 MAX_READ_BYTES = 64 << 10
 IDLE_TIMEOUTS = 12  # An idle connection is kept for this many times the client's timeout.
 LINGER_SECONDS = 1
+LAST_CALL_SECONDS = 0.25
 
 
 class Connection:
@@ -29,6 +30,10 @@ class Connection:
 
     def close_if_idle(self) -> None:
         self.expiry = trio.current_time() + IDLE_TIMEOUTS * self.patience
+
+    def close_soon(self) -> None:
+        """Not at once, since a busy client's next request may be on its way."""
+        self.scope.relative_deadline = LAST_CALL_SECONDS
 
     async def read(self) -> bytes:
         """Nothing, once the client has gone."""

@@ -47,6 +47,8 @@ class Http1:
             while not self._has_ended:
                 if self._requests:
                     self._connection.expiry = math.inf
+                    if self._is_draining:
+                        self._connection.scope.deadline = math.inf
                     if not await self._answer(self._requests[0]):
                         break
                     self._requests.popleft()
@@ -62,8 +64,8 @@ class Http1:
 
     def drain(self) -> None:
         self._is_draining = True
-        if not self._requests and self._head_began is None:
-            self._connection.scope.cancel()
+        if not self._requests:
+            self._connection.close_soon()
 
     async def _answer(self, request: _Request) -> bool:
         """Whether the connection may have another request."""

@@ -8,7 +8,7 @@ from functools import partial
 import trio
 
 from devices.errors import Code, Error
-from scheduler.serving.server.connection import LINGER_SECONDS, Asgi, Connection
+from scheduler.serving.server.connection import LAST_CALL_SECONDS, Asgi, Connection
 from scheduler.serving.server.http1 import Http1
 from scheduler.serving.server.http2 import PREFACE, Http2
 from scheduler.serving.settings import Settings, log
@@ -30,18 +30,20 @@ async def serve(
                 listening.enter_context(listener.socket)
                 listeners.append(listener)
         addresses = [listener.socket.getsockname()[:2] for listener in listeners]
-        async with trio.open_nursery() as connections:
-            async with trio.open_nursery() as accepting:
-                accepting.start_soon(server.close_expired)
-                accept = partial(trio.serve_listeners, handler_nursery=connections)
-                await accepting.start(accept, server.handle, listeners)
-                _announce(addresses)
-                task_status.started([port for _, port in addresses])
-                await until()
-                accepting.cancel_scope.cancel()  # Which closes the listeners.
-            log.info("Stopping, once the requests in flight are answered.")
-            server.drain()
-            connections.cancel_scope.relative_deadline = settings.shutdown_timeout
+        async with trio.open_nursery() as sweeping:
+            sweeping.start_soon(server.close_expired)
+            async with trio.open_nursery() as connections:
+                async with trio.open_nursery() as accepting:
+                    accept = partial(trio.serve_listeners, handler_nursery=connections)
+                    await accepting.start(accept, server.handle, listeners)
+                    _announce(addresses)
+                    task_status.started([port for _, port in addresses])
+                    await until()
+                    accepting.cancel_scope.cancel()  # Which closes the listeners.
+                log.info("Stopping, once the requests in flight are answered.")
+                server.drain()
+                connections.cancel_scope.relative_deadline = settings.shutdown_timeout
+            sweeping.cancel_scope.cancel()
 
 
 async def _listen(host: str, port: int) -> list[trio.SocketListener]:
@@ -112,4 +114,4 @@ class _Server:
 
 
 def _cancel_soon(scope: trio.CancelScope) -> None:
-    scope.deadline = min(scope.deadline, trio.current_time() + LINGER_SECONDS)
+    scope.deadline = min(scope.deadline, trio.current_time() + LAST_CALL_SECONDS)

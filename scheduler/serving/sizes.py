@@ -1,0 +1,39 @@
+"""What tensors take as a message, and converting large ones without stalling the loop."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from operator import length_hint
+from typing import Any, TypeVar
+
+import trio
+from numpy.typing import NDArray
+
+R = TypeVar("R")
+
+MAX_BYTES_ON_THE_LOOP = 256 << 10  # Which take a millisecond or so to convert.
+
+_converting = trio.lowlevel.RunVar[trio.CapacityLimiter | None]("converting")
+
+
+def sizes_of(arrays: Iterable[NDArray[Any]]) -> Iterator[int]:
+    """Bytes, in parts, so that a caller can refuse a vast array before its strings are counted.
+
+    A value that is repeated, and the other axes of an empty tensor, take no memory but do count.
+    """
+    for array in arrays:
+        yield math.prod(filter(None, array.shape)) * array.itemsize
+        if array.dtype.hasobject:
+            yield sum(map(length_hint, array.flat))
+
+
+def size_of(arrays: Iterable[NDArray[Any]]) -> int:
+    return sum(sizes_of(arrays))
+
+
+async def convert(size: int, conversion: Callable[..., R], *args: Any) -> R:
+    """Decode or encode `size` bytes. Large ones take turns on a thread, as each needs the GIL."""
+    if size <= MAX_BYTES_ON_THE_LOOP:
+        return conversion(*args)
+    if (limiter := _converting.get(None)) is None:
+        _converting.set(limiter := trio.CapacityLimiter(1))
+    return await trio.to_thread.run_sync(conversion, *args, limiter=limiter)
