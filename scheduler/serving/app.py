@@ -17,7 +17,7 @@ from scheduler.runtime.failures import sole_exception
 from scheduler.serving.catalog import as_source, open_catalog
 from scheduler.serving.dispatch import Dispatcher
 from scheduler.serving.exchange import Message, Receive, Send
-from scheduler.serving.server import serve
+from scheduler.serving.server import listen, serve
 from scheduler.serving.settings import Settings, log, read_model_configs
 
 LOOPBACK = "127.0.0.1"
@@ -100,7 +100,7 @@ class App:
         Once `until` returns, requests in flight are finished. `nursery.start` gives the ports.
         """
         async with self.running():
-            await serve(self, host, ports, self._settings, until, task_status)
+            await serve(self, await listen(host, ports), self._settings, until, task_status)
 
     def run(self, host: str = LOOPBACK, ports: Iterable[int] = PORTS) -> None:
         """Serve as the program's main task, with a log, until SIGTERM or Ctrl-C."""

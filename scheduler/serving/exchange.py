@@ -18,7 +18,7 @@ Receive: TypeAlias = Callable[[], Awaitable[Message]]
 Send: TypeAlias = Callable[[Message], Awaitable[None]]
 Headers: TypeAlias = Sequence[tuple[bytes, bytes]]
 
-# What our own server may add to a scope: when it read the request, and the body if that is whole.
+# What our own server may add to a scope: when the request came, and the body if that is whole.
 ARRIVAL, WHOLE_BODY = "trioflow.arrival", "trioflow.body"
 MIN_BYTES_PER_SECOND = 64 << 10
 MAX_MESSAGES_HELD = 8  # All the requests in memory take no more than this many of the largest.
@@ -96,7 +96,7 @@ class Exchange:
         length = self.headers.get(b"content-length", b"")
         if length.isdigit() and float(length) > limit:
             raise TooLarge(limit)
-        chunks, patient_until = [], self.arrived + patience
+        chunks, patient_until = [], trio.current_time() + patience
         with trio.CancelScope(deadline=min(patient_until, self.deadline)) as waiting:
             while True:
                 chunks.append(chunk := await self._next_chunk())

@@ -1,5 +1,6 @@
 """`trioflow serve`, and each of its flags."""
 
+import resource
 import signal
 import socket
 from contextlib import closing
@@ -110,6 +111,16 @@ def test_an_endless_request_does_not_keep_the_server_from_stopping(everything):
         server.wait_for_in_flight(1)
         server.process.send_signal(signal.SIGINT)
         assert server.process.wait(PATIENCE) == 0
+
+
+def test_running_out_of_files_ends_nothing(tmp_path):
+    with command(write_half_plus(tmp_path / "1", 3).parent) as server:
+        resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (32, 32))
+        connections = [server.connect() for _ in range(40)]
+        eventually(lambda: "Too many open files" in "".join(server.log))
+        for connection in connections:
+            connection.close()
+        assert server.call("", 2) == (200, {"outputs": 4})
 
 
 def test_the_default_ports_and_host(monkeypatch):

@@ -4,6 +4,6 @@ Hypercorn's whole trio worker spends longer on a request than a small model does
 refuse one as to answer it. It also lets one connection's exception end every other.
 """
 
-from scheduler.serving.server.listening import serve
+from scheduler.serving.server.listening import listen, serve
 
-__all__ = ["serve"]
+__all__ = ["listen", "serve"]

@@ -17,13 +17,25 @@ LINGER_SECONDS = 1
 LAST_CALL_SECONDS = 0.25
 
 
+class Polls(trio.abc.Instrument):
+    """When the loop last looked at the sockets. On a busy one, reading them all takes a while."""
+
+    last = 0.0
+
+    def after_io_wait(self, timeout: float) -> None:
+        self.last = trio.current_time()
+
+
 class Connection:
     """A plain socket, as trio's own take a pass of the event loop for each write."""
 
-    def __init__(self, stream: trio.SocketStream, patience: float) -> None:
-        self._socket = socket.socket(fileno=stream.socket.detach())
-        self._socket.setblocking(False)
-        self.patience = patience
+    def __init__(self, client: socket.socket, patience: float, polls: Polls) -> None:
+        self._socket = client
+        client.setblocking(False)
+        with suppress(OSError):  # It has gone already.
+            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        self.patience, self._polls = patience, polls
+        self.arrival = 0.0  # Of the bytes that were read last.
         self.scope = trio.CancelScope()  # Cancelling it closes the connection.
         # The server looks at this now and then. Moving the scope's deadline costs too much.
         self.expiry = trio.current_time() + patience
@@ -39,6 +51,7 @@ class Connection:
         """Nothing, once the client has gone."""
         while True:
             await trio.lowlevel.wait_readable(self._socket)
+            self.arrival = self._polls.last
             try:
                 return self._socket.recv(MAX_READ_BYTES)
             except BlockingIOError:

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 import httptools
 import trio
 
-from scheduler.serving.exchange import WHOLE_BODY, Message
+from scheduler.serving.exchange import ARRIVAL, WHOLE_BODY, Message
 from scheduler.serving.server.connection import Asgi, Connection
 
 MAX_HEAD_BYTES = 64 << 10
@@ -140,7 +140,7 @@ class Http1:
     # The rest are llhttp's callbacks.
 
     def on_message_begin(self) -> None:
-        self._url, self._head_began = b"", trio.current_time()
+        self._url, self._head_began = b"", self._connection.arrival
         self._headers: list[tuple[bytes, bytes]] = []
 
     def on_url(self, part: bytes) -> None:
@@ -159,6 +159,7 @@ class Http1:
                 "method": parser.get_method().decode(),
                 "path": unquote(self._url.partition(b"?")[0].decode(errors="replace")),
                 "headers": self._headers,
+                ARRIVAL: self._connection.arrival,
             }
             self._parsing = _Request(scope, parser.should_keep_alive())
             self._requests.append(self._parsing)

@@ -89,7 +89,6 @@ class Http2(H2Protocol):
         self.connection.config.normalize_outbound_headers = False
         self._client, self._app = connection, app
         self._has_output = trio.Event()
-        self._last_read = trio.current_time()
         self._warning = b""
         self._is_draining = False
 
@@ -106,7 +105,6 @@ class Http2(H2Protocol):
                     if is_draining:
                         self.drain()
                     while data := await self._client.read():
-                        self._last_read = trio.current_time()
                         await self.handle(RawData(data))
             finally:
                 await self.handle(Closed())
@@ -158,7 +156,7 @@ class Http2(H2Protocol):
         self._nursery.start_soon(function)
 
     async def spawn_app(self, app: object, config: Config, scope: Message, send: Send) -> Send:
-        scope[ARRIVAL] = self._last_read
+        scope[ARRIVAL] = self._client.arrival
         call = _Call(self._client, send)
         self._nursery.start_soon(self._app, scope, call.receive, call.send)
         return call.put

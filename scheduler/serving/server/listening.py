@@ -1,59 +1,64 @@
 """Accepting connections, and ending them with no request lost."""
 
 import ipaddress
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import ExitStack, closing
+import socket
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 
 import trio
 
 from devices.errors import Code, Error
-from scheduler.serving.server.connection import LAST_CALL_SECONDS, Asgi, Connection
+from scheduler.serving.server.connection import LAST_CALL_SECONDS, Asgi, Connection, Polls
 from scheduler.serving.server.http1 import Http1
 from scheduler.serving.server.http2 import PREFACE, Http2
 from scheduler.serving.settings import Settings, log
 
+MAX_ACCEPTS_AT_ONCE = 256
+ACCEPT_RETRY_SECONDS = 0.1
+
 
 async def serve(
     app: Asgi,
-    host: str,
-    ports: Iterable[int],
+    listeners: Sequence[socket.socket],
     settings: Settings,
     until: Callable[[], Awaitable[object]],
     task_status: trio.TaskStatus[list[int]],
 ) -> None:
-    server = _Server(app, settings.client_timeout)
-    with ExitStack() as listening:
+    """Serve until `until` returns, then close the listeners and finish what is in flight."""
+    async with trio.open_nursery() as sweeping:
+        server = _Server(app, settings.client_timeout)
+        await sweeping.start(server.keep_time)
+        async with trio.open_nursery() as connections:
+            async with trio.open_nursery() as accepting:
+                for listener in listeners:
+                    accepting.start_soon(server.accept, listener, connections)
+                addresses = [listener.getsockname()[:2] for listener in listeners]
+                _announce(addresses)
+                task_status.started([port for _, port in addresses])
+                await until()
+                accepting.cancel_scope.cancel()
+            log.info("Stopping, once the requests in flight are answered.")
+            server.drain()
+            connections.cancel_scope.relative_deadline = settings.shutdown_timeout
+        sweeping.cancel_scope.cancel()
+
+
+async def listen(host: str, ports: Iterable[int]) -> list[socket.socket]:
+    with ExitStack() as undo:
         listeners = []
         for port in dict.fromkeys(ports):
-            for listener in await _listen(host, port):
-                listening.enter_context(listener.socket)
-                listeners.append(listener)
-        addresses = [listener.socket.getsockname()[:2] for listener in listeners]
-        async with trio.open_nursery() as sweeping:
-            sweeping.start_soon(server.close_expired)
-            async with trio.open_nursery() as connections:
-                async with trio.open_nursery() as accepting:
-                    accept = partial(trio.serve_listeners, handler_nursery=connections)
-                    await accepting.start(accept, server.handle, listeners)
-                    _announce(addresses)
-                    task_status.started([port for _, port in addresses])
-                    await until()
-                    accepting.cancel_scope.cancel()  # Which closes the listeners.
-                log.info("Stopping, once the requests in flight are answered.")
-                server.drain()
-                connections.cancel_scope.relative_deadline = settings.shutdown_timeout
-            sweeping.cancel_scope.cancel()
-
-
-async def _listen(host: str, port: int) -> list[trio.SocketListener]:
-    try:
-        return await trio.open_tcp_listeners(port, host=host)
-    except (OSError, UnicodeError) as error:
-        cause = getattr(error, "strerror", "That is no host's name")
-        raise Error(
-            Code.UNAVAILABLE, f"Cannot listen on port {port} of {host!r}: {cause}."
-        ) from None
+            try:
+                opened = await trio.open_tcp_listeners(port, host=host)
+            except (OSError, UnicodeError) as error:
+                cause = getattr(error, "strerror", "That is no host's name")
+                message = f"Cannot listen on port {port} of {host!r}: {cause}."
+                raise Error(Code.UNAVAILABLE, message) from None
+            listeners += [
+                undo.enter_context(socket.socket(fileno=o.socket.detach())) for o in opened
+            ]
+        undo.pop_all()
+    return listeners
 
 
 def _announce(addresses: list[tuple[str, int]]) -> None:
@@ -69,6 +74,7 @@ def _announce(addresses: list[tuple[str, int]]) -> None:
 class _Server:
     def __init__(self, app: Asgi, patience: float) -> None:
         self._app, self._patience = app, patience
+        self._polls = Polls()
         self._drains: dict[Connection, Callable[[], None]] = {}
         self._is_draining = False
 
@@ -77,16 +83,44 @@ class _Server:
         for drain in self._drains.values():
             drain()
 
-    async def close_expired(self) -> None:
-        while True:
-            await trio.sleep(self._patience / 4)
-            now = trio.current_time()
-            for connection in self._drains:
-                if connection.expiry < now:
-                    connection.scope.cancel()
+    async def keep_time(self, task_status: trio.TaskStatus[None]) -> None:
+        """Note when requests arrive, and close the connections that have expired."""
+        trio.lowlevel.add_instrument(self._polls)
+        try:
+            task_status.started()
+            while True:
+                await trio.sleep(self._patience / 4)
+                now = trio.current_time()
+                for connection in self._drains:
+                    if connection.expiry < now:
+                        connection.scope.cancel()
+        finally:
+            trio.lowlevel.remove_instrument(self._polls)
 
-    async def handle(self, stream: trio.SocketStream) -> None:
-        with closing(Connection(stream, self._patience)) as connection:
+    async def accept(self, listener: socket.socket, connections: trio.Nursery) -> None:
+        """Many in each pass of the loop. With one, as trio takes, clients would queue unseen."""
+
+        def accept_waiting() -> None:
+            with suppress(BlockingIOError):
+                for _ in range(MAX_ACCEPTS_AT_ONCE):
+                    connections.start_soon(self._handle, listener.accept()[0])
+
+        with listener:
+            listener.setblocking(False)
+            try:
+                while True:
+                    await trio.lowlevel.wait_readable(listener)
+                    try:
+                        accept_waiting()
+                    except OSError as error:  # Too many open files, most likely.
+                        log.warning("Cannot accept a connection: %s.", error.strerror)
+                        await trio.sleep(ACCEPT_RETRY_SECONDS)
+            finally:
+                with suppress(OSError):
+                    accept_waiting()
+
+    async def _handle(self, client: socket.socket) -> None:
+        with closing(Connection(client, self._patience, self._polls)) as connection:
             try:
                 await self._converse(connection)
             except Exception:
