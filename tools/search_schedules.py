@@ -18,8 +18,9 @@ from pathlib import Path
 import pytest
 
 PROMISES = Path(__file__).resolve().parent.parent / "tests" / "promises"
-# In each round a property has about as much time as any other on each kind, within these bounds.
-SECONDS_EACH, FEWEST, MOST = 1.0, 20, 400
+FEWEST, MOST = 20, 600  # Schedules in one round, for one property on one kind of device.
+CHEAP = 0.008  # Seconds a schedule, at which it gets the most. At twice that it gets a quarter.
+REPORT_EVERY = 5_000
 PATIENCE = 600  # Seconds for one schedule. Past that it has hung, where no deadline can reach.
 
 
@@ -47,15 +48,18 @@ class Search:
     def run(self, total: int) -> None:
         while self.passed.total() < total:
             for name in self.properties:
-                rate = self.passed[name] / self._seconds[name] if self.passed[name] else 0
-                count = min(max(round(rate * SECONDS_EACH), FEWEST), MOST)
-                if count := min(count, total - self.passed.total()):
+                if count := min(self._share(name), total - self.passed.total()):
                     self.check(name, count, secrets.randbits(64))
-            print(f"{self.passed.total():,} schedules in {self._seconds.total():.0f} s", flush=True)
+
+    def _share(self, name: str) -> int:
+        rate = self.passed[name] / self._seconds[name] if self._seconds[name] else 0
+        return min(max(round(MOST * (CHEAP * rate) ** 2), FEWEST), MOST)
 
     def check(self, name: str, count: int, seed: int) -> None:
         def on_example() -> None:
             self.passed[name] += 1
+            if (total := self.passed.total()) % REPORT_EVERY == 0:
+                print(f"{total:,} schedules in {time.process_time():.0f} s", flush=True)
             faulthandler.dump_traceback_later(PATIENCE, exit=True)
 
         item, start = self.properties[name], time.process_time()

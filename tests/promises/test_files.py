@@ -96,13 +96,13 @@ def files_opened(root):
 
 @contextmanager
 def neighbourhood():
-    """A model's folder with links that lead out, so deep that no drawn path can leave the root.
+    """A root, and in it a model's folder with links that lead out.
 
     Each folder has a vocabulary and a checkpoint named `data`. Those inside hold 1, and the rest 2.
     """
     with tempfile.TemporaryDirectory() as name:
         root = Path(name).resolve()
-        folder = root / "a/b/c/d/e/model"
+        folder = root / "model"
         for place in (folder / "assets", folder, folder.parent, folder.with_name("model-2")):
             value = 1 if place.is_relative_to(folder) else 2
             place.mkdir(parents=True, exist_ok=True)
@@ -116,13 +116,22 @@ def neighbourhood():
 
 
 _NAMES, _SLICES = np.array([b"v"], STRING), np.array([b""], STRING)
-_STEPS = st.sampled_from(["..", "up", "model-2", "model", "assets", "within", ".", ""])
-paths = st.builds(
-    lambda start, steps, end: "/".join([start, *steps, end]),
-    st.sampled_from([".", "..", "{folder}", "{folder}-2"]),
-    st.lists(_STEPS, max_size=3),
-    st.sampled_from(["data", "data", "link", "data\0"]),
-)
+_WAYS_FROM = {
+    "model": {"up": "parent", "..": "parent", "assets": "assets", "within": "assets", ".": "model"},
+    "assets": {"..": "model"},
+    "parent": {"model-2": "sibling", "model": "model", "missing/..": "parent"},
+    "sibling": {"..": "parent"},
+}
+
+
+@st.composite
+def paths(draw):
+    """A walk about the neighbourhood, from the model's folder."""
+    steps, place = [draw(st.sampled_from(["{folder}", "."]))], "model"
+    for _ in range(draw(st.integers(0, 4))):
+        steps.append(draw(st.sampled_from([*_WAYS_FROM[place]])))
+        place = _WAYS_FROM[place][steps[-1]]
+    return "/".join([*steps, draw(st.sampled_from(["data", "link", "data", "data\0"]))])
 
 
 def read_file(g, path):
@@ -157,21 +166,21 @@ async def load_and_run(folder, runtime, how, fetches, targets=()):
         return await call()
 
 
-@on_each_kind(st.sampled_from([read_file, read_vocabulary, restore]), paths, st.booleans())
+@on_each_kind(st.sampled_from([read_file, read_vocabulary, restore]), paths(), st.booleans())
 async def test_10_a_model_reads_only_inside_its_folder(read, path, is_asset, how):
     with neighbourhood() as (root, folder):
         g, path = Graph(), path.format(folder=folder)
         v = g.variable("v", FLOAT64)
         init = g.AssignVariableOp(v, read(g, g.const(path, name="path")), name="init")
         value = g.read(v, FLOAT64, after=[] if is_asset else [init])
-        save(g, folder, path if is_asset else None)
+        save(g, folder, str(Path("..", path)) if is_asset else None)
         async with how.open() as runtime:
             with files_opened(root) as opened:
                 try:
                     (got,) = await load_and_run(folder, runtime, how, [value])
                 except scheduler.Error as error:
                     got = error.code.name
-        named = (folder / "assets" if is_asset else folder) / path
+        named = folder / path
         if "\0" not in path and named.exists():  # The system says where the path leads.
             assert got == {"1": 1, "2": "PERMISSION_DENIED"}[named.read_text()]
         assert got in (1, "PERMISSION_DENIED", "NOT_FOUND")
@@ -187,7 +196,7 @@ _WRITERS = {
 }
 
 
-@on_each_kind(st.sampled_from([*_WRITERS]), paths)
+@on_each_kind(st.sampled_from([*_WRITERS]), paths())
 async def test_10_a_model_writes_no_file(op, path, how):
     with neighbourhood() as (root, folder):
         g = Graph()

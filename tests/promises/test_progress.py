@@ -60,9 +60,10 @@ def sends(g):
 
 
 async def until(condition):
+    start = trio.current_time()
     with patience():
         while not condition():  # noqa: ASYNC110 (there is no event to wait for)
-            await trio.sleep(5)
+            await trio.sleep(5 + (trio.current_time() - start) / 10)
 
 
 @on_each_kind(st.lists(devices, min_size=1, max_size=8), hand_off=False)
@@ -82,8 +83,8 @@ async def test_1_all_of_a_devices_kernels_are_run_by_its_one_task(places, how):
 
 
 @on_each_kind(
-    st.lists(st.lists(devices, min_size=1, max_size=3), min_size=1, max_size=3),
-    st.lists(interruptions(), min_size=1, max_size=3),
+    st.lists(st.lists(devices, min_size=2, max_size=3), min_size=2, max_size=3),
+    st.lists(interruptions(), min_size=2, max_size=3),
 )
 async def test_1_a_device_never_runs_two_kernels_at_once_even_if_one_is_cancelled(
     branches, points, how

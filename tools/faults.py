@@ -1,0 +1,106 @@
+"""Faults for plant_faults.py: each breaks one promise, by one change to the source."""
+
+from pathlib import Path
+
+from attrs import frozen
+
+RUN, RUNS = "scheduler/runtime/run.py", "scheduler/runtime/runs.py"
+THREADED, SIMULATED = "scheduler/runtime/threaded_run.py", "scheduler/runtime/simulated_run.py"
+VALUES = "scheduler/functions/values.py"
+
+
+@frozen
+class Fault:
+    promise: int
+    kind: str  # Of the devices on which it must be caught.
+    what: str
+    file: str
+    right: str
+    wrong: str
+
+    def planted_in(self, root: Path) -> str:
+        """The file's source, with the fault."""
+        source = (root / self.file).read_text(encoding="utf-8")
+        if (count := source.count(self.right)) != 1:
+            raise LookupError(f"{self.file} has {self.right!r} {count} times, not once.")
+        return source.replace(self.right, self.wrong)
+
+
+# fmt: off
+FAULTS = [
+    Fault(1, "plain", "an async op holds its device against other ops", RUN,
+          "value = await request.function(*request.args)",
+          "async with vars(strand.device).setdefault('held', trio.Lock()):\n"
+          "                value = await request.function(*request.args)"),
+    Fault(1, "threaded", "the caller drives a strand of a threaded device", THREADED,
+          "strand.device.takes_turns and self._timeslice", "self._timeslice"),
+    Fault(1, "simulated", "a device does not wait out its slice", "devices/simulated.py",
+          "await trio.sleep_until(self.now)", "self.now = trio.current_time()"),
+
+    Fault(2, "plain", "unrelated nodes follow a wait in its strand",
+          "scheduler/compiler/strands.py", " or waits(node) or ", " or "),
+    Fault(2, "plain", "a busy device keeps its place in the line", "devices/device.py",
+          "if jobs:\n            lane.line.append(", "if jobs:\n            lane.line.appendleft("),
+    Fault(2, "threaded", "a thread sleeps with spent work in its queue", "devices/cpu.py",
+          "sleeps = not self.queue ", "sleeps = not self.queue.fresh "),
+
+    Fault(3, "plain", "values pass each other in the rendezvous", "rendezvous/table.py",
+          ".append(value)", ".appendleft(value)"),
+    Fault(3, "threaded", "a Recv does not take the run's lock", THREADED,
+          "with self._lock:\n            return NOTHING_YET if self._is_over else self._table",
+          "return NOTHING_YET if self._is_over else self._table"),
+    Fault(3, "simulated", "a loop of Sends is never paused", "scheduler/runtime/pacing.py",
+          "if backlog > self._room else", "if backlog > MAX_ROOM else"),
+
+    Fault(4, "plain", "a dropped strand stays in its queue", RUN,
+          "self.device.withdraw(self)", "pass"),
+    Fault(4, "plain", "a failure ties its run's tensors into a cycle", RUN,
+          "self._callers_channel.failure = self._results = None", "self._results = None"),
+    Fault(4, "threaded", "a cancelled call leaves its kernel running", THREADED,
+          "await self._kernels_ended.wait()", "pass"),
+    Fault(4, "simulated", "a call returns before its kernel's time is up", SIMULATED,
+          "await trio.sleep_until(end)", "pass"),
+
+    Fault(5, "plain", "a cancelled run's strands go on until its caller wakes", RUN,
+          "on_cancel=self._cancel", "on_cancel=None"),
+    Fault(5, "threaded", "kernels do not lock their variables", "scheduler/compiler/rebinding.py",
+          "with_locks(owners or (op,), op.run, ", "op.run("),
+    Fault(5, "threaded", "a fetched reference is read without its lock", VALUES,
+          "with_locks((value,), value.read)", "value.read()"),
+    Fault(5, "simulated", "a slice is not measured on its device's clock", SIMULATED,
+          "self.clock = device.clock", "pass"),
+
+    Fault(6, "plain", "a hopeless Recv goes unseen beside an endless loop", RUN,
+          "elif self.program.doomed and", "elif False and"),
+    Fault(6, "mixed", "a thread does not look whether its run has stalled", THREADED,
+          "self._leave_off()", "pass"),
+    Fault(6, "simulated", "a transfer on its way is taken for a stall", SIMULATED,
+          "self._nursery.start_soon(self._submit_at,",
+          "self._active -= 1; self._nursery.start_soon(self._submit_at,"),
+
+    Fault(7, "plain", "two calls share their transfers' keys", RUN,
+          "self._keys_given += edges", "self._keys_given = edges"),
+    Fault(7, "threaded", "a recursion goes breadth first", "scheduler/runtime/depth_first.py",
+          "strand.depth > OUTERMOST", "False"),
+    Fault(7, "simulated", "a link makes an array contiguous", SIMULATED,
+          "_Parcel(value,", "_Parcel(value.copy() if hasattr(value, 'flags') else value,"),
+
+    Fault(8, "plain", "a result may be an argument or another result", VALUES,
+          " and id(value) not in taken", ""),
+    Fault(8, "mixed", "a variable keeps the caller's array", "devices/kernels/variables.py",
+          "frozen_copy(value), True", "value, True"),
+
+    Fault(9, "plain", "a free slot wakes every waiting caller", RUNS,
+          "self._waiting.unpark()", "self._waiting.unpark_all()"),
+    Fault(9, "threaded", "a call from within an op needs a slot of its own", RUNS,
+          "isdisjoint(enclosing_runs.get())", "isdisjoint(())"),
+
+    Fault(10, "plain", "an attr's text is quoted but not escaped", "scheduler/compiler/module.py",
+          "text := ascii(value)", "text := f\"'{value}'\" if type(value) is str else ascii(value)"),
+    Fault(10, "threaded", "a path's links are not followed before it is checked",
+          "devices/kernels/context.py", "os.path.realpath(", "os.path.abspath("),
+    Fault(10, "simulated", "a folder whose name starts with the model's counts as inside",
+          "devices/kernels/context.py",
+          "resolved.is_relative_to(folder)", "str(resolved).startswith(str(folder))"),
+]
+# fmt: on
