@@ -17,6 +17,7 @@ from devices.dtypes import Resource
 from devices.errors import Code, Error
 from devices.timeslice import Timeslice
 from scheduler.cluster import errands
+from scheduler.cluster.callers_part import CallersPart, ThreadedCallersPart
 from scheduler.cluster.environment import ClusterEnvironment, SetupEnvironment
 from scheduler.cluster.handles import remote_handles
 from scheduler.cluster.host import Host
@@ -31,6 +32,7 @@ from scheduler.compiler.program import Program
 from scheduler.ops.protocol import Steps
 from scheduler.ops.user import on_callers_loop
 from scheduler.runtime.environment import Environment, StateOf
+from scheduler.runtime.runs import closed_runtime
 from scheduler.runtime.services import Services, open_services
 from scheduler.runtime.watching import Watcher
 
@@ -51,6 +53,8 @@ class Caller(Host):
         self.remote_devices: Sequence[Device] = [
             device for p in self.roster.workers for device in devices_of(self.roster.task_of(p), p)
         ]
+        self.parts: dict[int, CallersPart] = {}
+        self._kind = ThreadedCallersPart if self._has_threads else CallersPart
         self._runs_begun = self._version = 0
         self._burials: list[threading.Thread] = []
 
@@ -78,12 +82,12 @@ class Caller(Host):
         watcher: Watcher | None = None,
     ) -> Part:
         ticket = Ticket(self._runs_begun, on_callers_loop.get() is not None, may_stall)
-        part = self._kind(self, ticket, workers, program, timeslice, watcher)
+        part = self._kind(workers, self, ticket, program, timeslice, watcher)
         self.parts[ticket.number] = part
         self._runs_begun += 1  # Only now, or a courier could take the run for one that is over.
         return part
 
-    def end(self, part: Part, *, has_results: bool) -> None:
+    def end(self, part: CallersPart, *, has_results: bool) -> None:
         """A run that has its results left nothing running, so its news can wait for a beat."""
         del self.parts[part.ticket.number]
         self._version += 1
@@ -111,6 +115,7 @@ class Caller(Host):
         def entry(part: Part) -> Steps:
             return [(yield from function(part, *args))]
 
+        self.require_open()
         part = self.begin(workers, False, self._errand(entry), self._timeslice)
         return (await part.execute(()))[0]
 
@@ -140,6 +145,10 @@ class Caller(Host):
 
     # Closing.
 
+    def require_open(self) -> None:
+        if self.services.are_stopped:
+            raise closed_runtime()
+
     def abort_all(self) -> None:
         self._abort(list(self.parts), Error(Code.CANCELLED, "The runtime was closed."))
 
@@ -162,7 +171,6 @@ async def open_caller(
         try:
             async with open_services() as services:
                 caller = Caller(cluster, devices, timeslice, services)
-                services.start(caller.serve)
                 for keeper in caller.keepers.values():
                     services.start(keeper.keep)
                 try:

@@ -54,6 +54,9 @@ class Deployment:
             self.workers.add(process)
             self._ready_for = None
 
+    def remove(self, number: int) -> None:
+        self._shares = [share for share in self._shares if share.number != number]
+
     @property
     def is_ready(self) -> bool:
         if self._ready_for is not self._caller.replacements and not self._missing():
@@ -64,6 +67,7 @@ class Deployment:
         """A cancelled wait leaves the work for the next, or short deadlines could never pass."""
         while not self.is_ready:
             if (attempt := self._attempt) is None:
+                self._caller.require_open()
                 attempt = self._attempt = _Attempt()
                 self._caller.services.start(self._install_all, attempt)
             await attempt.ended.wait()

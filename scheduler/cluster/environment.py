@@ -53,8 +53,7 @@ class ClusterEnvironment(Environment):
         self._number = next(caller.numbers)
         self._deployment = Deployment(caller)
         self._callees: list[tuple[Body, DeviceSpec]] = []  # Of each RemoteCall, with its device.
-        self._entries: dict[tuple[Body, DeviceSpec], Entry] = {}
-        self._programs: list[Program] = []
+        self._callees_at: dict[tuple[Body, DeviceSpec], tuple[Program, Entry]] = {}
         self._changed: set[Tenancy] = set()  # What a call may change, and none has yet.
         self._changes_any = False
 
@@ -70,7 +69,6 @@ class ClusterEnvironment(Environment):
         linker = ClusterLinker(self, site.device, placement, number)
         program = compile_program(body, site, linker)
         entry = linker.entry(linker.function(body, site).name, site.device)
-        self._programs.append(program)
         if self._changes_any:
             self._changed |= self._deployment.tenancies
         self._deployment.add(number, program.module, linker.roots)
@@ -152,14 +150,23 @@ class ClusterEnvironment(Environment):
     async def instantiate_callee(self, index: int, name: str) -> Entry | Error:
         body, caller = self._callees[index]
         try:
-            target = self.target_of(name, caller)
-            if (body, target) not in self._entries:
-                _, self._entries[body, target] = self._link(body, Site(target, target), None)
-            await self._deployment.make_ready()
+            return await self._callee_at(body, self.target_of(name, caller))
         except Error as error:
             return error.at()  # To be raised where its node is known.
+
+    async def _callee_at(self, body: Body, target: DeviceSpec) -> Entry:
+        if is_new := (body, target) not in self._callees_at:
+            self._callees_at[body, target] = self._link(body, Site(target, target), None)
+        _, entry = self._callees_at[body, target]
+        try:
+            await self._deployment.make_ready()
+        except Error:
+            if is_new:  # Or calls with other targets would fail for its sake.
+                del self._callees_at[body, target]
+                self._deployment.remove(entry.module)
+            raise
         self._note_changes()
-        return self._entries[body, target]
+        return entry
 
 
 def _specializer(host: Any, region: Graph, device: DeviceSpec, jit: bool) -> RegionSpecializer:

@@ -1,8 +1,7 @@
 """What the caller and its workers have alike: parts of runs, and the mail between them."""
 
-import math
 import threading
-from collections.abc import Callable, Collection, Iterable, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -16,8 +15,7 @@ from devices.errors import Code, Error
 from devices.timeslice import Timeslice
 from scheduler.cluster.handles import Exports
 from scheduler.cluster.mail import Census, Courier, Envelope, Letter, Outbox, Ticket
-from scheduler.cluster.parcels import Parcel
-from scheduler.cluster.part import Part, ThreadedPart
+from scheduler.cluster.part import Part
 from scheduler.cluster.remote import Roster
 from scheduler.compiler.module import Module
 from scheduler.compiler.program import Program
@@ -32,6 +30,7 @@ class Host:
     """It lives on its process's event loop. Other threads may post, and hand it mail."""
 
     modules: MutableMapping[int, Module]
+    parts: Mapping[int, Part]  # By the run's number.
 
     def __init__(
         self, process: int, roster: Roster, devices: DeviceSet, timeslice: Timeslice
@@ -40,11 +39,9 @@ class Host:
         self.roster = roster
         self.devices = devices  # Its own.
         self.exports = Exports(process)
-        self.parts: dict[int, Part] = {}
         self._timeslice = timeslice
-        self._kind = ThreadedPart if any(isinstance(d, ThreadedCpu) for d in devices) else Part
+        self._has_threads = any(isinstance(device, ThreadedCpu) for device in devices)
         self._token = trio.lowlevel.current_trio_token()
-        self._chores, self._inbox = trio.open_memory_channel[Callable[[], None]](math.inf)
         self._outboxes: dict[int, Outbox] = {}
         self._lock = threading.Lock()
 
@@ -55,9 +52,6 @@ class Host:
     def is_over(self, run: int) -> bool:
         raise NotImplementedError
 
-    def end(self, part: Part, *, has_results: bool) -> None:
-        """The part has nothing left here."""
-
     def post(self, process: int, letter: Letter) -> None:
         if process not in self._outboxes:
             with self._lock:
@@ -66,29 +60,25 @@ class Host:
         self._outboxes[process].put(letter)
 
     def soon(self, chore: Callable[..., None], *args: Any) -> None:
-        """From any thread, have the loop do something, in order."""
+        """From any thread, have the loop do something, in order. It must not raise."""
         with suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(self._chores.send_nowait, partial(chore, *args))
-
-    @trio.lowlevel.enable_ki_protection
-    async def serve(self) -> None:
-        while True:
-            (await self._inbox.receive())()
-            for _ in range(self._inbox.statistics().current_buffer_used):
-                self._inbox.receive_nowait()()
+            self._token.run_sync_soon(chore, *args)
 
     def read(self, envelope: Envelope) -> None:
         for ticket, parcel in envelope.letters:
-            self._hand_over(envelope.sender, ticket, parcel)
+            if (part := self._part_for(ticket)) and part.strands:
+                try:
+                    part.feed(partial(part.receive, envelope.sender, parcel))
+                except Error as error:
+                    part.abort(error)
+                except Exception as failure:
+                    message = f"A message from another process can't be read: {failure!r:.500}"
+                    part.abort(Error(Code.UNKNOWN, message))
 
-    def _hand_over(self, sender: int, ticket: Ticket, parcel: Parcel) -> None:
-        if (part := self.parts.get(ticket.number)) and part.strands:
-            try:
-                part.feed(partial(part.receive, sender, parcel))
-            except Error as error:
-                part.abort(error)
+    def _part_for(self, ticket: Ticket) -> Part | None:
+        return self.parts.get(ticket.number)
 
-    def undelivered(self, tickets: Iterable[Ticket], process: int, cause: Exception) -> None:
+    def undelivered(self, tickets: Iterable[Ticket], process: int, cause: BaseException) -> None:
         code = Code.RESOURCE_EXHAUSTED if isinstance(cause, _NO_ROOM) else Code.UNAVAILABLE
         device = self.roster.device_of(process)
         error = Error(code, f"A message to or from {device} was lost: {gist(cause)}", device=device)

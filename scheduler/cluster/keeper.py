@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -15,6 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from devices.errors import Code, Error
 from scheduler.cluster.host import gist
 from scheduler.cluster.mail import BEAT, Envelope
+from scheduler.cluster.session import require_ray
 from scheduler.cluster.worker import TrioflowWorker
 
 if TYPE_CHECKING:
@@ -32,7 +34,17 @@ _Actor: Any = ray.remote(**_OPTIONS)(TrioflowWorker)
 def _is_computing(pid: int) -> bool:
     import psutil  # type: ignore[import-untyped]  # Ray brings it.
 
-    return bool(psutil.Process(pid).cpu_percent(BEAT) > BUSY_PERCENT)
+    process = psutil.Process(pid)
+
+    def runnable() -> set[int]:
+        """Its threads that have a core, or on a crowded machine wait for one. For Linux."""
+        with suppress(psutil.Error):
+            threads = (psutil.Process(thread.id) for thread in process.threads())
+            return {thread.pid for thread in threads if thread.status() == psutil.STATUS_RUNNING}
+        return set()
+
+    before = runnable()
+    return bool(process.cpu_percent(BEAT) > BUSY_PERCENT or before & runnable())
 
 
 @define(eq=False)
@@ -44,6 +56,7 @@ class _Life:
     whereabouts: tuple[str, int] | None = None
     silence: float = 0.0
     probe: Future[bool] | None = None
+    seen_idle: bool = False  # By a probe, during this silence.
     loss: Error | None = None
 
 
@@ -91,6 +104,7 @@ class Keeper:
             self._caller.bury(actor, listener)
 
     def _create(self) -> Any:
+        require_ray()
         roster, census = self._caller.roster, self._caller.census
         task = roster.task_of(self._process)
         return _Actor.options(
@@ -114,11 +128,11 @@ class Keeper:
 
     def _pass_mail_on(self, actor: Any, life: _Life) -> None:
         try:
+            require_ray()
             for item in actor.mail.remote():
-                envelope = Envelope.opened(*ray.get(item))
                 life.silence = 0.0
-                if envelope.letters:
-                    self._caller.soon(self._caller.read, envelope)
+                self._pass_on(ray.get(item))
+                del item  # Or its arrays would stay in the object store until the next.
         except ray.exceptions.RayActorError:
             raise
         except (
@@ -126,6 +140,11 @@ class Keeper:
         ) as failure:  # Such as a full object store. Its state is safe.
             self._caller.undelivered(self._caller.tickets_on(self._process), self._process, failure)
             time.sleep(BEAT)
+
+    def _pass_on(self, sealed: Any) -> None:
+        envelope = Envelope.opened([sealed] if isinstance(sealed, bytes) else sealed)
+        if envelope.letters:
+            self._caller.soon(self._caller.read, envelope)
 
     def _check(self, life: _Life) -> None:
         """Time is counted in beats, so that the caller's own stalls are not held against it."""
@@ -141,21 +160,24 @@ class Keeper:
             return
         if life.silence > cluster.timeout / 4:
             self._probe(life, *life.whereabouts)
-        if life.silence > cluster.timeout:
-            self._lose(life, f"gave no sign of life for {cluster.timeout:g} s")
+        else:
+            life.probe, life.seen_idle = None, False
+        # A crowded machine is slow to start the probe, and one that is cut off never does.
+        if life.silence > (patience := cluster.timeout * (1 if life.seen_idle else 2)):
+            self._lose(life, f"gave no sign of life for {patience:g} s")
         elif self.unwanted and not life.loss:
             numbers = [self.unwanted.popleft() for _ in range(len(self.unwanted))]
             self._caller.have_forgotten(self._process, numbers)
 
     def _probe(self, life: _Life, node: str, pid: int) -> None:
         """A kernel that holds the GIL silences a worker too, so look at it from outside."""
-        if life.probe is None:
+        if life.probe is None and ray.is_initialized():
             beside_it = NodeAffinitySchedulingStrategy(node, soft=False)
             life.probe = _is_computing.options(scheduling_strategy=beside_it).remote(pid).future()
-        elif life.probe.done():
+        elif life.probe and life.probe.done():
             if life.probe.exception() is None and life.probe.result():
                 life.silence = 0.0
-            life.probe = None
+            life.probe, life.seen_idle = None, life.silence > 0
 
     def _lose(self, life: _Life, what: str) -> None:
         if life.loss is None:

@@ -17,7 +17,7 @@ from scheduler.cluster.part import Entry, Part
 from scheduler.cluster.remote import RemoteDevice, address_of, process_of
 from scheduler.compiler.linker import Placed, Wiring
 from scheduler.compiler.program import Environment, ProgramLinker
-from scheduler.compiler.source import INSTANT, SEND
+from scheduler.compiler.source import INSTANT
 from scheduler.graph.graph import Graph
 from scheduler.graph.nodes import Node, Output
 from scheduler.ops.deadness import RECVS, SENDS
@@ -141,7 +141,7 @@ class ClusterLinker(ProgramLinker):
     ) -> Wiring:
         """A strand that begins by waiting for a value is started by that value's sender.
 
-        The two letters travel as one message, so a chain of workers costs a message for each link.
+        So a chain of workers costs one letter for each link, and none from the caller to the rest.
         """
         site = self._process(function.site.device)
         nodes = [node for strand in (*others.values(), main) for node in strand]
@@ -157,17 +157,22 @@ class ClusterLinker(ProgramLinker):
                 entry = self.module.bind(name.upper(), self.entry(name, strand[0].device))
                 starts[name] = f"run.start({entry}, {{}})"
                 if route := _awaited_first(strand, function.graph.parameters):
-                    start, starts[name] = f"run.start({entry}, activation)", None
-                    sends[route] = f"{start}; {sends.get(route, SEND)}"
+                    starts[name] = None
+                    sends[route] = f"run.start_with({entry}, activation, {{}}, {{}})"
         return Wiring(sends, starts)
 
 
 def _near_target(devices: DeviceSet, target: DeviceSpec, placement: Any, node: Node) -> Any:
-    """TensorFlow writes `/job:localhost` into files for the process that runs the model."""
+    """A file that names no job, or `/job:localhost`, means the process that runs the model."""
     if placement and (named := placement(node)) is not None:
         return named
-    if node.device.job == LOCALHOST.job and node.origin and node.origin.source is None:
-        near = evolve(node.device, job=None, replica=None, task=None).filled_from(target)
+    wish, is_from_a_file = node.device, node.origin and node.origin.model and not node.origin.source
+    if (
+        is_from_a_file
+        and wish
+        and (wish.job == LOCALHOST.job or (wish.job, wish.task) == (None, None))
+    ):
+        near = evolve(wish, job=None, replica=None, task=None).filled_from(target)
         return str(near if near in devices else target)
     return None
 

@@ -3,14 +3,18 @@
 import pickle
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
+from itertools import islice
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
+from attrs import define, field
 
 from scheduler.cluster.parcels import Parcel
+from scheduler.cluster.session import require_ray
 
 if TYPE_CHECKING:
     from scheduler.cluster.host import Host
@@ -60,11 +64,11 @@ class Envelope(NamedTuple):
         return pickle.dumps((self.sender, census, heads)), *(x for p in parts for x in p[1:])
 
     @staticmethod
-    def opened(head: bytes, *beside: Any) -> "Envelope":
-        sender, census, heads = pickle.loads(head)
-        rest = iter(beside)
+    def opened(sealed: Sequence[Any]) -> "Envelope":
+        rest = iter(sealed)
+        sender, census, heads = pickle.loads(next(rest))
         letters = [
-            Letter(Ticket(*ticket), Parcel([pickled, *(next(rest) for _ in range(count - 1))]))
+            Letter(Ticket(*ticket), Parcel([pickled, *islice(rest, count - 1)]))
             for ticket, pickled, count in heads
         ]
         return Envelope(sender, census and Census(*census), letters)
@@ -101,56 +105,75 @@ class Courier(Outbox):
         super().__init__()
         self._host = host
         self._process = process
-        self._actor: tuple[str, Any] | None = None  # With its name.
-        self._version_told = -1
-        self._receipts: dict[Any, set[Ticket]] = {}
-        self._next_audit = 0.0
+        self._line: _Line | None = None
         self.thread = threading.Thread(target=self._work, name="trioflow-courier", daemon=True)
         self.thread.start()
 
     def _work(self) -> None:
+        next_audit = 0.0
         while not self.is_closed:
             self._carry(self.take())
-            if self._receipts and time.monotonic() > self._next_audit:
-                self._audit()
-        self._receipts.clear()
+            if self._line and time.monotonic() > next_audit:
+                self._audit(self._line)
+                next_audit = time.monotonic() + BEAT
+        self._line = None
 
     def _carry(self, letters: list[Letter]) -> None:
-        tickets = {letter.ticket for letter in letters}
+        host = self._host
         try:
-            letters = [_stored(x) for x in letters if not self._host.is_over(x.ticket.number)]
+            require_ray()
+            letters = [_stored(x) for x in letters if not host.is_over(x.ticket.number)]
             # After the copying: a caller whose run has ended meanwhile may have changed its arrays.
-            census = self._host.census
-            is_news = census.version != self._version_told
-            if (letters or is_news) and not self.is_closed:
-                envelope = Envelope(self._host.process, census if is_news else None, letters)
-                self._receipts[self._find(census).deliver.remote(*envelope.sealed())] = tickets
-                self._version_told = census.version
+            census = host.census
+            line = self._line_for(census)
+            news = census if census.version != line.version_told else None
+            if (letters or news) and not self.is_closed:
+                line.deliver(*Envelope(host.process, news, letters).sealed())
+                line.version_told = census.version
+                line.envelopes += 1
+                line.unconfirmed.update([letter.ticket for letter in letters])
         except Exception as failure:
-            self._bounce(tickets, failure)
+            host.undelivered([letter.ticket for letter in letters], self._process, failure)
 
-    def _find(self, census: Census) -> Any:
-        name = self._host.roster.actor_name(self._process, census)
-        if self._actor is None or self._actor[0] != name:
-            self._actor = (name, ray.get_actor(name))
-        return self._actor[1]
+    def _line_for(self, census: Census) -> "_Line":
+        replacements = census.replacements[self._process]
+        if self._line is None or self._line.replacements != replacements:
+            actor = ray.get_actor(self._host.roster.actor_name(self._process, census))
+            self._line = _Line(replacements, actor, actor.deliver.remote)
+        return self._line
 
-    def _audit(self) -> None:
-        """A letter that went missing would leave its run waiting for ever."""
-        self._next_audit = time.monotonic() + BEAT
-        done, _ = ray.wait(list(self._receipts), num_returns=len(self._receipts), timeout=0)
-        for receipt in done:
-            tickets = self._receipts.pop(receipt)
-            if all(self._host.is_over(ticket.number) for ticket in tickets):
-                continue
-            try:
-                ray.get(receipt)
-            except ray.exceptions.RayError as failure:
-                self._bounce(tickets, failure)
+    def _audit(self, line: "_Line") -> None:
+        """A letter that went missing would leave its run waiting for ever. Most are over by now."""
+        line.unconfirmed = {x for x in line.unconfirmed if not self._host.is_over(x.number)}
+        if line.query and line.query.arrived.done():
+            (arrived, envelopes, tickets), line.query = line.query, None
+            if (failure := arrived.exception()) or arrived.result() < envelopes:
+                line.version_told = -1
+                cause = failure or ConnectionError("Ray did not deliver it.")
+                self._host.undelivered(tickets, self._process, cause)
+        if line.unconfirmed and not line.query:
+            arrived = line.actor.count_from.remote(self._host.process).future()
+            line.query = _Query(arrived, line.envelopes, line.unconfirmed)
+            line.envelopes, line.unconfirmed = 0, set()
 
-    def _bounce(self, tickets: set[Ticket], failure: Exception) -> None:
-        self._version_told = -1
-        self._host.undelivered(tickets, self._process, failure)
+
+class _Query(NamedTuple):
+    arrived: Future[int]
+    envelopes: int
+    tickets: set[Ticket]
+
+
+@define(eq=False)
+class _Line:
+    """What a courier knows of one actor."""
+
+    replacements: int
+    actor: Any
+    deliver: Callable[..., None]
+    version_told: int = -1
+    envelopes: int = 0  # Since the last query.
+    unconfirmed: set[Ticket] = field(factory=set)
+    query: _Query | None = None
 
 
 def _stored(letter: Letter) -> Letter:

@@ -53,6 +53,12 @@ def _leave() -> None:
         _ours.close()
 
 
+def require_ray() -> None:
+    """Any use of a Ray that the user has shut down would start another, with Ray's defaults."""
+    if not ray.is_initialized():
+        raise ConnectionError("Ray was shut down while the runtime was open.")
+
+
 @contextmanager
 def local_ray(**options: Any) -> Iterator[None]:
     """A Ray that listens on loopback, and contacts nothing else.

@@ -15,6 +15,7 @@ from devices.errors import Code, Error
 from devices.kernels import Context
 from devices.names import DeviceSpec
 from scheduler.cluster.parcels import OnArrival, Packer, Parcel
+from scheduler.cluster.session import require_ray
 from scheduler.graph.nodes import Node
 from scheduler.runtime.resources import ModelState
 
@@ -47,6 +48,7 @@ class Tenancy:
         store, key = self._context.store, self._context.key
         with self._lock:
             if key in store:
+                require_ray()
                 self._first_contents = Packer().pack({key: store[key]}).stored()
                 del store[key]
             return self._first_contents

@@ -5,8 +5,10 @@ import os
 import sys
 import threading
 import traceback
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from contextvars import Context
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,27 +18,18 @@ import trio
 from devices.cpu import Cpu
 from devices.device import Device
 from devices.device_set import DeviceSet
-from devices.errors import Code, Error
 from devices.timeslice import Timeslice
-from rendezvous import Key
 from scheduler.cluster.host import Host
-from scheduler.cluster.mail import Census, Envelope, Letter, Outbox, Ticket
-from scheduler.cluster.parcels import Packer, Parcel
+from scheduler.cluster.mail import Census, Envelope, Outbox, Ticket
 from scheduler.cluster.part import Part
 from scheduler.cluster.remote import CALLER, Roster
-from scheduler.ops.protocol import Steps
+from scheduler.cluster.workers_part import Over, ThreadedWorkersPart, WorkersPart, no_steps
 from scheduler.ops.user import on_callers_loop
 from scheduler.runtime.process import open_process_runtime
 from scheduler.runtime.resources import Slot
 from scheduler.runtime.under_asyncio import await_on
 
 ENVELOPES_PER_STREAM = 1_000  # Ray remembers something of each item until its stream ends.
-
-_NEVER: Key = -2
-
-
-class _Over(Exception):
-    """The run has ended elsewhere."""
 
 
 class Worker(Host):
@@ -55,8 +48,9 @@ class Worker(Host):
         self.to_caller = self._outboxes[CALLER] = Outbox()
         self._census = census
         self._nursery = nursery
-        self._program = self._errand(self._stand_by)
-        self._early: dict[int, list[tuple[int, Parcel]]] = {}  # Letters for parts yet to begin.
+        self._program = self._errand(no_steps)
+        self._kind = ThreadedWorkersPart if self._has_threads else WorkersPart
+        self.parts: dict[int, Part] = {}
 
     @property
     def census(self) -> Census:
@@ -70,62 +64,24 @@ class Worker(Host):
             self._census = envelope.census
             for run in [*filter(self.is_over, self.parts)]:
                 if (part := self.parts.pop(run)).strands:
-                    part.abort(_Over())
+                    part.abort(Over())
         super().read(envelope)
 
-    def _hand_over(self, sender: int, ticket: Ticket, parcel: Parcel) -> None:
-        run = ticket.number
-        if run not in self.parts and not self.is_over(run):
-            self.parts[run] = self._kind(self, ticket, (), self._program, self._timeslice)
-            self._early[run] = []
-            self._nursery.start_soon(self._take_part, self.parts[run])
-        if run in self._early:
-            self._early[run].append((sender, parcel))
-        else:
-            super()._hand_over(sender, ticket, parcel)
-
-    async def _take_part(self, part: Part) -> None:
-        letters = self._early.pop(part.ticket.number)
-        if self.is_over(part.ticket.number):
-            return
-        if part.ticket.under_asyncio:
-            on_callers_loop.set(partial(await_on, self._asyncio_loop))
-        try:
-            await part.execute([letters])
-        except _Over:
-            pass
-        except trio.Cancelled:
-            raise
-        except BaseException as failure:  # SystemExit too, which is the caller's to act on.
-            self.post(CALLER, Letter(part.ticket, self._bad_news(failure)))
-
-    @staticmethod
-    def _stand_by(part: Part, letters: list[tuple[int, Parcel]]) -> Steps:
-        """A part's main strand, which waits until the run is over."""
-        for sender, parcel in letters:
-            part.receive(sender, parcel)
-        letters.clear()
-        return (key for key in [_NEVER])
-
-    def _bad_news(self, failure: BaseException) -> Parcel:
-        device = self.roster.device_of(self.process)
-        if not isinstance(failure, Error):
-            frames = "".join(traceback.format_tb(failure.__traceback__))
-            failure.add_note(f"Traceback on {device}:\n{frames}".rstrip())
-        try:
-            parcel = Packer().pack(("abort", (failure,)))
-            parcel.unpack(self)
-        except Exception as why:
-            message = f"An op raised {failure!r:.500}, which can't leave its process: {why!s:.200}"
-            parcel = Packer().pack(("abort", (Error(Code.UNKNOWN, message, device=device),)))
-        return parcel
+    def _part_for(self, ticket: Ticket) -> Part | None:
+        if ticket.number not in self.parts and not self.is_over(ticket.number):
+            part = self.parts[ticket.number] = self._kind(
+                self, ticket, self._program, self._timeslice
+            )
+            part.open(self._nursery, self._for_asyncio if ticket.under_asyncio else Context())
+        return self.parts.get(ticket.number)
 
     @cached_property
-    def _asyncio_loop(self) -> asyncio.AbstractEventLoop:
+    def _for_asyncio(self) -> Context:
         """The async ops of a caller that is under asyncio are written for asyncio."""
-        loop = asyncio.new_event_loop()
+        loop, context = asyncio.new_event_loop(), Context()
         threading.Thread(target=loop.run_forever, name="trioflow-asyncio", daemon=True).start()
-        return loop
+        context.run(on_callers_loop.set, partial(await_on, loop))
+        return context
 
 
 class TrioflowWorker:
@@ -137,18 +93,30 @@ class TrioflowWorker:
         work = partial(_work, opened, process, roster, census)
         threading.Thread(target=work, name="trioflow", daemon=True).start()
         self._worker = opened.result()
+        self._delivered: Counter[int] = Counter()
 
     def whereabouts(self) -> tuple[str, int]:
         return ray.get_runtime_context().get_node_id(), os.getpid()
 
+    @ray.method(num_returns=0)  # A reply to each would cost a fifth as much again.
     def deliver(self, *sealed: Any) -> None:
-        self._worker.soon(self._worker.read, Envelope.opened(*sealed))
+        envelope = Envelope.opened(sealed)
+        self._delivered[envelope.sender] += 1
+        self._worker.soon(self._worker.read, envelope)
+
+    def count_from(self, sender: int) -> int:
+        """The envelopes that have come since this was last asked."""
+        return self._delivered.pop(sender, 0)
 
     @ray.method(concurrency_group="outbox")
-    def mail(self) -> Iterator[tuple[Any, ...]]:
+    def mail(self) -> Iterator[Any]:
         """The caller is no actor, so it listens. An empty envelope is a sign of life."""
         for _ in range(ENVELOPES_PER_STREAM):
-            yield Envelope(self._worker.process, None, self._worker.to_caller.take()).sealed()
+            yield self._next_envelope()
+
+    def _next_envelope(self) -> Any:
+        sealed = Envelope(self._worker.process, None, self._worker.to_caller.take()).sealed()
+        return sealed if sealed[1:] else sealed[0]  # Ray takes plain bytes as they are.
 
 
 def _work(opened: Future[Worker], process: int, roster: Roster, census: Census) -> None:
@@ -160,7 +128,7 @@ def _work(opened: Future[Worker], process: int, roster: Roster, census: Census) 
         ):
             worker = Worker(process, roster, census, runtime.devices, timeslice, nursery)
             opened.set_result(worker)
-            await worker.serve()
+            await trio.sleep_forever()
 
     try:
         trio.run(serve)

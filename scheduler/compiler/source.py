@@ -23,7 +23,6 @@ from scheduler.ops.transfers import RECV_EDGE, SEND_EDGE
 SMALL_SIZE = 2048
 OPS_PER_READING = 32
 CHECK_THE_CLOCK = "if run.clock() > run.slice_end: yield"
-SEND = "run.send({}, {})"
 
 INSTANT = frozenset(
     "Const ControlTrigger Enter Exit Identity IdentityN LoopCond Merge NextIteration NoOp "
@@ -41,7 +40,7 @@ class Scope:
     graph: Graph
     dead: Set[str]  # The nodes that may be dead.
     edges: Mapping[str, int]  # A number for each transfer's route.
-    sends: Mapping[str, str]  # What to write in place of SEND, for some routes.
+    sends: Mapping[str, str]  # For those to other processes, a statement to put key and value in.
     # Source for those of a kernel's keywords that the node alone doesn't give: callees, context.
     keywords: Callable[[Node], Mapping[str, str]]
 
@@ -155,7 +154,7 @@ class StrandWriter:
     def _node_lines(self, node: Node) -> Iterator[str]:
         op = node.schema
         if op is SEND_EDGE:
-            text = self._scope.sends.get(node.attrs["route"], SEND)
+            text = self._scope.sends.get(node.attrs["route"], "run.send({}, {})")
             yield text.format(self._key(node), self._value(node.inputs[0]))
         elif send := self._sends.get(node.name):
             sent = self._value(send.inputs[0])

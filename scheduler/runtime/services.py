@@ -15,6 +15,7 @@ class Services:
     def __init__(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
         self._shields: set[trio.CancelScope] = set()
+        self.are_stopped = False
 
     def start(self, serve: Callable[..., Awaitable[None]], *args: Any, name: Any = None) -> None:
         async def shielded() -> None:
@@ -23,9 +24,12 @@ class Services:
             self._shields.discard(shield)
 
         self._shields.add(shield := trio.CancelScope(shield=True))
+        if self.are_stopped:
+            shield.cancel()
         self._nursery.start_soon(shielded, name=name or serve)
 
     def stop(self) -> None:
+        self.are_stopped = True
         for shield in self._shields:
             shield.cancel()
 

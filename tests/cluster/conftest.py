@@ -31,6 +31,7 @@ def ray(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Ray leaves files for the collector to close.
         patch.setenv("PYTHONPATH", os.pathsep.join(paths))
+        patch.setenv("RAY_worker_niceness", "0")  # Or whatever else is running would starve them.
         with local_ray(num_cpus=2, num_gpus=1, resources={"ssd": 1}, log_to_driver=False):
             yield ray
 

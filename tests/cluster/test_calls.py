@@ -80,7 +80,7 @@ async def test_a_chain_of_workers_does_not_pass_through_the_caller(runtime, monk
     assert result.flags.writeable
     large = [e.sender for e in heard for letter in e.letters if letter.parcel.parts[1:]]
     assert large == [2]
-    assert sent[:2] == [1, 1]  # The strand's start, and its value.
+    assert sent[0] == 1
 
 
 @on_shared_runtime

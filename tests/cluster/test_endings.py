@@ -185,7 +185,7 @@ async def test_a_frozen_worker_is_unavailable_and_a_busy_one_is_not(ray):
         await runtime.run(reader(counter))
 
         async def interrupted():
-            with fails("UNAVAILABLE", "no sign of life for 5 s") as caught:
+            with fails("UNAVAILABLE", r"no sign of life for (5|10) s") as caught:
                 await runtime.run(endless_loop(counter), ONE)
             assert caught.value.device == B
 

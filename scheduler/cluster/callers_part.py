@@ -1,0 +1,53 @@
+"""The caller's part of a run, whose ending is the whole run's."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from scheduler.cluster.part import Channel, Part
+from scheduler.graph.nodes import Node
+from scheduler.runtime.failures import never_finishes
+from scheduler.runtime.threaded_run import ThreadedRun
+
+if TYPE_CHECKING:
+    from scheduler.cluster.caller import Caller
+
+
+class CallersPart(Part):
+    host: "Caller"
+
+    def __init__(self, workers: Collection[int], *args: Any) -> None:
+        super().__init__(*args)
+        self.workers = workers  # Those that the run may reach.
+        self._waiting_on: dict[int, list[Node | None]] = {}  # Each worker, when it last fell idle.
+
+    @trio.lowlevel.enable_ki_protection
+    async def execute(self, args: Sequence[Any]) -> Sequence[Any]:
+        has_results = False
+        try:
+            results = await super().execute(args)
+            has_results = True
+            return results
+        finally:
+            self._exported.clear()
+            self.host.end(self, has_results=has_results)
+
+    def hear_of_stall(
+        self, worker: int, counts: Mapping[Channel, int], waiting: list[Node | None]
+    ) -> None:
+        with self._counting:
+            self._in_transit.update(counts)
+            self._waiting_on[worker] = waiting
+
+    def _stalled(self) -> None:
+        if self.ticket.may_stall:
+            with self._counting:
+                is_stuck = not any(self._in_transit.values())
+                elsewhere = [node for nodes in self._waiting_on.values() for node in nodes]
+            if is_stuck:
+                self.abort(never_finishes([*self._waiting_recvs(), *elsewhere]))
+
+
+class ThreadedCallersPart(CallersPart, ThreadedRun):
+    pass
