@@ -1,6 +1,6 @@
 """Which nodes need run-time checks for deadness: those from a Switch to its Merge."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from scheduler.graph.graph import Graph
 from scheduler.graph.nodes import Node, Output
@@ -23,22 +23,22 @@ def makes_dead(node: Node) -> bool:
     return op is FRAME or op.name in SWITCHES or op.name in RECVS
 
 
-def possibly_dead(graph: Graph) -> set[str]:
-    """The nodes that may have a dead input or output."""
+def possibly_dead(graph: Graph, is_cause: Callable[[Node], bool] = makes_dead) -> set[str]:
+    """The nodes that may have a dead input or output, because of one of these causes."""
     dead: set[str] = set()
     # For the outputs of those nodes and, under a node's name, for a control edge from it.
     live_if: dict[Output | str, Conditions] = {}
     for node in graph.nodes:
-        if not dead and not makes_dead(node):
+        if not dead and not is_cause(node):
             continue
         inputs = [live_if.get(value, ALWAYS) for value in node.inputs]
         runs = ALWAYS.union(*inputs, *(live_if.get(name, ALWAYS) for name in node.control_inputs))
-        if node.op == "ControlTrigger" or not (runs or makes_dead(node)):
+        if node.op == "ControlTrigger" or not (runs or is_cause(node)):
             continue
         dead.add(node.name)
         if node.op in MERGES:
             runs = _either(inputs, node)
-        elif len(runs) > MAX_CONDITIONS or (makes_dead(node) and node.op not in SWITCHES):
+        elif len(runs) > MAX_CONDITIONS or (is_cause(node) and node.op not in SWITCHES):
             runs = frozenset({(node.name, None)})
         live_if[node.name] = runs
         for value in node.outputs:

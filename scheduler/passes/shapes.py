@@ -20,7 +20,7 @@ from scheduler.passes.liveness import makes_dead, possibly_dead
 from scheduler.passes.merge import merge_duplicates
 from scheduler.passes.rewrite import Replacement, rewrite
 
-__all__ = ["Known", "ListShape", "specialize"]
+__all__ = ["Known", "ListShape", "specialize", "taken_branch"]
 
 # A function's first version is free and pays for this many more, of itself or of others. Past that,
 # and past MAX_REPEATED_NODES, a callee is told nothing about its arguments.
@@ -156,7 +156,7 @@ class _Specializer:
 
     def _with_callees(self, node: Node, inputs: Sequence[Fact]) -> tuple[Node, Sequence[Fact]]:
         name, attrs, call = node.schema.name, dict(node.attrs), self._versions.call
-        if (taken := _taken_branch(node, inputs)) is not None:
+        if (taken := taken_branch(node, inputs)) is not None:
             self._chose_a_branch = True
             return self._with_callees(_as_call(node, taken), inputs[1:])
         if is_plain_call(node):
@@ -197,7 +197,7 @@ def _branches(node: Node) -> Sequence[Body]:
     return node.attrs.get("branches") or (node.attrs["then_branch"], node.attrs["else_branch"])
 
 
-def _taken_branch(node: Node, inputs: Sequence[Fact]) -> Body | None:
+def taken_branch(node: Node, inputs: Sequence[Fact]) -> Body | None:
     if node.schema.name not in _IFS | _CASES or (choice := inputs[0].value) is None:
         return None
     branches = _branches(node)

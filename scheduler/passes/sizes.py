@@ -22,6 +22,7 @@ from scheduler.passes import loops
 from scheduler.passes.facts import UNKNOWN, Fact
 from scheduler.passes.infer import Inference
 from scheduler.passes.inline import MAX_DEPTH
+from scheduler.passes.shapes import taken_branch
 
 MAX_VERSIONS = 8  # Of one callee. Further calls of it are told nothing about their arguments.
 ASSUMED_TRIPS = 10
@@ -44,7 +45,7 @@ class OpenSizes(NamedTuple):
 
 
 SMALL = OpenSizes(batch=1, other=32)
-LARGE = OpenSizes(batch=32, other=64)
+LARGE = OpenSizes(batch=8, other=64)  # Inference runs kernels at this size.
 
 
 @define(eq=False)
@@ -112,6 +113,8 @@ class Sizer:
             return self._while(node.attrs["cond"], node.attrs["body"], inputs, calls)
         if node.schema is FRAME:
             return self._frame(node, inputs, calls)
+        if taken := taken_branch(node, inputs):
+            bodies = [taken]
         arguments = inputs if is_plain_call(node) else inputs[1:]
         calls |= {body: (self._version(body, arguments), 1) for body in bodies}
         each_result = zip(*(callee.results for callee, _ in calls.values()), strict=True)

@@ -6,6 +6,7 @@ from functools import cache, lru_cache
 
 from devices.device_set import DeviceSet
 from devices.dtypes import OPAQUE, STRING
+from devices.kernels.elements import full_sizes
 from devices.names import LOCALHOST, DeviceSpec
 from devices.shapes import UNKNOWN_SHAPE, Shape
 from scheduler.compiler.program import Program
@@ -69,7 +70,8 @@ def _function_plan(
 def _reason(node: Node, graph: PlacedGraph, is_moved: bool) -> Reason:
     choices = graph.choices
     if node.device != choices.devices[node.name]:
-        return Reason.OFF_GPU
+        # Otherwise a cluster has put it in the process that has its stream, its key or its file.
+        return Reason.OFF_GPU if choices.devices[node.name].type == "GPU" else Reason.RESOURCE
     if choices.reasons[node.name] is not Reason.ASKED or not is_moved:
         return choices.reasons[node.name]
     is_granted = _admits(choices.requests[node.name], node.device)
@@ -87,8 +89,8 @@ def _transfers(graph: PlacedGraph, shape_of: Shapes) -> Iterator[Transfer]:
         if slot is not None:
             dtype = graph[name].dtypes[slot]
             spec = Spec(dtype, None if dtype in OPAQUE else shape_of(graph, Output(name, slot)))
-            if spec.shape is not None and None not in spec.shape and dtype != STRING:
-                size = math.prod(d or 0 for d in spec.shape) * dtype.itemsize
+            if (sizes := full_sizes(spec.partial_shape)) is not None and dtype != STRING:
+                size = math.prod(sizes) * dtype.itemsize
         yield Transfer(name, slot, _name(graph[name].device), _name(target), spec, size)
 
 

@@ -11,13 +11,13 @@ from attrs import evolve, field, frozen
 from devices.device import Device
 from devices.device_set import DeviceSet
 from devices.gpu import Gpu
+from devices.kernels.elements import full_sizes
 from devices.names import DeviceSpec
 from scheduler.graph.graph import Graph
 from scheduler.graph.nodes import Node
-from scheduler.ops.structure import is_constant
-from scheduler.passes.auto.machine import Machine
+from scheduler.passes.auto.machine import Machine, share_a_thread
 from scheduler.passes.auto.proposals import Proposal, all_on, proposals
-from scheduler.passes.auto.rehearsal import Rehearsal, rehearse
+from scheduler.passes.auto.rehearsal import Rehearsal, strands_of
 from scheduler.passes.auto.ties import Ties
 from scheduler.passes.auto.work import Work
 from scheduler.passes.facts import Fact
@@ -25,8 +25,8 @@ from scheduler.passes.place import LOAN, Site
 from scheduler.passes.sizes import LARGE, SMALL, Sized, Sizer
 
 MAX_SHARE = 0.9  # Of the time on one device. A smaller gain is within the estimates' error.
-MAX_SHARE_OF_A_SPLIT = 0.97  # For a later proposal, of the time of an earlier one.
-NEAR_ENOUGH = 1.02  # To the lower bound, that no other proposal is worth the time.
+NEAR_ENOUGH = 1.1  # To the lower bound, that no other proposal is worth the time.
+MAX_NODES_TO_IMPROVE = 20_000  # A larger graph keeps the first split that pays.
 
 
 @frozen
@@ -57,7 +57,7 @@ def schedule(
     works = [Work(sized, machine, ties) for sized in _sized(graph, site)]
     proposal, rehearsal = _best(works)
     loans = dict(_loans(works, proposal, rehearsal))
-    nodes = _in_order(graph, rehearsal.order) if any(proposal.devices) else graph.nodes
+    nodes = [graph.nodes[task] for task in proposal.order] if any(proposal.devices) else graph.nodes
     chosen = (machine.devices[number].name for number in proposal.devices)
     return (
         [_with_loan(node, loans.get(node.name)) for node in nodes],
@@ -73,7 +73,7 @@ def _usable(site: Site, devices: DeviceSet) -> list[Device]:
         # Nothing says what a kernel costs on a GPU, so work moves neither to one nor from one.
         if device is usable[0] or isinstance(device, Gpu) or isinstance(usable[0], Gpu):
             continue
-        if not (device.takes_turns and any(other.takes_turns for other in usable)):
+        if not any(share_a_thread(device, other) for other in usable):
             usable.append(device)
     return usable
 
@@ -83,10 +83,8 @@ def _sized(graph: Graph, site: Site) -> Iterator[Sized]:
     if site.loan:
         cases = site.loan.arguments
     else:
-        fixed = [
-            shape for shape in site.shapes if shape.dims is not None and None not in shape.dims
-        ]
-        assumed = (LARGE,) if len(fixed) == len(graph.parameters) else (LARGE, SMALL)
+        fixed = sum(full_sizes(shape) is not None for shape in site.shapes)
+        assumed = (LARGE,) if fixed == len(graph.parameters) else (LARGE, SMALL)
         cases = [[*map(sizes.fill, site.shapes)] for sizes in assumed]
     for sizes, arguments in zip((LARGE, SMALL), cases, strict=False):
         yield Sizer(sizes.batch).size(graph, arguments)
@@ -94,27 +92,24 @@ def _sized(graph: Graph, site: Site) -> Iterator[Sized]:
 
 def _best(works: Sequence[Work]) -> tuple[Proposal, Rehearsal]:
     """The quickest for the first work, of those that are no slower than one device for any."""
-    work, *others = works
-    unsplit = all_on(0, work)
-    best = unsplit, rehearse(unsplit, work)
-    limits = [rehearse(unsplit, other).seconds for other in others]
-    to_beat = MAX_SHARE * best[1].seconds
-    for proposal in proposals(work):
-        if to_beat <= NEAR_ENOUGH * work.lower_bound:
-            break
-        rehearsal = rehearse(proposal, work)
-        if rehearsal.seconds < to_beat and all(
-            rehearse(proposal, other).seconds <= limit
-            for other, limit in zip(others, limits, strict=True)
-        ):
-            best, to_beat = (proposal, rehearsal), MAX_SHARE_OF_A_SPLIT * rehearsal.seconds
+
+    def rehearse(proposal: Proposal) -> list[Rehearsal]:
+        strands = strands_of(proposal, work)
+        return [Rehearsal(strands, each) for each in works]
+
+    work = works[0]
+    unsplit = rehearse(whole := all_on(0, work))
+    best, to_beat = (whole, unsplit[0]), MAX_SHARE * unsplit[0].seconds
+    for proposal in proposals(work) if to_beat > work.lower_bound else ():
+        if proposal.hoped + work.locked_seconds >= to_beat:
+            continue
+        split = rehearse(proposal)
+        is_safe = all(new.at_worst <= old.seconds for new, old in zip(split, unsplit, strict=True))
+        if is_safe and split[0].seconds < to_beat:
+            best, to_beat = (proposal, split[0]), split[0].seconds
+            if to_beat <= NEAR_ENOUGH * work.lower_bound or len(work.groups) > MAX_NODES_TO_IMPROVE:
+                break
     return best
-
-
-def _in_order(graph: Graph, order: Sequence[int]) -> list[Node]:
-    given = [*map(graph.__getitem__, graph.parameters), *filter(is_constant, graph.nodes)]
-    inner = (graph.nodes[task] for task in order if task < len(graph.nodes) - 1)
-    return [*dict.fromkeys((*given, *inner, graph.nodes[-1]))]
 
 
 def _with_loan(node: Node, loan: Loan | None) -> Node:
@@ -127,14 +122,16 @@ def _loans(
     """Lend each idle device to the longest call that it is idle for."""
     work = works[0]
     machine, nodes = work.machine, work.sized.graph.nodes
-    calls = [task for task, node in enumerate(nodes) if work.sized.calls.get(node.name)]
-    for task in sorted(calls, key=lambda task: rehearsal.starts[task] - rehearsal.ends[task]):
-        own, name = proposal.devices[task], nodes[task].name
-        start, end = rehearsal.starts[task], rehearsal.ends[task]
+    calls = [
+        (*rehearsal.spans[node.name], node.name, device)
+        for node, device in zip(nodes, proposal.devices, strict=True)
+        if node.name in work.sized.calls and node.name in rehearsal.spans
+    ]
+    for start, end, name, own in sorted(calls, key=lambda call: call[0] - call[1]):
         lent = [
             machine.devices[device].name
             for device in range(machine.usable)
-            if device != own and end > start and rehearsal.reserve(device, start, end)
+            if device != own and rehearsal.reserve(device, start, end)
         ]
         if lent:
             callees = (next(iter(each.sized.calls[name].values()))[0] for each in works)

@@ -5,8 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from devices.device import Device
+from devices.device import SAME_THREAD, Device
 from devices.names import DeviceSpec
+
+
+def share_a_thread(first: Device, second: Device) -> bool:
+    """Such devices are one, as far as time goes. They may be another process's."""
+    return first.link_to(second) is SAME_THREAD
 
 
 class Machine:
@@ -17,8 +22,7 @@ class Machine:
         self.usable = len(usable)
         self.numbers: dict[DeviceSpec, int] = {d.name: n for n, d in enumerate(usable)}
         for device in (device for device in occupied if device.name not in self.numbers):
-            # All that take turns are one device, as far as time goes.
-            shared = (n for n, d in enumerate(self.devices) if d.takes_turns and device.takes_turns)
+            shared = (n for n, d in enumerate(self.devices) if share_a_thread(d, device))
             self.numbers[device.name] = next(shared, len(self.devices))
             if self.numbers[device.name] == len(self.devices):
                 self.devices.append(device)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from scheduler.ops.structure import ARG, is_constant
 from scheduler.passes.auto.work import CONTROL, Work
 
 _RELUCTANCE = 1e-9  # Seconds, so that a tie goes to a device that has the inputs.
@@ -14,15 +15,16 @@ _DEVICES_PER_RESERVED = 8
 
 class Proposal(NamedTuple):
     devices: Sequence[int]  # For each task.
-    order: Sequence[int]  # Of the tasks, for a device that has several ready at once.
+    order: Sequence[int]  # Of the tasks, each after those that it needs.
+    hoped: float = 0.0  # The seconds that it would take were it followed to the letter, if known.
 
 
 def proposals(work: Work) -> Iterator[Proposal]:
     """HEFT is last, since a real run strays furthest from it."""
+    yield listed(work)
     totals = work.costs.sum(axis=0)[work.kinds[: work.machine.usable]]
     if fastest := int(totals.argmin()):
         yield all_on(fastest, work)
-    yield listed(work)
     yield in_blocks(work, totals.tolist())
     if reserved := work.machine.usable // _DEVICES_PER_RESERVED:
         yield listed(work, reserved=reserved)
@@ -30,7 +32,7 @@ def proposals(work: Work) -> Iterator[Proposal]:
 
 
 def all_on(device: int, work: Work) -> Proposal:
-    return Proposal([work.homes.get(g, device) for g in work.groups], range(len(work.groups)))
+    return Proposal([work.homes.get(g, device) for g in work.groups], _early_first(work))
 
 
 def in_blocks(work: Work, totals: Sequence[float]) -> Proposal:
@@ -42,7 +44,7 @@ def in_blocks(work: Work, totals: Sequence[float]) -> Proposal:
     assignment = _Assignment(work)
     for task, block in enumerate(blocks):
         assignment.put(task, None if work.is_free[task] else block)
-    return Proposal(assignment.finish(), range(len(blocks)))
+    return Proposal(assignment.finish(), _early_first(work))
 
 
 def listed(work: Work, *, by_rank: bool = False, reserved: int = 0) -> Proposal:
@@ -58,13 +60,12 @@ def listed(work: Work, *, by_rank: bool = False, reserved: int = 0) -> Proposal:
     waiting_for = [len({need.task for need in needs}) for needs in work.needs]
     ready = [(0.0, -work.ranks[task], task) for task, count in enumerate(waiting_for) if not count]
     heapq.heapify(ready)
-    order = []
+    spans = {}
     while ready:
         since, _, task = heapq.heappop(ready)
-        order.append(task)
         is_free = work.is_free[task]
-        starts = np.zeros_like(idle_from) if is_free else idle_from.copy()
-        moves = np.zeros_like(idle_from)
+        starts = np.zeros(len(kinds)) if is_free else idle_from.copy()
+        moves = np.zeros(len(kinds))
         for producer, _, size in work.needs[task]:
             if (source := assignment.device_of(producer)) is not None:
                 np.maximum(starts, ends[producer] + machine.delays(source, size), out=starts)
@@ -73,21 +74,37 @@ def listed(work: Work, *, by_rank: bool = False, reserved: int = 0) -> Proposal:
         best = None
         if not is_free:
             best = int((done + moves)[: machine.usable - reserved].argmin())
-            if (
-                reserved
-                and starts[best] - since > (work.lower_bound - since - work.ranks[task]) / 2
-            ):
+            slack = work.lower_bound - since - work.ranks[task]
+            if reserved and starts[best] - since > slack / 2:
                 best = int((done + moves)[: machine.usable].argmin())
+        start = ends[task] = max([ends[need.task] for need in work.needs[task]], default=0.0)
         if (device := assignment.put(task, best)) is not None:
-            ends[task] = float(done[device])
+            start, ends[task] = max(start, starts.item(device)), max(start, done.item(device))
             if not is_free:
                 idle_from[device] = ends[task]
+        spans[task] = (start, ends[task])
         for reader in work.readers[task]:
             waiting_for[reader] -= 1
             if not waiting_for[reader]:
                 since = 0.0 if by_rank else max([ends[need.task] for need in work.needs[reader]])
                 heapq.heappush(ready, (since, -work.ranks[reader], reader))
-    return Proposal(assignment.finish(), order)
+    order = _framed(sorted(spans, key=spans.__getitem__), work)
+    return Proposal(assignment.finish(), order, max(ends))
+
+
+def _early_first(work: Work) -> list[int]:
+    """So that arguments and weights are sent before any kernel runs."""
+    return _framed(sorted(range(len(work.groups)), key=lambda task: not work.is_early[task]), work)
+
+
+def _framed(order: Sequence[int], work: Work) -> list[int]:
+    """With the arguments and constants, which every strand has from its start, first."""
+    nodes = work.sized.graph.nodes
+
+    def part(task: int) -> tuple[bool, bool, bool]:
+        return nodes[task].schema is not ARG, not is_constant(nodes[task]), task == len(nodes) - 1
+
+    return sorted(order, key=part)
 
 
 class _Assignment:

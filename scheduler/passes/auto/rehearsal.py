@@ -1,98 +1,145 @@
-"""Play a proposal through as a run would go: each device takes its tasks as they become ready."""
+"""Play a proposal through as a run would go: its strands take slices of their devices in turn."""
 
 import heapq
 from bisect import bisect_right
-from collections import defaultdict
-from itertools import pairwise
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from itertools import count
 
-from attrs import frozen
+from attrs import define, evolve
 
-from devices import Cpu
+from devices import Timeslice
+from devices.names import ANYWHERE
+from scheduler.compiler.strands import split_into_strands
+from scheduler.graph.nodes import Node
+from scheduler.ops.structure import is_constant
+from scheduler.ops.transfers import RECV_EDGE, SEND_EDGE
 from scheduler.passes.auto.proposals import Proposal
-from scheduler.passes.auto.work import LOCKED_SECONDS, Work
+from scheduler.passes.auto.work import LOCKED_SECONDS, Work, runs_numpy
+from scheduler.passes.partition import partition
+
+Span = tuple[float, float]
+
+_SLICE = Timeslice().length
 
 
-@frozen(eq=False)
+def strands_of(proposal: Proposal, work: Work) -> Sequence[Sequence[Node]]:
+    """What the compiler would make of it. The last is the caller's."""
+    graph, devices = work.sized.graph, work.machine.devices
+
+    def placed(task: int) -> Node:
+        node = graph.nodes[task]
+        device = ANYWHERE if is_constant(node) else devices[proposal.devices[task]].name
+        return evolve(node, device=device)
+
+    nodes = tuple(map(placed, proposal.order))
+    if not any(proposal.devices):
+        return [[node for node in nodes if node.device]]
+    return split_into_strands(partition(evolve(graph, nodes=nodes)), lambda n: n.schema.waits)
+
+
+@define(eq=False)
+class _Strand:
+    device: int
+    nodes: deque[Node]  # Those yet to run.
+
+
 class Rehearsal:
-    seconds: float
-    order: list[int]  # In which the tasks start.
-    starts: list[float]
-    ends: list[float]
-    busy: list[list[tuple[float, float]]]  # For each device, in order.
+    def __init__(self, strands: Sequence[Sequence[Node]], work: Work) -> None:
+        self._work = work
+        numbers = work.machine.numbers
+        recvs = (node for nodes in strands for node in nodes if node.schema is RECV_EDGE)
+        self._targets = {node.attrs["route"]: numbers[node.device] for node in recvs}
+        self._arrivals: dict[str, float] = {}
+        self._waiters: dict[str, _Strand] = {}
+        self._links_idle_from: dict[tuple[int, int], float] = defaultdict(float)
+        self._loads: dict[tuple[int, int], list[float]] = defaultdict(list)  # Of each link.
+        self._queues: dict[int, deque[_Strand]] = defaultdict(deque)
+        # A strand joins its device's queue or, with None, the device's slice ends.
+        self._events: list[tuple[float, int, int, _Strand | None]] = []
+        self._ticks = count()
+        self._locked_seconds = work.locked_seconds
+        self._busy: dict[int, list[Span]] = defaultdict(list)
+        self.spans: dict[str, Span] = {}  # Of the nodes that take time.
+        for nodes in (strands[-1], *strands[:-1]):
+            self._wake(0.0, _Strand(numbers[nodes[0].device], deque(nodes)))
+        self.seconds = self._play() + self._locked_seconds
+
+    @property
+    def at_worst(self) -> float:
+        """The seconds, were the transfers on a link to get in one another's way."""
+        return self.seconds + max((sum(s) - max(s) for s in self._loads.values()), default=0.0)
 
     def reserve(self, device: int, start: float, end: float) -> bool:
-        """Take a device for this time, if it has nothing else to do in the most of it."""
-        spans, margin = self.busy[device], (end - start) / 20
+        """Take a device for this time, if it has nothing else to do in most of it."""
+        spans, margin = self._busy[device], (end - start) / 20
         index = bisect_right(spans, start + margin, key=lambda span: span[1])
         if index < len(spans) and spans[index][0] < end - margin:
             return False
         spans.insert(index, (start + margin, end - margin))
         return True
 
+    def _play(self) -> float:
+        now, driving = 0.0, set[int]()
+        while self._events:
+            now, _, device, strand = heapq.heappop(self._events)
+            if strand:
+                self._queues[device].append(strand)
+            else:
+                driving.remove(device)
+            if device not in driving and self._queues[device]:
+                driving.add(device)
+                end = self._drive(self._queues[device].popleft(), now)
+                heapq.heappush(self._events, (end, next(self._ticks), device, None))
+        return now
 
-def rehearse(proposal: Proposal, work: Work) -> Rehearsal:
-    machine, devices = work.machine, proposal.devices
-    count = len(devices)
-    costs = work.costs[range(count), [work.kinds[device] for device in devices]].tolist()
-    turns = [0] * count
-    for turn, task in enumerate(proposal.order):
-        turns[task] = turn
-    outgoing: list[list[tuple[int, int, int]]] = [[] for _ in devices]
-    for task, needs in enumerate(work.needs):
-        for producer, slot, size in needs:
-            outgoing[producer].append((task, slot, size))
+    def _drive(self, first: _Strand, now: float) -> float:
+        """One slice, which goes on with any strand of the same device that it wakes."""
+        device, ready, end = first.device, [first], now + _SLICE
+        while ready:
+            strand = ready.pop()
+            while strand.nodes:
+                node = strand.nodes[0]
+                if node.schema is SEND_EDGE:
+                    self._send(node, device, now, ready)
+                elif now > end:
+                    self._queues[device] += (*ready, strand)
+                    return now
+                elif node.schema is RECV_EDGE:
+                    if not self._has_arrived(node.attrs["route"], strand, now):
+                        break
+                elif cost := self._work.cost(node.name, device):
+                    self.spans[node.name] = (now, now + cost)
+                    self._busy[device].append((now, now + cost))
+                    now += cost
+                strand.nodes.popleft()
+        return now
 
-    waiting_for = [*map(len, work.needs)]
-    successors = _first_strands(proposal, work)
-    for task in successors.values():
-        waiting_for[task] += 1
-    ready_at, starts, ends = [0.0] * count, [0.0] * count, [0.0] * count
-    idle_from = [0.0] * len(machine.devices)
-    link_idle_from: dict[tuple[int, int], float] = defaultdict(float)
-    busy: list[list[tuple[float, float]]] = [[] for _ in machine.devices]
-    ready = [(0.0, False, turns[task], task) for task in range(count) if not waiting_for[task]]
-    heapq.heapify(ready)
-    order, locked_seconds = [], work.locked_seconds
+    def _send(self, node: Node, source: int, now: float, ready: list[_Strand]) -> None:
+        route, machine, sized = node.attrs["route"], self._work.machine, self._work.sized
+        if (target := self._targets[route]) != source:
+            link, (value,) = machine.links[source][target], node.inputs
+            if value in sized.facts and (length := sized.size(value) / link.bandwidth):
+                now = max(now, self._links_idle_from[source, target]) + length
+                self._links_idle_from[source, target] = now
+                self._loads[source, target].append(length)
+            now += link.latency
+            self._locked_seconds += LOCKED_SECONDS * runs_numpy(machine.devices[target])
+        self._arrivals[route] = now
+        if waiter := self._waiters.pop(route, None):
+            if target == source:
+                ready.append(waiter)
+            else:
+                self._wake(now, waiter)
 
-    def release(task: int, time: float, *, is_sent: bool) -> None:
-        ready_at[task] = max(ready_at[task], time)
-        waiting_for[task] -= 1
-        if not waiting_for[task]:
-            is_queued = bool(costs[task]) or (is_sent and ready_at[task] > 0)
-            heapq.heappush(ready, (ready_at[task], is_queued, turns[task], task))
+    def _has_arrived(self, route: str, strand: _Strand, now: float) -> bool:
+        """If not, the strand is woken when it has."""
+        if route not in self._arrivals:
+            self._waiters[route] = strand
+            return False
+        if self._arrivals[route] > now:
+            self._wake(self._arrivals[route], strand)
+        return self._arrivals[route] <= now
 
-    while ready:
-        since, is_queued, _, task = heapq.heappop(ready)
-        order.append(task)
-        here = devices[task]
-        # What costs nothing runs on in the strand that made its inputs, if one did.
-        start = starts[task] = max(since, idle_from[here]) if is_queued or costs[task] else since
-        end = ends[task] = start + costs[task]
-        if costs[task]:
-            idle_from[here] = end
-            busy[here].append((start, end))
-        if task in successors:
-            release(successors[task], start, is_sent=False)
-        arrivals: dict[tuple[int, int], float] = {}
-        for reader, slot, size in outgoing[task]:
-            there = devices[reader]
-            if there != here and (slot, there) not in arrivals:
-                link = machine.links[here][there]
-                sent = end
-                if length := size / link.bandwidth:
-                    sent = max(end, link_idle_from[here, there]) + length
-                    link_idle_from[here, there] = sent
-                arrivals[slot, there] = sent + link.latency
-                locked_seconds += LOCKED_SECONDS * isinstance(machine.devices[there], Cpu)
-            release(reader, arrivals.get((slot, there), end), is_sent=there != here)
-    order.sort(key=starts.__getitem__)
-    return Rehearsal(max(ends) + locked_seconds, order, starts, ends, busy)
-
-
-def _first_strands(proposal: Proposal, work: Work) -> dict[int, int]:
-    """What needs nothing computed is one strand on its device, with one place in the queue."""
-    strands = defaultdict(list)
-    for task in proposal.order:
-        if not work.is_free[task] and all(work.is_early[need.task] for need in work.needs[task]):
-            strands[proposal.devices[task]].append(task)
-    return dict(pair for tasks in strands.values() for pair in pairwise(tasks))
+    def _wake(self, time: float, strand: _Strand) -> None:
+        heapq.heappush(self._events, (time, next(self._ticks), strand.device, strand))

@@ -1,18 +1,19 @@
 """A graph as the scheduler sees it: numbered tasks, what each needs, and what each costs."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from devices import Cpu, Device
+from devices import Device, Simulated
 from devices.costs import Kernel
 from devices.dtypes import STRING
 from scheduler.compiler.regions import weight_arithmetic, weights_in
 from scheduler.compiler.source import INSTANT
 from scheduler.graph.nodes import Node
 from scheduler.ops.calls import WHILES
+from scheduler.ops.deadness import SWITCHES
 from scheduler.ops.structure import ARG, RETURN, is_constant
 from scheduler.ops.user import op_name
 from scheduler.passes.auto.machine import Machine
@@ -25,6 +26,11 @@ LOCKED_SECONDS = 2e-5
 SAMPLES = 64  # Of kernels, by which devices are told apart.
 
 CONTROL = -1  # In place of a slot.
+
+
+def runs_numpy(device: Device) -> bool:
+    """Whether its time is real. A simulated device takes just what its costs say."""
+    return not isinstance(device, Simulated)
 
 
 class Need(NamedTuple):
@@ -41,6 +47,7 @@ class Work:
         self.homes = {group: machine.numbers[name] for group, name in ties.homes.items()}
         graph = sized.graph
         tasks = {node.name: task for task, node in enumerate(graph.nodes) if not is_constant(node)}
+        self._tasks = tasks
         self.needs = [
             [
                 Need(tasks[v.node], v.slot, sized.size(v))
@@ -57,7 +64,7 @@ class Work:
 
         kinds, self.kinds = _kinds(machine.devices, sized)
         # What may not run at all is no reason to split.
-        dead = possibly_dead(graph)
+        dead = possibly_dead(graph, lambda node: node.op in SWITCHES)
         costs = np.array([_Tariff(device).costs(sized) for device in kinds])  # Kind, task, part.
         costs[:, [node.name in dead for node in graph.nodes]] = 0
         self.costs = costs[:, :, 0].T.copy()  # For each task and kind, of what can overlap.
@@ -70,6 +77,10 @@ class Work:
         self.ranks = self._ranks()
         share = sum(self.least) / len(machine.devices)
         self.lower_bound = self.locked_seconds + max(share, *self.ranks)
+
+    def cost(self, name: str, device: int) -> float:
+        task = self._tasks.get(name)
+        return 0.0 if task is None else self.costs.item(task, self.kinds[device])
 
     def _ranks(self) -> list[float]:
         """For each task, the longest way from its start to the end."""
@@ -89,13 +100,18 @@ class _Tariff:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._is_numpy = isinstance(device, Cpu)
-        self._total = cache(lambda sized: np.sum(self.costs(sized), axis=0))
+        self._is_numpy = runs_numpy(device)
+        self._totals: dict[Sized, NDArray[np.float64]] = {}
 
     def costs(self, sized: Sized) -> list[Cost]:
         graph = sized.graph
         cached = weight_arithmetic(graph.nodes, graph, weights_in(graph)) if self._is_numpy else ()
         return [Cost() if node.name in cached else self._cost(node, sized) for node in graph.nodes]
+
+    def _total(self, sized: Sized) -> NDArray[np.float64]:
+        if sized not in self._totals:
+            self._totals[sized] = np.sum(self.costs(sized), axis=0)
+        return self._totals[sized]
 
     def _cost(self, node: Node, sized: Sized) -> Cost:
         if calls := sized.calls.get(node.name):
@@ -115,15 +131,16 @@ class _Tariff:
 
 def _kinds(devices: Sequence[Device], sized: Sized) -> tuple[list[Device], list[int]]:
     """One device of each kind, and each device's kind. Asking all about all would take too long."""
-    kernels, graphs = [], [sized]
+    kernels, graphs, seen = [], [sized], {sized}
     for each in graphs:  # Which grows.
         kernels += [(node, each) for node in each.graph.nodes if _is_kernel(node)]
         called = {callee: None for calls in each.calls.values() for callee, _ in calls.values()}
-        graphs += [callee for callee in called if callee not in graphs]
+        graphs += [callee for callee in called if callee not in seen]
+        seen.update(called)
     by_op = {op_name(node): (node, each) for node, each in kernels}
     spread = kernels[:: len(kernels) // SAMPLES + 1]
     samples = [_kernel(*sample) for sample in (*by_op.values(), *spread)]
-    keys = [(isinstance(device, Cpu), *map(device.cost, samples)) for device in devices]
+    keys = [(runs_numpy(device), *map(device.cost, samples)) for device in devices]
     distinct = [*dict.fromkeys(keys)]
     return [devices[keys.index(key)] for key in distinct], [*map(distinct.index, keys)]
 
