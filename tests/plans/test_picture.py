@@ -1,0 +1,119 @@
+"""A plan's picture, and names that must stay text in it and in print."""
+
+from itertools import combinations
+from xml.etree import ElementTree
+
+import pytest
+
+import scheduler
+from devices.dtypes import FLOAT32
+from scheduler import Code, pictures
+from tests.graphs import Graph
+from tests.plans.planning import plan_of
+
+SVG = "{http://www.w3.org/2000/svg}"
+
+NAMES = {
+    "\"quoted\" 'too'": "\"quoted\" 'too'",
+    "</text><script>a()</script>": "</text><script>a()</script>",
+    "]]>&amp;<!--": "]]>&amp;<!--",
+    "two\nlines\r\t": "two\\nlines\\r\\t",
+    "\0\x1b[2J\x9b\u202e": "\\x00\\x1b[2J\\x9b\\u202e",
+    "\ufffe\u2028{0}%s": "\\ufffe\\u2028{0}%s",
+    "層/é": "層/é",
+}
+
+
+def drawn(plan):
+    svg = ElementTree.fromstring(plan._repr_svg_().encode())
+    tags = {element.tag.removeprefix(SVG) for element in svg.iter()}
+    assert tags <= {"svg", "g", "rect", "path", "text", "title"}
+    return svg
+
+
+def texts(svg, tag="text"):
+    return [element.text for element in svg.iter(SVG + tag)]
+
+
+def chain(length, devices=2, name="node"):
+    g = Graph()
+    y = x = g.placeholder("x", shape=(2,))
+    for number in range(length):
+        y = g.Sin(y, name=f"{name}{number}", device=f"/cpu:{number * devices // length}")
+    return g.subgraph([x], [y])
+
+
+@pytest.mark.parametrize(("name", "shown"), NAMES.items(), ids=range(len(NAMES)))
+async def test_names_stay_text(name, shown):
+    g = Graph()
+
+    @g.function(FLOAT32, name=name, noinline=True)
+    def callee(f, x):
+        return f.Sin(x, name=name, device="/gpu:0")
+
+    y = g.Cos(x := g.placeholder("x"), name=name, device="/cpu:1")
+    model_function = g.subgraph([x], [g.call(callee, y)])
+    model_function.name = f"{name}!"
+    plan = await plan_of(model_function)
+    assert [node.name for node in plan.nodes].count(name) == 2
+
+    printed = str(plan).split("\n")
+    assert all(line.isprintable() for line in (*printed, repr(plan)))
+    assert sum(shown in line for line in printed) == 7  # A headline, 2 titles and 4 rows.
+
+    svg = drawn(plan)
+    assert texts(svg).count(shown) == 2
+    assert f"{shown} on CPU:1, Cos: asked for" in texts(svg, "title")
+    assert svg.get("aria-label") == printed[0]
+
+
+@pytest.mark.parametrize(("name", "shown"), NAMES.items(), ids=range(len(NAMES)))
+async def test_names_stay_text_when_collapsed(name, shown):
+    svg = drawn(await plan_of(chain(60, name=name)))
+    assert all(text.isprintable() for text in texts(svg))
+    assert any(f"{shown}0 on CPU:0" in tooltip for tooltip in texts(svg, "title"))
+
+
+async def test_a_small_plan_shows_every_node_and_transfer():
+    shown = texts(drawn(await plan_of(chain(8))))
+    assert {f"node{number}" for number in range(8)} <= set(shown)
+    assert shown.count("float32[2], 8 B") == 2
+
+
+@pytest.mark.parametrize(("length", "devices"), [(8, 2), (1500, 1), (300, 20)])
+async def test_any_plan_fits_a_page_and_accounts_for_all_its_nodes(length, devices):
+    names = [f"CPU:{number}" for number in range(devices)]
+    svg = drawn(await plan_of(chain(length, devices), devices=names))
+    width, height = float(svg.get("width")), float(svg.get("height"))
+    assert width <= 1200 and height <= 1200
+
+    _, *frames = svg.iter(SVG + "rect")
+    boxes = [[float(frame.get(key)) for key in ("x", "y", "width", "height")] for frame in frames]
+    assert all(x + w <= width and y + h <= height for x, y, w, h in boxes)
+    for (x, y, w, h), (other_x, other_y, *_) in combinations(boxes, 2):
+        assert abs(x - other_x) > w or abs(y - other_y) > h
+
+    counts = [
+        int(text.split()[0].replace(",", "")) for text in texts(svg)[1:] if " nodes: " in text
+    ]
+    assert sum(counts) + len(boxes) - len(counts) == length + 2
+
+
+async def test_saving(tmp_path):
+    plan = await plan_of(chain(2, name="層"))
+    plan.save(tmp_path / "plan.SVG")
+    plan.save(str(tmp_path / "plan.txt"))
+    assert (tmp_path / "plan.SVG").read_bytes().decode().strip() == plan._repr_svg_()
+    assert (tmp_path / "plan.txt").read_text("utf-8").strip() == str(plan)
+    for name, code in [("plan.png", Code.INVALID_ARGUMENT), ("missing/plan.svg", Code.NOT_FOUND)]:
+        with pytest.raises(scheduler.Error, match=name) as caught:
+            plan.save(tmp_path / name)
+        assert caught.value.code is code
+
+
+@pytest.mark.parametrize("text", ["short", "a/long/scoped/name" * 1000, "層" * 30, "\n" * 30])
+@pytest.mark.parametrize("width", [0, 10, 100])
+def test_fitted_text_fits_and_keeps_its_end(text, width):
+    fitted = pictures.fitted(text, width)
+    assert pictures.text_width(fitted) <= width
+    assert text.replace("\n", "\\n").endswith(fitted.removeprefix("…"))
