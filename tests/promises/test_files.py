@@ -1,13 +1,15 @@
 """Promise 10: a model file is data. Nothing in it becomes code, or reaches outside its folder."""
 
 import ast
+import builtins
+import io
 import os
 import re
-import sys
 import tempfile
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from hypothesis import strategies as st
@@ -69,10 +71,6 @@ async def test_10_names_and_attrs_stay_text(words, how):
             syntax(source)
 
 
-_listeners = []
-sys.addaudithook(lambda event, args: event == "open" and [hear(*args) for hear in _listeners])
-
-
 @contextmanager
 def files_opened(root):
     """The paths under `root` that any thread opens meanwhile. Nothing there may change."""
@@ -80,17 +78,21 @@ def files_opened(root):
     def snapshot():
         return {path: path.lstat().st_mtime_ns for path in root.rglob("*")}
 
-    def hear(path, mode, flags):
-        real = None if isinstance(path, int) else Path(os.fsdecode(path)).resolve()
-        if real and real.is_relative_to(root):
-            opened.append(real)
+    def noting(open_file):
+        def note(path, *args, **kwargs):
+            real = None if isinstance(path, int) else Path(os.fsdecode(path)).resolve()
+            if real and real.is_relative_to(root):
+                opened.append(real)
+            return open_file(path, *args, **kwargs)
+
+        return note
 
     before, opened = snapshot(), []
-    _listeners.append(hear)
-    try:
+    # An audit hook can't be removed, and makes Python 3.11's `settrace` fail among threads.
+    with ExitStack() as patches:
+        for module in (builtins, io, os):
+            patches.enter_context(patch.object(module, "open", noting(module.open)))
         yield opened
-    finally:
-        _listeners.remove(hear)
     assert snapshot() == before
 
 
