@@ -192,9 +192,20 @@ async def test_handles_of_one_variable_stay_together(autojump_clock):
     g = Graph()
     first, second = (variable(g, name, "v", X.shape) for name in ("first", "second"))
     g.on_load(g.AssignVariableOp(first, X))
-    function = g.subgraph([], [g.Sin(g.read(first)), g.Cos(g.read(second))])
-    elapsed, plan = await timed(simulated(2), function)
+    x = g.placeholder("x", shape=X.shape)
+    function = g.subgraph([x], [g.Sin(g.Add(x, g.read(first))), g.Cos(g.Add(x, g.read(second)))])
+    elapsed, plan = await timed(simulated(2), function, X)
     assert elapsed == 1 and where(plan)["first"] == where(plan)["second"]
+
+
+async def test_arithmetic_on_weights_is_no_reason_to_split(autojump_clock):
+    """Only the first call does it."""
+    g = Graph()
+    g.on_load(g.AssignVariableOp(handle := variable(g, "v", "v", X.shape), X))
+    x = g.placeholder("x", shape=X.shape)
+    function = g.subgraph([x], [g.Add(x, two_branches(g, g.read(handle)))])
+    _, plan = await timed(simulated(2, Link(latency=0.1)), function, X)
+    assert plan.devices_used == ("CPU:0",)
 
 
 @pytest.mark.parametrize("shape", [(2, 1024), (None, 1024), None])

@@ -105,7 +105,7 @@ class _Tariff:
 
     def costs(self, sized: Sized) -> list[Cost]:
         graph = sized.graph
-        cached = weight_arithmetic(graph.nodes, graph, weights_in(graph)) if self._is_numpy else ()
+        cached = weight_arithmetic(graph.nodes, graph, weights_in(graph))  # After the first call.
         return [Cost() if node.name in cached else self._cost(node, sized) for node in graph.nodes]
 
     def _total(self, sized: Sized) -> NDArray[np.float64]:
