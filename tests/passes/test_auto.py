@@ -1,5 +1,6 @@
 """placement="auto", judged by what runs then take on simulated devices."""
 
+import threading
 from random import Random
 
 import numpy as np
@@ -214,6 +215,26 @@ async def test_two_threads_share_a_model_of_two_branches(shape):
     placed = where(plan)
     assert {placed[f"a{layer}/product"] for layer in range(6)} == {"CPU:0"}
     assert {placed[f"b{layer}/product"] for layer in range(6)} == {"CPU:1"}
+
+
+async def test_the_branches_are_under_way_at_once():
+    both = threading.Barrier(2, timeout=60)
+    weights = np.random.default_rng(0).random((2, 512, 512), FLOAT32)
+
+    @scheduler.op(returns=lambda h: h)
+    def meet(h):
+        both.wait()
+        return h
+
+    @scheduler.function
+    def model(x):
+        stem = np.tanh(x)
+        return meet(stem @ weights[0]) + meet(stem @ weights[1])
+
+    x = np.ones((256, 512), FLOAT32)
+    async with scheduler.open_runtime(threaded()) as runtime:
+        call = await runtime.instantiate(model, placement="auto")
+        np.testing.assert_allclose(await call(x), np.tanh(x) @ weights.sum(0), rtol=1e-4)
 
 
 async def test_tiny_kernels_stay_on_one_thread_however_many():
