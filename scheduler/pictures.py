@@ -29,6 +29,7 @@ def document(width: float, height: float, title: str) -> Element:
         width=width,
         height=height,
         viewBox=f"0 0 {_number(width)} {_number(height)}",
+        style="max-width: 100%; height: auto",  # Or a narrow page would cut it off.
         role="img",
         aria_label=title,
         font_family="'DejaVu Sans Mono', Menlo, Consolas, monospace",
