@@ -8,7 +8,7 @@ from colorsys import hls_to_rgb
 from unicodedata import east_asian_width
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from scheduler.cli.text import printable
+from scheduler.text import printable
 
 PAPER = "#ffffff"
 INK = "#1f2328"

@@ -15,6 +15,7 @@ import trio
 import scheduler
 from devices import Cpu, Device, DeviceSpec
 from scheduler.cli.outputs import check_writable, writing
+from scheduler.text import abridged
 
 if TYPE_CHECKING:
     from scheduler.timeline import Timeline, Trace
@@ -99,8 +100,7 @@ class Caller:
         activities = [activity for run in runs for activity in run.activities]
         # While anything else goes on, Recvs only wait for that.
         causes = [a for a in activities if a.state != "receiving"] or activities
-        more = len(causes) - MAX_ACTIVITIES
-        return "; ".join(map(str, causes[:MAX_ACTIVITIES])) + f"; and {more:,} more" * (more > 0)
+        return "; ".join(abridged([*map(str, causes)], MAX_ACTIVITIES))
 
     def remains(self) -> Timeline | None:
         return self._trace.timeline if self._trace else None

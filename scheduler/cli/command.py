@@ -10,7 +10,7 @@ from scheduler.cli.inspect import inspect
 from scheduler.cli.partition import partition
 from scheduler.cli.run import run
 from scheduler.cli.serve import serve
-from scheduler.cli.text import printable
+from scheduler.text import printable
 
 _STDOUT = 1
 

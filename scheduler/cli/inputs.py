@@ -13,10 +13,10 @@ from devices.dtypes import BOOL, NUMBERS
 from devices.errors import Error, invalid
 from scheduler.cli.archives import NPY_MAGIC, NPZ_MAGIC, Npz, read_npy
 from scheduler.cli.strings import to_bytes
-from scheduler.cli.text import listed
 from scheduler.functions.composite_specs import CompositeSpec
 from scheduler.functions.composites import Ragged, unnest
 from scheduler.functions.values import Spec
+from scheduler.text import listed
 
 _LITERAL = re.compile(
     r'\s*([\["{].*|-?[0-9][0-9.eE+-]*|true|false|null|NaN|-?Infinity)\s*', re.DOTALL

@@ -12,7 +12,7 @@ import click
 import scheduler
 from scheduler.cli.functions import check_function_options, choose_function, function_options
 from scheduler.cli.options import devices_option, model_argument, tags_option
-from scheduler.cli.text import printable
+from scheduler.text import printable
 
 if TYPE_CHECKING:
     from scheduler.functions.model import Model

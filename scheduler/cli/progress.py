@@ -4,7 +4,7 @@ import os
 import sys
 from contextlib import suppress
 
-from scheduler.cli.text import printable
+from scheduler.text import printable
 
 QUIET_SECONDS = 0.5  # Work that takes less shows nothing.
 _USUAL_COLUMNS = 80  # For a terminal that doesn't know.

@@ -15,7 +15,7 @@ from scheduler.cli.options import (
     names_option,
     tags_option,
 )
-from scheduler.cli.text import listed
+from scheduler.text import listed
 
 if TYPE_CHECKING:
     from scheduler.functions.model import Model

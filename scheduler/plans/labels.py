@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from scheduler.compiler.source import INSTANT
 from scheduler.plans.layout import Box
 from scheduler.plans.plan import FunctionPlan, PlacedNode, Transfer
-from scheduler.plans.text import amount, load
+from scheduler.plans.text import load
+from scheduler.text import abridged, amount
 
 MAX_TOOLTIP_LINES = 16
 
@@ -56,8 +57,7 @@ def cargo(sent: Sequence[Transfer]) -> str:
 
 
 def few(lines: Sequence[str]) -> list[str]:
-    more = len(lines) - MAX_TOOLTIP_LINES
-    return [*lines[:MAX_TOOLTIP_LINES], *([f"and {more:,} more"] if more > 0 else [])]
+    return abridged(lines, MAX_TOOLTIP_LINES)
 
 
 def _short(node: PlacedNode) -> str:

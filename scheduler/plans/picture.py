@@ -12,7 +12,8 @@ from scheduler.pictures import FAINT_INK, FONT_SIZE, add, add_text, add_tooltip,
 from scheduler.plans.labels import Labels, cargo, few
 from scheduler.plans.layout import Box, Layout, lay_out
 from scheduler.plans.plan import FunctionPlan, Plan, Transfer
-from scheduler.plans.text import counted, headline, load, title
+from scheduler.plans.text import headline, load, title
+from scheduler.text import counted
 
 MAX_CALLEES = 4
 MAX_ROWS, MAX_CALLEES_ROWS = 28, 10

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from scheduler.cli.text import printable
 from scheduler.plans.plan import FunctionPlan, Plan, Transfer
+from scheduler.text import amount, counted, printable
 
 _MAX_COLUMN = 100
 _MAX_DEVICES_NAMED = 4
@@ -44,17 +44,6 @@ def load(transfer: Transfer) -> str:
     if transfer.spec is None:
         return "control edge"
     return str(transfer.spec) + ("" if transfer.size is None else f", {amount(transfer.size)}")
-
-
-def amount(size: int) -> str:
-    for unit, factor in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if size >= factor:
-            return f"{size / factor:.1f} {unit}"
-    return f"{size} B"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _table(heading: str, rows: Sequence[Sequence[str]]) -> Iterator[str]:

@@ -17,6 +17,7 @@ from scheduler.ops.transfers import RECV_EDGE
 from scheduler.ops.user import op_name
 from scheduler.runtime.failures import waiting_node
 from scheduler.runtime.run import Run, Strand
+from scheduler.text import abridged
 
 MAX_LINES = 20
 
@@ -49,7 +50,7 @@ class RunStatistics:
     rendezvous: TableStatistics
 
     def __str__(self) -> str:
-        lines = _abridged([f"  {activity}" for activity in self.activities])
+        lines = abridged([f"  {activity}" for activity in self.activities], MAX_LINES)
         return "\n".join([f"{self.function!r}, for {self.seconds:.3g} s:", *lines])
 
 
@@ -70,7 +71,8 @@ class RuntimeStatistics:
             f"{name}: {'busy' if device.is_busy else 'idle'}, {device.fresh + device.spent} queued"
             for name, device in self.devices.items()
         ]
-        return "\n".join([head, *_abridged(devices), *_abridged([*map(str, self.runs)])])
+        runs = [*map(str, self.runs)]
+        return "\n".join([head, *abridged(devices, MAX_LINES), *abridged(runs, MAX_LINES)])
 
 
 def describe(run: Run, seconds: float) -> RunStatistics:
@@ -114,8 +116,3 @@ def _running_node(strand: Strand) -> Node | None:
 
 def _short(device: str) -> str:
     return DeviceSpec.parse(device).short_name
-
-
-def _abridged(lines: list[str]) -> list[str]:
-    more = [f"and {len(lines) - MAX_LINES:,} more"] if lines[MAX_LINES:] else []
-    return lines[:MAX_LINES] + more

@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 
 from scheduler import pictures
 from scheduler.pictures import FAINT_INK, INK, RULE, add, add_text, fitted, text_width
-from scheduler.plans.text import amount, counted
+from scheduler.text import amount, counted
 from scheduler.timeline.bars import CELL, Bar, joined, merged
 from scheduler.timeline.events import Call, Kernel, Timeline, Transfer, Wait
 from scheduler.timeline.rows import in_rows

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from scheduler.cli.text import printable
-from scheduler.plans.text import amount
+from scheduler.text import amount, printable
 from scheduler.timeline.events import Timeline, Total
 from scheduler.timeline.wording import WAITING_FOR, duration, headline
 

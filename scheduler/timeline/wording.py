@@ -1,6 +1,6 @@
 """The words and units that the table, the picture and the JSON share."""
 
-from scheduler.plans.text import counted
+from scheduler.text import counted
 from scheduler.timeline.events import Call, Timeline, Wait
 
 WAITING_FOR: dict[str, str] = {

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import scheduler
-from scheduler.cli.text import printable
+from scheduler.text import printable
 from scheduler.timeline import Call, Kernel, Transfer, Wait
 from scheduler.timeline.chrome import chrome_json
 from scheduler.timeline.log import Log
