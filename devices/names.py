@@ -2,9 +2,10 @@
 
 import re
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
-from attrs import astuple, evolve, frozen
+from attrs import evolve, frozen
 
 from devices.errors import invalid
 
@@ -65,7 +66,7 @@ class DeviceSpec:
         """Take each unset field from `base`. This is how a target resolves against its caller."""
         if not self or not base:
             return self or base
-        pairs = zip(astuple(self), astuple(base), strict=True)
+        pairs = zip(_values(self), _values(base), strict=True)
         return DeviceSpec(*(theirs if ours is None else ours for ours, theirs in pairs))
 
     def merged(self, other: "DeviceSpec", *, soft: bool = False) -> "DeviceSpec":
@@ -80,12 +81,13 @@ class DeviceSpec:
 
     def clashes(self, other: "DeviceSpec") -> set[str]:
         """The fields that both set, to different values."""
-        fields = zip(_FIELDS, astuple(self), astuple(other), strict=True)
+        fields = zip(_FIELDS, _values(self), _values(other), strict=True)
         return {name for name, a, b in fields if a is not None and b is not None and a != b}
 
     def admits(self, other: "DeviceSpec") -> bool:
         """Whether `other` sets every field that this does, to the same value."""
-        return other.filled_from(self) == other and not self.clashes(other)
+        pairs = zip(_values(self), _values(other), strict=True)
+        return all(ours is None or ours == theirs for ours, theirs in pairs)
 
     @property
     def local_name(self) -> str:
@@ -94,7 +96,7 @@ class DeviceSpec:
     @property
     def short_name(self) -> str:
         """A full name, without the task if that is the usual one."""
-        is_local = evolve(self, type=LOCALHOST.type, id=LOCALHOST.id) == LOCALHOST
+        is_local = (self.job, self.replica, self.task) == (LOCALHOST.job, 0, 0)
         return self.local_name if is_local else str(self)
 
     @property
@@ -115,5 +117,6 @@ class DeviceSpec:
 
 
 _FIELDS = ("job", "replica", "task", "type", "id")
+_values = attrgetter(*_FIELDS)
 ANYWHERE = DeviceSpec()
 LOCALHOST = DeviceSpec("localhost", 0, 0, "CPU", 0)

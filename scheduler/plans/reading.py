@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache
 
 from devices.device_set import DeviceSet
 from devices.dtypes import OPAQUE, STRING
 from devices.kernels.elements import full_sizes
-from devices.names import LOCALHOST, DeviceSpec
+from devices.names import DeviceSpec
 from devices.shapes import UNKNOWN_SHAPE, Shape
 from scheduler.compiler.program import Program
 from scheduler.functions.values import Spec
@@ -35,7 +35,7 @@ def plan_of(program: Program, devices: DeviceSet) -> Plan:
 
     as_written = cache(_requests_in)
     functions = (_function_plan(graph, shape_of, as_written) for graph in graphs)
-    names = tuple(_name(device.name) for device in devices)
+    names = tuple(device.name.short_name for device in devices)
     return Plan(names, tuple(dict.fromkeys(functions)), program.module.source)
 
 
@@ -52,19 +52,21 @@ def _function_plan(
         if node.origin and (model := node.origin.model) and node.origin.source is None:
             function = node.origin.function if node.origin.function in model.functions else None
             request = as_written(model, function).get(node.origin.name, request)
-        is_moved = request is not None and not _admits(request, node.device)
+        is_moved = request is not None and not request.admits(node.device)
         reason = _reason(node, graph, is_moved)
         inputs, controls = (
             tuple(name for name in dict.fromkeys(names) if graph[name].device)
             for names in ([value.node for value in node.inputs], node.control_inputs)
         )
         nodes.append(
-            PlacedNode(node.name, op_name(node), _name(node.device), reason, inputs, controls)
+            PlacedNode(node.name, op_name(node), node.device.short_name, reason, inputs, controls)
         )
         if is_moved:
-            moves.append(Move(node.name, str(request), _name(node.device), reason))
+            moves.append(Move(node.name, str(request), node.device.short_name, reason))
     transfers = tuple(_transfers(graph, shape_of))
-    return FunctionPlan(graph.name, _name(choices.caller), tuple(nodes), transfers, tuple(moves))
+    return FunctionPlan(
+        graph.name, choices.caller.short_name, tuple(nodes), transfers, tuple(moves)
+    )
 
 
 def _reason(node: Node, graph: PlacedGraph, is_moved: bool) -> Reason:
@@ -74,7 +76,7 @@ def _reason(node: Node, graph: PlacedGraph, is_moved: bool) -> Reason:
         return Reason.OFF_GPU if choices.devices[node.name].type == "GPU" else Reason.RESOURCE
     if choices.reasons[node.name] is not Reason.ASKED or not is_moved:
         return choices.reasons[node.name]
-    is_granted = _admits(choices.requests[node.name], node.device)
+    is_granted = choices.requests[node.name].admits(node.device)
     return Reason.COLOCATION if is_granted else Reason.NO_SUCH_DEVICE
 
 
@@ -91,7 +93,7 @@ def _transfers(graph: PlacedGraph, shape_of: Shapes) -> Iterator[Transfer]:
             spec = Spec(dtype, None if dtype in OPAQUE else shape_of(graph, Output(name, slot)))
             if (sizes := full_sizes(spec.partial_shape)) is not None and dtype != STRING:
                 size = math.prod(sizes) * dtype.itemsize
-        yield Transfer(name, slot, _name(graph[name].device), _name(target), spec, size)
+        yield Transfer(name, slot, graph[name].device.short_name, target.short_name, spec, size)
 
 
 def _sized(graphs: Sequence[PlacedGraph], sizes: OpenSizes) -> dict[PlacedGraph, Sized]:
@@ -120,13 +122,3 @@ def _sized(graphs: Sequence[PlacedGraph], sizes: OpenSizes) -> dict[PlacedGraph,
 def _requests_in(model: ModelDef, function: str | None) -> dict[str, DeviceSpec]:
     nodes = model.nodes if function is None else (s.node for s in model.functions[function].body)
     return {node.name: node.device for node in nodes if node.device}
-
-
-@lru_cache(maxsize=1024)
-def _admits(request: DeviceSpec, device: DeviceSpec) -> bool:
-    return request.admits(device)
-
-
-def _name(device: DeviceSpec) -> str:
-    is_local = (device.job, device.replica, device.task) == (LOCALHOST.job, 0, 0)
-    return device.local_name if is_local else str(device)
