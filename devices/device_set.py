@@ -17,7 +17,7 @@ class DeviceSet:
     def __init__(self, devices: Iterable[Device | str]) -> None:
         self._by_name: dict[DeviceSpec, Device] = {}
         for given in devices:
-            device = given if isinstance(given, Device) else _named(given)
+            device = given if isinstance(given, Device) else device_named(given)
             if device.name in self._by_name:
                 raise invalid(f"The device {device.name} is listed twice.")
             self._by_name[device.name] = device
@@ -77,5 +77,11 @@ class DeviceSet:
         )
 
 
-def _named(name: str) -> Device:
-    return Gpu(name) if DeviceSpec.parse_any(name).type == "GPU" else Cpu(name)
+def device_named(name: str, *, threaded: bool = False) -> Device:
+    """A new device of the kind that the name says. Only a CPU can have a thread."""
+    return Gpu(name) if DeviceSpec.parse_any(name).type == "GPU" else Cpu(name, threaded=threaded)
+
+
+def spec_of(device: str | Device) -> DeviceSpec:
+    """What the user asks for, by a device or by any form of its name."""
+    return device.name if isinstance(device, Device) else DeviceSpec.parse_any(device)

@@ -13,7 +13,7 @@ import click
 import trio
 
 import scheduler
-from devices import Cpu, Device, DeviceSpec
+from devices.device_set import device_named
 from scheduler.cli.outputs import check_writable, writing
 from scheduler.text import abridged
 
@@ -35,8 +35,7 @@ class Caller:
         placement: Literal["auto"] | None,
         trace_to: str | None,
     ) -> None:
-        names = devices or ["CPU:0"]
-        self._devices = [*map(_on_a_thread, names)] if threaded else names
+        self._devices = [device_named(name, threaded=threaded) for name in devices or ["CPU:0"]]
         self._cluster = cluster
         self._placement = placement
         self._trace_to = None if trace_to is None else _checked_trace_file(trace_to)
@@ -119,10 +118,6 @@ class Caller:
             with writing(self._trace_to) as stream:
                 stream.write(format_for(self._trace_to)(remains).encode())
             click.echo(table(remains), err=True)
-
-
-def _on_a_thread(name: str) -> str | Device:
-    return name if DeviceSpec.parse_any(name).type == "GPU" else Cpu(name, threaded=True)
 
 
 def _checked_trace_file(name: str) -> Path:

@@ -98,12 +98,9 @@ def _plan(
 ) -> Plan:
     import trio
 
-    from devices import Cpu, DeviceSpec
+    from devices.device_set import device_named
 
-    devices = [
-        Cpu(name, threaded=threaded) if DeviceSpec.parse_any(name).type == "CPU" else name
-        for name in names
-    ]
+    devices = [device_named(name, threaded=threaded) for name in names]
 
     async def instantiate() -> Plan:
         async with scheduler.open_runtime(devices) as runtime:

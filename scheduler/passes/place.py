@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Final, Literal, Protocol
 from attrs import evolve, field, frozen
 
 from devices.device import Device
-from devices.device_set import DeviceSet
+from devices.device_set import DeviceSet, spec_of
 from devices.dtypes import RESOURCE
 from devices.errors import Error, invalid
 from devices.names import ANYWHERE, DeviceSpec
@@ -147,8 +147,7 @@ def _tie(members: Sequence[Node]) -> Reason:
 
 def _named_device(named: str | Device, node: Node, devices: DeviceSet, site: Site) -> DeviceSpec:
     try:
-        request = named.name if isinstance(named, Device) else DeviceSpec.parse_any(named)
-        return devices.require(request, site.device)
+        return devices.require(spec_of(named), site.device)
     except Error as error:
         raise node.blamed_for(invalid(f"The placement failed. {error.message}")) from None
 

@@ -9,7 +9,7 @@ import trio
 
 from devices.cpu import sharing_blas
 from devices.device import Device
-from devices.device_set import DeviceSet
+from devices.device_set import DeviceSet, spec_of
 from devices.errors import invalid
 from devices.names import DeviceSpec
 from devices.simulated import stand_in
@@ -55,7 +55,7 @@ class Runtime:
         """A device's function runtime, or with None the device-less one."""
         if device is None:
             return self._device_less
-        return self._on[self.devices.require(_spec(device), self.devices.default.name)]
+        return self._on[self.devices.require(spec_of(device), self.devices.default.name)]
 
     async def instantiate(
         self,
@@ -111,7 +111,7 @@ class Runtime:
 
     def resolve(self, target: str | Device, caller: DeviceSpec) -> DeviceSpec:
         """The full name that a target has for a caller."""
-        return self.devices.require(_spec(target), caller)
+        return self.devices.require(spec_of(target), caller)
 
     async def delegate(self, request: Request) -> int:
         """Have the target's function runtime instantiate."""
@@ -200,7 +200,3 @@ async def open_process_runtime(
         runtime = Runtime(devices, runs, workers)
         undo.push_async_callback(runtime.close)
         yield runtime
-
-
-def _spec(device: str | Device) -> DeviceSpec:
-    return device.name if isinstance(device, Device) else DeviceSpec.parse_any(device)

@@ -8,9 +8,9 @@ import numpy as np
 from attrs import evolve
 
 from devices.device import Device
+from devices.device_set import spec_of
 from devices.dtypes import BOOL, DType
 from devices.errors import Error
-from devices.names import DeviceSpec
 from scheduler.functions.values import Spec
 from scheduler.graph.nodes import Node, Output
 from scheduler.tracing import trees
@@ -46,7 +46,7 @@ def device(name: str | Device) -> Iterator[None]:
     Blocks nest: what an inner name leaves out, it takes from the outer one.
     """
     try:
-        spec = name.name if isinstance(name, Device) else DeviceSpec.parse_any(name)
+        spec = spec_of(name)
     except Error as error:
         raise located(error) from None
     if (scope := this_thread.scope) is None:
