@@ -69,3 +69,11 @@ class Error(Exception):
 def invalid(message: str) -> Error:
     """The commonest failure: INVALID_ARGUMENT."""
     return Error(Code.INVALID_ARGUMENT, message)
+
+
+def missing_extra(needer: str, extra: str, missing: ModuleNotFoundError) -> Error:
+    """`needer` starts the sentence, as in "A cluster needs"."""
+    return Error(
+        Code.FAILED_PRECONDITION,
+        f'{needer} the package {missing.name!r}. Install it with: pip install ".[{extra}]"',
+    )

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from devices.dtypes import UINT8, UINT16, UINT32
-from devices.errors import Code, Error, invalid
+from devices.errors import Error, invalid, missing_extra
 from devices.shapes import checked_shape
 
 MAX_PIXELS = 1 << 26  # In a file, over all its frames.
@@ -30,11 +30,7 @@ def library(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as missing:
-        raise Error(
-            Code.FAILED_PRECONDITION,
-            f"Image files need the package {missing.name!r}. "
-            'Install it with: pip install ".[image]"',
-        ) from missing
+        raise missing_extra("Image files need", "image", missing) from missing
 
 
 def format_of(data: bytes) -> str:

@@ -6,14 +6,11 @@
 Kernels, in `codegen`, take shapes as data, so each is compiled once and then found on disk.
 """
 
-from devices.errors import Code, Error
+from devices.errors import missing_extra
 
 try:
     from scheduler.compiler.native.lowering import lower
 except ModuleNotFoundError as missing:
-    raise Error(
-        Code.FAILED_PRECONDITION,
-        f'jit=True needs the package {missing.name!r}. Install it with: pip install ".[jit]"',
-    ) from missing
+    raise missing_extra("jit=True needs", "jit", missing) from missing
 
 __all__ = ["lower"]
