@@ -1,4 +1,4 @@
-"""How the subcommands that run nothing are told which of a model's functions to take."""
+"""How a subcommand is told which of a model's functions to take."""
 
 from __future__ import annotations
 
@@ -7,31 +7,34 @@ from typing import TYPE_CHECKING
 import click
 
 from scheduler.cli.options import F, names_option
-from scheduler.cli.run import choose_signature
+from scheduler.text import listed
 
 if TYPE_CHECKING:
     from scheduler.functions.model import Model
     from scheduler.functions.signature import Signature
     from scheduler.functions.subgraph import Subgraph
 
-_OPTIONS = (
-    click.option(
-        "--signature",
-        metavar="NAME",
-        help="The function. Default: serving_default, or the only one.",
-    ),
-    names_option("--feed", "feeds", metavar="TENSOR", help="Tensors that the caller will give."),
-    names_option(
-        "--fetch", "fetches", metavar="TENSOR", help="Tensors to compute, as for a GraphDef."
-    ),
-    names_option("--target", "targets", metavar="NODE", help="Nodes to run for their effects."),
+_DEFAULT_SIGNATURE = "serving_default"
+
+signature_option = click.option(
+    "--signature",
+    metavar="NAME",
+    help=f"The function. Default: {_DEFAULT_SIGNATURE}, or the only one.",
+)
+feed_option = names_option(
+    "--feed", "feeds", metavar="TENSOR", help="Tensors that the caller will give."
+)
+fetch_option = names_option(
+    "--fetch", "fetches", metavar="TENSOR", help="Tensors to compute, as for a GraphDef."
+)
+target_option = names_option(
+    "--target", "targets", metavar="NODE", help="Nodes to run for their effects."
 )
 
 
 def function_options(command: F) -> F:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+    """For the subcommands that run nothing, and so have no inputs to tell the feeds by."""
+    return signature_option(feed_option(fetch_option(target_option(command))))
 
 
 def check_function_options(
@@ -49,3 +52,20 @@ def choose_function(
     if fetches or targets:
         return model.subgraph(feeds, fetches, targets)
     return choose_signature(model, signature)
+
+
+def choose_signature(model: Model, name: str | None) -> Signature:
+    signatures = model.signatures
+    if not signatures:
+        raise click.ClickException(
+            "The model has no signatures, so name the tensors to compute with --fetch. "
+            "'trioflow inspect' shows the likely ones."
+        )
+    if name is None:
+        name = next(iter(signatures)) if len(signatures) == 1 else _DEFAULT_SIGNATURE
+    if name not in signatures:
+        raise click.ClickException(
+            f"The model has no signature {name!r}. Choose with --signature: {listed(signatures)}."
+        )
+    signature: Signature = signatures[name]
+    return signature

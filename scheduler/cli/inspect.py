@@ -11,7 +11,13 @@ import click
 
 import scheduler
 from scheduler.cli.functions import check_function_options, choose_function, function_options
-from scheduler.cli.options import devices_option, model_argument, tags_option
+from scheduler.cli.options import (
+    devices_option,
+    model_argument,
+    placement_option,
+    tags_option,
+    threaded_option,
+)
 from scheduler.text import printable
 
 if TYPE_CHECKING:
@@ -40,12 +46,8 @@ def _svg(context: click.Context, _: click.Parameter, name: str | None) -> str | 
 @click.option("--picture", metavar="FILE.svg", callback=_svg, help="Draw that plan.")
 @click.option("--source", "prints_source", is_flag=True, help="Print the generated Python.")
 @devices_option
-@click.option("--threaded", is_flag=True, help="Give each CPU device a thread of its own.")
-@click.option(
-    "--placement",
-    type=click.Choice(["auto"]),
-    help="Place by estimated costs, whatever MODEL asks for. Use it with --threaded.",
-)
+@threaded_option
+@placement_option
 @function_options
 def inspect(
     path: str,

@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 from os.path import realpath
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import click
 
 import scheduler
+from scheduler.cli.functions import choose_signature, fetch_option, signature_option, target_option
 from scheduler.cli.options import (
     cluster_option,
     devices_option,
     model_argument,
-    names_option,
+    placement_option,
     tags_option,
+    threaded_option,
 )
-from scheduler.text import listed
-
-if TYPE_CHECKING:
-    from scheduler.functions.model import Model
-    from scheduler.functions.signature import Signature
-
-_DEFAULT_SIGNATURE = "serving_default"
 
 
 def _by_name(context: click.Context, _: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
@@ -53,22 +48,14 @@ def _positive(context: click.Context, _: click.Parameter, seconds: float | None)
     help="An input: a .npy, .npz or .json file, or JSON such as 'x=[[1,2]]'. Repeat for each.",
 )
 @click.option("--output", metavar="FILE", help="Write a .npz file, instead of printing JSON.")
-@click.option(
-    "--signature",
-    metavar="NAME",
-    help=f"What to call. Default: {_DEFAULT_SIGNATURE}, or the only one.",
-)
-@names_option("--fetch", "fetches", metavar="TENSOR", help="Tensors to compute, as for a GraphDef.")
-@names_option("--target", "targets", metavar="NODE", help="Nodes to run for their effects.")
+@signature_option
+@fetch_option
+@target_option
 @tags_option
 @devices_option
 @cluster_option
-@click.option("--threaded", is_flag=True, help="Give each CPU device a thread, and so a core.")
-@click.option(
-    "--placement",
-    type=click.Choice(["auto"]),
-    help="Spread the nodes over the devices. Default: where the model asks.",
-)
+@threaded_option
+@placement_option
 @click.option(
     "--trace",
     metavar="FILE",
@@ -134,20 +121,3 @@ def run(
             print_results(results)
         else:
             save_results(results, output)
-
-
-def choose_signature(model: Model, name: str | None) -> Signature:
-    signatures = model.signatures
-    if not signatures:
-        raise click.ClickException(
-            "The model has no signatures, so name the tensors to compute with --fetch. "
-            "'trioflow inspect' shows the likely ones."
-        )
-    if name is None:
-        name = next(iter(signatures)) if len(signatures) == 1 else _DEFAULT_SIGNATURE
-    if name not in signatures:
-        raise click.ClickException(
-            f"The model has no signature {name!r}. Choose with --signature: {listed(signatures)}."
-        )
-    signature: Signature = signatures[name]
-    return signature
