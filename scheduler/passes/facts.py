@@ -1,7 +1,7 @@
 """What is known of a value before the run. A fact holds whenever the value is made at all."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from enum import Enum
 from typing import TypeAlias
 
@@ -88,6 +88,10 @@ class Fact:
 
 
 UNKNOWN = Fact()
+
+
+def key_of(facts: Iterable[Fact]) -> Hashable:
+    return tuple([fact.key for fact in facts])
 
 
 def join_items(first: Items, second: Items) -> Items:

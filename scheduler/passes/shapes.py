@@ -8,19 +8,18 @@ from attrs import evolve
 
 from scheduler.graph.graph import Body, Graph
 from scheduler.graph.names import Namer
-from scheduler.graph.nodes import Known, ListShape, Node, Output
+from scheduler.graph.nodes import Known, Node, Output
 from scheduler.ops.calls import CALL_BY_NAME, WHILES, is_plain_call, is_true
 from scheduler.ops.structure import ARG, is_constant, make_identity, make_node
-from scheduler.passes.facts import UNKNOWN, Fact
+from scheduler.passes.facts import UNKNOWN, Fact, key_of
 from scheduler.passes.fold import folded
 from scheduler.passes.forward import forward
 from scheduler.passes.infer import PASSING, Inference, changes_nothing
 from scheduler.passes.inline import MAX_DEPTH, MAX_REPEATED_NODES, inline
 from scheduler.passes.liveness import makes_dead, possibly_dead
+from scheduler.passes.loops import invariants
 from scheduler.passes.merge import merge_duplicates
 from scheduler.passes.rewrite import Replacement, rewrite
-
-__all__ = ["Known", "ListShape", "specialize", "taken_branch"]
 
 # A function's first version is free and pays for this many more, of itself or of others. Past that,
 # and past MAX_REPEATED_NODES, a callee is told nothing about its arguments.
@@ -65,9 +64,9 @@ class _Versions:
         if body in self._callers or len(self._callers) >= MAX_DEPTH:
             return _Version(body, arguments, [UNKNOWN] * len(body.output_dtypes))
         graph, made = self._inlined(body), self._made.setdefault(body, {})
-        if self._budget < 0 and made and _key(arguments) not in made:
+        if self._budget < 0 and made and key_of(arguments) not in made:
             arguments = [UNKNOWN] * len(arguments)
-        if (key := _key(arguments)) not in made:
+        if (key := key_of(arguments)) not in made:
             self._budget += len(graph.nodes) * (-1 if made else VERSIONS_PER_FUNCTION)
             self._callers.append(body)
             special, results = _Specializer(graph, arguments, self).run()
@@ -78,12 +77,12 @@ class _Versions:
     def loop(self, body: Body, initial: Sequence[Fact]) -> _Version:
         """The body for every iteration. Its `results` hold before and after each."""
         # Supposing a counter constant would cost a round, and as many again for each inner loop.
-        unchanged = _passed_through(self._inlined(body))
+        unchanged = set(invariants(self._inlined(body), through=PASSING).values())
         state = [f if n in unchanged else f.without_value() for n, f in enumerate(initial)]
         while True:
             version = self.call(body, state)
             joined = list(map(Fact.join, state, version.results))
-            if _key(joined) == _key(state):
+            if key_of(joined) == key_of(state):
                 return version._replace(results=state)
             state = joined
 
@@ -176,21 +175,6 @@ class _Specializer:
         else:
             results = [UNKNOWN] * len(node.dtypes)
         return evolve(node, attrs=attrs), results
-
-
-def _key(facts: Sequence[Fact]) -> Hashable:
-    return tuple([fact.key for fact in facts])
-
-
-def _passed_through(body: Graph) -> set[int]:
-    """The positions of the loop variables that a body returns as it gets them."""
-    positions = set()
-    for position, output in enumerate(body.results):
-        while body[output.node].schema.name in PASSING:
-            output = body[output.node].inputs[output.slot]
-        if output.node == body.parameters[position]:
-            positions.add(position)
-    return positions
 
 
 def _branches(node: Node) -> Sequence[Body]:

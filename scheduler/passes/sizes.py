@@ -19,7 +19,7 @@ from scheduler.ops.calls import WHILES, is_plain_call
 from scheduler.ops.deadness import ENTERS, EXITS, FRAME, NEXT_ITERATIONS
 from scheduler.ops.structure import ARG
 from scheduler.passes import loops
-from scheduler.passes.facts import UNKNOWN, Fact
+from scheduler.passes.facts import UNKNOWN, Fact, key_of
 from scheduler.passes.infer import Inference
 from scheduler.passes.inline import MAX_DEPTH
 from scheduler.passes.shapes import taken_branch
@@ -128,7 +128,7 @@ class Sizer:
         while True:
             iteration = self._version(body, state)
             joined = [*map(self._either, state, iteration.results)]
-            if _key(joined) == _key(state):
+            if key_of(joined) == key_of(state):
                 break
             state = joined
         trips = _trips(self._version(cond, initial))
@@ -156,17 +156,13 @@ class Sizer:
 
     def _version(self, body: Body, arguments: Sequence[Fact]) -> Sized:
         versions = self._versions.setdefault(body, {})
-        if len(versions) >= MAX_VERSIONS and _key(arguments) not in versions:
+        if len(versions) >= MAX_VERSIONS and key_of(arguments) not in versions:
             arguments = [UNKNOWN] * len(arguments)
-        if (key := _key(arguments)) not in versions:
+        if (key := key_of(arguments)) not in versions:
             self._callers.append(body)
             versions[key] = self.size(body.graph, arguments)
             self._callers.pop()
         return versions[key]
-
-
-def _key(facts: Sequence[Fact]) -> Hashable:
-    return tuple([fact.key for fact in facts])
 
 
 def _trips(first_test: Sized) -> int:

@@ -15,7 +15,7 @@ from scheduler.graph.definitions import ModelDef
 from scheduler.graph.nodes import Node, Output
 from scheduler.ops.user import op_name
 from scheduler.passes.choices import PlacedGraph, Reason
-from scheduler.passes.facts import Fact
+from scheduler.passes.facts import Fact, key_of
 from scheduler.passes.sizes import LARGE, SMALL, OpenSizes, Sized, Sizer
 from scheduler.plans.plan import FunctionPlan, Move, PlacedNode, Plan, Transfer
 
@@ -114,7 +114,7 @@ def _sized(graphs: Sequence[PlacedGraph], sizes: OpenSizes) -> dict[PlacedGraph,
             for placed in by_signature.get((callee.graph.name, len(callee.arguments)), ()):
                 known = arguments.get(placed)
                 joined = [*map(Fact.join, known or callee.arguments, callee.arguments)]
-                if known is None or [f.key for f in joined] != [f.key for f in known]:
+                if known is None or key_of(joined) != key_of(known):
                     arguments[placed], stale[placed] = joined, None
     return {graph: sized.get(graph) or sizer.size(graph, ()) for graph in graphs}
 

@@ -10,7 +10,8 @@ from devices.dtypes import FLOAT32, FLOAT64, INT32, RESOURCE, VARIANT
 from devices.kernels import all_ops
 from devices.shapes import Shape
 from scheduler.graph.graph import callees
-from scheduler.passes.shapes import ListShape, specialize
+from scheduler.graph.nodes import ListShape
+from scheduler.passes.shapes import specialize
 from tests.evaluator import Evaluator
 from tests.graphs import Graph
 from tests.passes.specializing import Specialized, shifting_examples
