@@ -106,6 +106,11 @@ class Op:
         return inspect.signature(self.declaration, eval_str=True)
 
     @cached_property
+    def is_pure(self) -> bool:
+        """Whether running it does nothing but compute its outputs from its inputs."""
+        return not (self.stateful or self.waits)
+
+    @cached_property
     def inputs(self) -> tuple[Arg, ...]:
         parameters = self._signature.parameters.values()
         return tuple(_arg(p.name, p.annotation) for p in parameters if p.kind is p.POSITIONAL_ONLY)

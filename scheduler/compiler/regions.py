@@ -74,7 +74,8 @@ def weight_arithmetic(nodes: Iterable[Node], graph: Graph, weights: Set[Output])
 
     for node in nodes:
         if (
-            not (node.schema.stateful or node.schema.waits or node.control_inputs)
+            node.schema.is_pure
+            and not node.control_inputs
             and OPAQUE.isdisjoint(node.dtypes)
             and any(map(is_weight, node.inputs))
             and all(is_weight(value) or is_constant(graph[value.node]) for value in node.inputs)

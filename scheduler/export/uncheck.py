@@ -121,7 +121,7 @@ class _Writer:
             tuple(references[output] for output in end.inputs),
             tuple(dict.fromkeys(end.control_inputs)),
             noinline=body.noinline,
-            is_stateful=any(node.schema.stateful or node.schema.waits for node in inner),
+            is_stateful=not all(node.schema.is_pure for node in inner),
         )
 
 

@@ -80,7 +80,7 @@ def _is_foldable(node: Node) -> bool:
     op = node.schema
     return (
         bool(node.inputs)
-        and not (op.stateful or op.waits)
+        and op.is_pure
         and op.name not in ENTERS | MERGES | SWITCHES
         and all(dtype in ARRAYS for dtype in node.dtypes)
     )

@@ -73,7 +73,7 @@ def _surely_assigned(graph: Graph) -> set[Output]:
 def _has_effects(graphs: list[Graph]) -> bool:
     """Whether these, or what they call, might write a variable or wait for one to be written."""
     return any(
-        not ([*callees(node)] or loops.is_pure(node) or node.schema.name in _HARMLESS)
+        not ([*callees(node)] or node.schema.is_pure or node.schema.name in _HARMLESS)
         for graph in reachable(*graphs)
         for node in graph.nodes
     )
@@ -160,7 +160,7 @@ class _Loop:
         moved: dict[Output, Output] = {}
         for node in self._body.nodes:
             is_free = node.inputs and not node.control_inputs and node.name not in dead
-            if is_free and loops.is_pure(node) and node.schema.name != "Identity":
+            if is_free and node.schema.is_pure and node.schema.name != "Identity":
                 known = (o in outer or is_constant(self._body[o.node]) for o in node.inputs)
                 if all(known) and (self._iterates or self._cannot_fail(node)):
                     inputs = [self._outer(output, outer) for output in node.inputs]

@@ -60,7 +60,7 @@ def _expand(call: Node, callee: Graph, namer: Namer) -> Iterator[Node]:
 
     for node in callee.nodes[len(callee.parameters) : -1]:
         inputs, controls = renamed(node)
-        has_effects = node.schema.stateful or node.schema.waits
+        has_effects = not node.schema.is_pure
         yield evolve(
             node,
             name=names[node.name],

@@ -57,7 +57,7 @@ def is_counted(cond: Graph, body: Graph) -> bool:
     read = {name for node in cond.nodes for name in node.predecessors}
     return all(
         index in settled for index, name in enumerate(cond.parameters) if name in read
-    ) and all(is_pure(node) or node.schema is ARG for node in cond.nodes[:-1])
+    ) and all(node.schema.is_pure or node.schema is ARG for node in cond.nodes[:-1])
 
 
 def surely_iterates(cond: Graph, initial: Sequence[Node]) -> bool:
@@ -80,8 +80,4 @@ def surely_iterates(cond: Graph, initial: Sequence[Node]) -> bool:
 
 def _is_scalar_logic(node: Node, values: Mapping[Output, Any]) -> bool:
     is_cheap = node.schema.elementwise or node.schema.name in ("Const", "Identity")
-    return is_pure(node) and is_cheap and all(values[o].ndim == 0 for o in node.inputs)
-
-
-def is_pure(node: Node) -> bool:
-    return not (node.schema.stateful or node.schema.waits)
+    return node.schema.is_pure and is_cheap and all(values[o].ndim == 0 for o in node.inputs)

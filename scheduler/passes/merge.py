@@ -17,7 +17,7 @@ def merge_duplicates() -> Rule:
 
     def merge(node: Node, nodes: Mapping[str, Node]) -> Replacement | None:
         op = node.schema
-        if op.stateful or op.waits or op.name in ENTERS:
+        if not op.is_pure or op.name in ENTERS:
             return None
         if op.name == "Const" and node.attrs["value"].nbytes > MAX_CONSTANT_BYTES:
             return None

@@ -134,9 +134,7 @@ class _Specializer:
         """A Const for each known value. What the value waited for, its readers now wait for."""
         new_nodes = [node]
         after: tuple[str, ...] = (node.name,)
-        is_spent = not (node.schema.stateful or node.schema.waits) and all(
-            fact.value is not None for fact in facts
-        )
+        is_spent = node.schema.is_pure and all(fact.value is not None for fact in facts)
         # A control edge from a Switch would be live whichever port is.
         if is_spent and not any(makes_dead(nodes[output.node]) for output in node.inputs):
             waits = dict.fromkeys(n for n in node.predecessors if not is_constant(nodes[n]))

@@ -21,7 +21,7 @@ def output_shapes(
 ) -> Sequence[Ints]:
     """Empty if the op has no rule, an input is not known well enough, or they don't fit."""
     shapes = tuple([fact.shape for fact in inputs if fact.shape is not None])
-    if op.shaped_by is None or op.stateful or op.waits or len(shapes) < len(inputs):
+    if op.shaped_by is None or not op.is_pure or len(shapes) < len(inputs):
         return ()
     if op.elementwise and op.run is not op.declaration:
         return _broadcast(shapes)

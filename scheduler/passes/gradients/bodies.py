@@ -116,9 +116,7 @@ def _with_gradients(
     tape.device, tape.origin = ANYWHERE, None
     filled = [dx or cheap_zero(x, of) for x, dx, of in zip(varied, gradients, lists, strict=True)]
     # Even those whose values no gradient needs: they may call out, or draw from a random stream.
-    effects = [
-        n.name for n in graph.nodes[len(arguments) : -1] if n.schema.stateful or n.schema.waits
-    ]
+    effects = [n.name for n in graph.nodes[len(arguments) : -1] if not n.schema.is_pure]
     outputs = [value.output for value in (*(results if returns else ()), *filled)]
     return rewrite(tape.finish(outputs, [*graph.targets, *effects]), merge_duplicates())
 
