@@ -15,7 +15,7 @@ from devices.simulated import Simulated
 from scheduler.compiler.linker import Linker, Placed
 from scheduler.compiler.module import Module
 from scheduler.compiler.rebinding import guarded, timed
-from scheduler.compiler.regions import Outliner, pure_runs, weight_arithmetic
+from scheduler.compiler.regions import Outliner, pure_runs
 from scheduler.compiler.source import INSTANT
 from scheduler.compiler.strands import segments
 from scheduler.graph.graph import Body, Graph, callees, reachable, with_callees
@@ -30,7 +30,8 @@ from scheduler.passes.deadlock import doomed_recvs
 from scheduler.passes.liveness import possibly_dead
 from scheduler.passes.optimize import optimize
 from scheduler.passes.partition import partition
-from scheduler.passes.place import Homes, Placement, Site, place
+from scheduler.passes.place import AUTO, Homes, Placement, Site, place
+from scheduler.passes.weights import weight_arithmetic
 
 if TYPE_CHECKING:
     from scheduler.compiler.gpu import GpuCompiler
@@ -123,7 +124,7 @@ class ProgramLinker(Linker):
         names = {node.device for node in graph.nodes if node.device}
         overlaps = len(names) > 1 and not all(self.devices[name].takes_turns for name in names)
         # What another device is waiting for goes first, unless the order is a schedule already.
-        if overlaps and not isinstance(self._placement, str):
+        if overlaps and self._placement != AUTO:
             graph = stable_order(graph, (node for node in graph.nodes if node.schema is SEND_EDGE))
         dead, outliner = possibly_dead(graph), Outliner(graph)
 

@@ -1,27 +1,19 @@
 """Gather a partition's pure nodes into regions, each of which then runs as one node."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from attrs import evolve
 
-from devices.dtypes import OPAQUE
 from scheduler.graph.graph import Body, Graph
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
 from scheduler.graph.order import stable_order
 from scheduler.ops.regions import REGION, RegionCache
-from scheduler.ops.structure import (
-    ARG,
-    READ_REF,
-    is_constant,
-    make_arg,
-    make_node,
-    make_return,
-)
-from scheduler.ops.transfers import RECV_EDGE, SEND_EDGE
+from scheduler.ops.structure import is_constant, make_arg, make_node, make_return
+from scheduler.ops.transfers import SEND_EDGE
+from scheduler.passes.weights import weight_arithmetic, weights_in
 
 MAX_REGION_NODES = 4_000  # Bounds the time that specialising one takes.
-MIN_WEIGHT_SIZE = 1_024  # What is made of smaller constants alone, folding has refused.
 
 
 def pure_runs(
@@ -46,42 +38,6 @@ def pure_runs(
         inside.add(node.name)
     if group:
         yield group
-
-
-def weights_in(graph: Graph) -> set[Output]:
-    """The values that stay the same array from call to call, until a variable is written."""
-    weights = set()
-    for node in graph.nodes:
-        source = graph[node.control_inputs[0]].inputs[0] if node.schema is RECV_EDGE else None
-        if (
-            node.schema is READ_REF
-            or node.schema.name == "ReadVariableOp"
-            or (node.schema is ARG and node.attrs.get("steady"))
-            or source in weights
-        ) and node.dtypes[0] not in OPAQUE:
-            weights.add(Output(node.name))
-    return weights
-
-
-def weight_arithmetic(nodes: Iterable[Node], graph: Graph, weights: Set[Output]) -> set[str]:
-    """The pure nodes that depend on weights, and on nothing that changes from call to call."""
-    found: set[str] = set()
-
-    def is_weight(value: Output) -> bool:
-        source = graph[value.node]
-        is_large = is_constant(source) and source.attrs["value"].size >= MIN_WEIGHT_SIZE
-        return is_large or value in weights or value.node in found
-
-    for node in nodes:
-        if (
-            node.schema.is_pure
-            and not node.control_inputs
-            and OPAQUE.isdisjoint(node.dtypes)
-            and any(map(is_weight, node.inputs))
-            and all(is_weight(value) or is_constant(graph[value.node]) for value in node.inputs)
-        ):
-            found.add(node.name)
-    return found
 
 
 class Outliner:

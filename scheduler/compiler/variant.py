@@ -14,7 +14,7 @@ from scheduler.compiler.direct import call_directly, match_ranks
 from scheduler.compiler.layout import Layout
 from scheduler.compiler.linker import Linker
 from scheduler.compiler.module import Module
-from scheduler.compiler.regions import Outliner, weight_arithmetic, weights_in
+from scheduler.compiler.regions import Outliner
 from scheduler.compiler.tight_loops import tighten_loops
 from scheduler.graph.graph import Body, Graph, with_callees
 from scheduler.graph.nodes import Known, Output
@@ -24,6 +24,7 @@ from scheduler.ops.structure import ARG, RETURN, is_constant
 from scheduler.passes.hoist import hoist_what_cannot_fail
 from scheduler.passes.place import Site
 from scheduler.passes.shapes import specialize
+from scheduler.passes.weights import weight_arithmetic, weights_in
 
 
 @frozen

@@ -10,11 +10,11 @@ from devices.dtypes import BOOL, RESOURCE
 from devices.shapes import Shape
 from scheduler.export.edits import legal, rewired
 from scheduler.export.handles import Captured
-from scheduler.graph.builder import GraphBuilder
 from scheduler.graph.graph import Body, Graph
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
 from scheduler.ops.structure import make_identity, make_node
+from scheduler.passes.building import GraphBuilder
 
 
 def with_initializers(graph: Graph, variables: Sequence[Captured]) -> Graph:

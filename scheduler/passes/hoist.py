@@ -7,13 +7,13 @@ from attrs import evolve
 
 from devices.dtypes import FLOATS, INT32, DType
 from devices.shapes import Shape
-from scheduler.graph.builder import GraphBuilder
 from scheduler.graph.graph import Body, Graph, callees, reachable
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
 from scheduler.ops.calls import WHILES
 from scheduler.ops.structure import ARG, RETURN, is_constant, make_arg, make_node
 from scheduler.passes import loops
+from scheduler.passes.building import GraphBuilder
 from scheduler.passes.editing import Editor
 from scheduler.passes.inline import inline
 from scheduler.passes.liveness import possibly_dead

@@ -11,7 +11,6 @@ from scheduler.compiler.native.ops import NATIVE, PACK_WEIGHTS
 from scheduler.compiler.native.rules.lists import LIST_MAKERS
 from scheduler.compiler.native.rules.registry import RULES, objection
 from scheduler.compiler.native.translation import Translation
-from scheduler.compiler.regions import weight_arithmetic, weights_in
 from scheduler.compiler.variant import Fallback
 from scheduler.graph.graph import Graph
 from scheduler.graph.names import Namer
@@ -19,6 +18,7 @@ from scheduler.graph.nodes import Node, Output
 from scheduler.graph.order import stable_order
 from scheduler.ops.calls import WHILES
 from scheduler.ops.structure import ARG, RETURN, is_constant, make_node
+from scheduler.passes.weights import weight_arithmetic, weights_in
 
 # Entering a program costs as much as a few small ops do in NumPy.
 MIN_COMPUTING_NODES = 6

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from devices import Device, Simulated
 from devices.costs import Kernel
 from devices.dtypes import STRING
-from scheduler.compiler.regions import weight_arithmetic, weights_in
 from scheduler.compiler.source import INSTANT
 from scheduler.graph.nodes import Node
 from scheduler.ops.calls import WHILES
@@ -20,6 +19,7 @@ from scheduler.passes.auto.machine import Machine
 from scheduler.passes.auto.ties import Ties
 from scheduler.passes.liveness import possibly_dead
 from scheduler.passes.sizes import Sized
+from scheduler.passes.weights import weight_arithmetic, weights_in
 
 # So much of each NumPy kernel holds the interpreter's lock, or is lost in waiting for it again.
 LOCKED_SECONDS = 2e-5
