@@ -13,7 +13,7 @@ from scheduler.plans.labels import Labels, cargo, few
 from scheduler.plans.layout import Box, Layout, lay_out
 from scheduler.plans.plan import FunctionPlan, Plan, Transfer
 from scheduler.plans.text import headline, load, title
-from scheduler.text import counted
+from scheduler.text import counted, printable
 
 MAX_CALLEES = 4
 MAX_ROWS, MAX_CALLEES_ROWS = 28, 10
@@ -114,7 +114,9 @@ class _Panel:
         name, details = self._labels.of(box)
         room = self._box_width - 2 * _PADDING
         add_text(group, fitted(name, room), x + _PADDING, y + _LINE)
-        details = fitted(details[::-1], room)[::-1]  # It is the start of this that matters.
+        details = fitted(printable(details)[::-1], room)[
+            ::-1
+        ]  # It is the start of this that matters.
         add_text(group, details, x + _PADDING, y + 2 * _LINE, fill=FAINT_INK)
 
     def _arrow(

@@ -74,6 +74,17 @@ async def test_names_stay_text_when_collapsed(name, shown):
     assert any(f"{shown}0 on CPU:0" in tooltip for tooltip in texts(svg, "title"))
 
 
+async def test_an_ops_escapes_read_forwards_in_its_box():
+    @scheduler.op(returns=lambda x: x, name="two\nlines")
+    def user_op(x):
+        return x
+
+    async with scheduler.open_runtime() as runtime:
+        instance = await runtime.instantiate(scheduler.function(lambda x: user_op(x)))
+        await instance(1.0)
+        assert "two\\nlines: default" in texts(drawn(instance.plan))
+
+
 async def test_a_small_plan_shows_every_node_and_transfer():
     shown = texts(drawn(await plan_of(chain(8))))
     assert {f"node{number}" for number in range(8)} <= set(shown)
