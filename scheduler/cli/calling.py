@@ -124,5 +124,5 @@ def _checked_trace_file(name: str) -> Path:
     from scheduler.timeline.recording import format_for
 
     format_for(Path(name))
-    check_writable(name)
+    check_writable(name, "--trace")
     return Path(name)

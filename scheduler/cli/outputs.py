@@ -98,12 +98,12 @@ def _portable(key: str, array: NDArray[Any]) -> NDArray[Any]:
     return array.astype(FLOAT32) if array.dtype == BFLOAT16 else array
 
 
-def check_writable(name: str) -> None:
+def check_writable(name: str, option: str = "--output") -> None:
     """Fail as `save_results` would, before there are results to lose."""
     path = Path(name)
     with accessing(path, "write"):
         if path.is_dir() or name.endswith(("/", "/.")):
-            raise invalid(f"--output names a file, but {name!r} is a folder.")
+            raise invalid(f"{option} names a file, but {name!r} is a folder.")
         if path.exists() and not os.access(path, os.W_OK):
             raise Error(Code.PERMISSION_DENIED, f"Cannot write {quoted(path)}: it is read-only.")
         if not _is_stream(path):

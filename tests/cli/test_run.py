@@ -132,6 +132,7 @@ def test_a_trace_that_could_not_be_written_is_refused_before_the_model_is_read(f
     assert ".svg" in fails("run", "absent", "--trace=t.png")
     assert "nowhere" in fails("run", "absent", "--trace=nowhere/t.svg")
     assert "--trace" in fails("run", "absent", "--trace=.", status=2)
+    assert "--trace names a file" in fails("run", "absent", "--trace=t.svg/")
     assert "same file" in fails("run", "absent", "--trace=t.json", "--output=./t.json", status=2)
     assert "absent" in fails("run", "absent", "--trace=t.svg")
     assert not list(Path().iterdir())
