@@ -1,7 +1,7 @@
 """Where Send meets Recv."""
 
 from rendezvous.channel import Rendezvous
-from rendezvous.keys import Key, route
+from rendezvous.keys import Key, ends_of, route
 from rendezvous.table import DEAD, NOTHING_YET, Table, TableStatistics, Waiter
 
 __all__ = [
@@ -12,5 +12,6 @@ __all__ = [
     "Table",
     "TableStatistics",
     "Waiter",
+    "ends_of",
     "route",
 ]

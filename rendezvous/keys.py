@@ -13,3 +13,9 @@ Key: TypeAlias = str | int
 def route(source: DeviceSpec, target: DeviceSpec, name: str, incarnation: int = 0) -> str:
     """A key's devices and name, as TensorFlow spells them."""
     return f"{source};{incarnation % 2**64:016x};{target};{name}"
+
+
+def ends_of(route: str) -> tuple[DeviceSpec, DeviceSpec]:
+    """A route's source and target."""
+    source, _, target, _ = route.split(";", 3)
+    return DeviceSpec.parse(source), DeviceSpec.parse(target)

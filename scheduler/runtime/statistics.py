@@ -9,7 +9,7 @@ from attrs import frozen
 
 from devices.device import DeviceStatistics
 from devices.names import DeviceSpec
-from rendezvous import TableStatistics
+from rendezvous import TableStatistics, ends_of
 from scheduler.compiler.module import node_at
 from scheduler.graph.nodes import Node
 from scheduler.ops.deadness import RECVS
@@ -98,9 +98,9 @@ def _activity(run: Run, strand: Strand, is_receiving: bool) -> Activity:
         return Activity(state, device)
     source = None
     if state == "receiving" and node.schema is RECV_EDGE:
-        source = _short(node.attrs["route"].partition(";")[0])
+        source = ends_of(node.attrs["route"])[0].short_name
     elif state == "receiving" and node.schema.name in RECVS:
-        source = _short(node.attrs["send_device"])
+        source = DeviceSpec.parse(node.attrs["send_device"]).short_name
     return Activity(state, device, node.name, op_name(node), source)
 
 
@@ -112,7 +112,3 @@ def _running_node(strand: Strand) -> Node | None:
         if any(frame is own for frame, _ in stack):
             return next((node for frame, line in stack if (node := node_at(frame, line))), None)
     return None
-
-
-def _short(device: str) -> str:
-    return DeviceSpec.parse(device).short_name

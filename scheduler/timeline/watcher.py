@@ -13,7 +13,7 @@ from devices.errors import Code, Error
 from devices.names import DeviceSpec
 from devices.simulated import Simulated
 from devices.sizes import size_in_bytes
-from rendezvous import Key
+from rendezvous import Key, ends_of
 from scheduler.compiler.program import Program
 from scheduler.graph.nodes import Node
 from scheduler.ops.deadness import RECVS
@@ -228,8 +228,8 @@ def _received_by(node: Node | None) -> str:
 def _is_within_a_device(node: Node | None) -> bool:
     if node is None or node.schema is not RECV_EDGE:
         return False
-    source, _, target, _ = node.attrs["route"].split(";", 3)
-    return bool(source == target)
+    source, target = ends_of(node.attrs["route"])
+    return source == target
 
 
 def _outcome(failure: BaseException | None) -> Outcome:
