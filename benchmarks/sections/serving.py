@@ -27,7 +27,7 @@ from benchmarks.workloads import ANSWERS_FILE, INPUTS_FILE
 PEER, DEFAULT = "FastAPI, uvicorn, TensorFlow", "trioflow serve"
 FLAGS = {DEFAULT: [], "with batching": ["--enable_batching"], "with jit": ["--jit"]}
 CONNECTIONS, SECONDS, MAX_ROUNDS = 16, 3, 3
-DEADLINE_MS = 500  # At twice the capacity.
+DEADLINE_MS = 100  # At twice the capacity.
 SWAPS = 20
 SLOW_REQUESTS, SLOW_DEADLINE_MS = 200, 50
 SAMPLE_SECONDS, IDLE_SHARE = 0.005, 0.1

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -118,15 +119,18 @@ class Batcher:
         with batch.running, suppress(Exception):
             with batch.gathering:
                 await trio.sleep(self._batching.batch_timeout_micros / 1e6)
-            async with self._gate.turn():  # Until which it takes more members.
-                self._close(batch)
-                self._waiting -= 1
-                batch.started = trio.current_time()
-                await self._compute(list(batch.members), batch.outputs)
-                self._slowest = max(self._slowest, trio.current_time() - batch.started)
+            await self._gate.in_turn(partial(self._start, batch))
         if batch.started is None:
             self._waiting -= 1
         batch.done.set()
+
+    async def _start(self, batch: _Batch) -> None:
+        self._close(batch)  # Only now, so that it has grown while it waited for its turn.
+        self._waiting -= 1
+        batch.started = trio.current_time()
+        if batch.members:
+            await self._compute(list(batch.members), batch.outputs)
+            self._slowest = max(self._slowest, trio.current_time() - batch.started)
 
     async def _compute(self, members: Sequence[_Member], outputs: tuple[str, ...]) -> None:
         bounds = [*accumulate((member.rows for member in members), initial=0)]

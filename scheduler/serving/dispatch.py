@@ -40,8 +40,11 @@ class Dispatcher:
             routed = await api.route(exchange, await exchange.read())
             if isinstance(routed, Reply):
                 return routed
-            with routed.version.gate:
+            routed.version.gate.admit(exchange.deadline)
+            try:
                 return await exchange.attend(routed.work, self._host.nursery)
+            finally:
+                routed.version.gate.leave()
         except Error:
             raise
         except Exception as exception:  # From the user's op, most likely. Its text may be private.

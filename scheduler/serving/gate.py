@@ -1,35 +1,62 @@
 """The bounded queue in front of one version of a model."""
 
+import math
 from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import trio
 
 from devices.errors import Code, Error
 
+R = TypeVar("R")
+
+RECHECK_SECONDS = 0.5
+SMOOTHING = 0.1  # Of the pace: how much of it the last turn is.
+HEADROOM = 1.5  # On a forecast of a request's time, which varies.
+
+
+class _Ticket:
+    def __init__(self) -> None:
+        self.called, self.called_at = trio.Event(), 0.0
+
 
 class Gate:
-    """Lets a few requests run at once, keeps some waiting, and refuses the rest.
+    """Lets a few requests run at once, keeps some waiting in order, and refuses the rest.
 
-    Turns go in order of arrival, until a request expires after waiting. The line is then too long
-    for its clients, and each would start just in time to be cancelled. So for as long as that one
-    lasted, the newest go first.
+    Under overload such a queue starts each request just in time to be cancelled. So also:
+
+    - A request is refused if the line ahead of it will outlast its deadline.
+    - Where deadlines are unknown and a turn is cut short, the newest go first for a while.
+    - Turns share the devices, so once they are cut short, fewer run at once.
     """
 
-    def __init__(self, max_running: int, max_queued: int) -> None:
+    def __init__(self, min_running: int, max_running: int, max_queued: int) -> None:
         self.admitted = 0
         self._capacity = max_running + max_queued
-        self._free_turns = max_running
-        self._line: OrderedDict[trio.Event, None] = OrderedDict()
-        self._newest_first_until = 0.0
+        self._min_running, self._max_running = min(min_running, max_running), max_running
+        self._running, self._allowed = 0, max_running
+        self._line: OrderedDict[_Ticket, None] = OrderedDict()
         self._emptied = trio.lowlevel.ParkingLot()
+        self._pace = 0.0  # Seconds from one turn to the next, while the line has lasted.
+        self._patience = math.inf  # How long the last request that was cut short had lasted.
+        self._last_turn_end = self._last_forecast_refusal = self._newest_first_until = -math.inf
 
-    def __enter__(self) -> None:
-        """Hold a place, from a request's arrival to its answer."""
+    def admit(self, deadline: float) -> None:
+        """Take a place, which must be given back with `leave`."""
         if self.admitted >= self._capacity:
             raise Error(Code.UNAVAILABLE, "The model's queue is full. Try again later.")
+        now = trio.current_time()
+        if (
+            self._line
+            and self._pace
+            and now + HEADROOM * self._pace * (self.admitted + 1) > deadline
+        ):
+            self._last_forecast_refusal = now
+            raise Error(Code.UNAVAILABLE, "The model's queue is too long for this deadline.")
         self.admitted += 1
 
-    def __exit__(self, *_: object) -> None:
+    def leave(self) -> None:
         self.admitted -= 1
         if not self.admitted:
             self._emptied.unpark_all()
@@ -39,45 +66,64 @@ class Gate:
         while self.admitted:
             await self._emptied.park()
 
-    def turn(self) -> "_Turn":
-        return _Turn(self)
-
-
-class _Turn:
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
-        self._waiting_since: float | None = None
-
-    async def __aenter__(self) -> None:
-        gate = self._gate
-        if gate._free_turns:
-            gate._free_turns -= 1
-            return
-        self._waiting_since, called = trio.current_time(), trio.Event()
-        gate._line[called] = None
+    async def in_turn(self, work: Callable[[], Awaitable[R]]) -> R:
+        arrived = trio.current_time()
+        started = await self._wait()
         try:
-            await called.wait()
+            result = await work()
         except trio.Cancelled:
-            self._note_loss()
-            if called.is_set():
-                self._pass_on()
-            else:
-                del gate._line[called]
+            self._note_waste(trio.current_time() - arrived)
             raise
-
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is trio.Cancelled:
-            self._note_loss()
-        self._pass_on()
-
-    def _note_loss(self) -> None:
-        if self._waiting_since is not None:
-            until = 2 * trio.current_time() - self._waiting_since
-            self._gate._newest_first_until = max(self._gate._newest_first_until, until)
-
-    def _pass_on(self) -> None:
-        gate = self._gate
-        if gate._line:
-            gate._line.popitem(last=trio.current_time() < gate._newest_first_until)[0].set()
         else:
-            gate._free_turns += 1
+            self._note_success(trio.current_time() - started)
+            return result
+        finally:
+            self._running -= 1
+            self._last_turn_end = trio.current_time()
+            self._give_turns()
+
+    async def _wait(self) -> float:
+        """When the turn was given."""
+        self._line[ticket := _Ticket()] = None
+        try:
+            self._give_turns()
+            while not ticket.called.is_set():
+                with trio.move_on_after(RECHECK_SECONDS):
+                    await ticket.called.wait()
+                self._give_turns()
+        except trio.Cancelled:
+            if ticket.called.is_set():
+                self._running -= 1
+                self._give_turns()
+            else:
+                del self._line[ticket]
+            raise
+        return ticket.called_at
+
+    def _give_turns(self) -> None:
+        now = trio.current_time()
+        if (
+            now > self._last_turn_end + self._patience
+        ):  # A lull, or turns that would block the rest.
+            self._allowed = self._max_running
+        while self._line and self._running < self._allowed:
+            self._running += 1
+            ticket, _ = self._line.popitem(last=now < self._newest_first_until)
+            ticket.called_at = now
+            ticket.called.set()
+        if not self._running:
+            self._pace = 0.0
+
+    def _note_waste(self, lifetime: float) -> None:
+        if self._line or self._running > 1:
+            now, self._patience = trio.current_time(), lifetime
+            self._allowed = max(self._allowed - 1, self._min_running)
+            if self._last_forecast_refusal < now - lifetime:
+                self._newest_first_until = max(self._newest_first_until, now + lifetime)
+
+    def _note_success(self, seconds: float) -> None:
+        if self._line:
+            pace = seconds / self._running
+            self._pace += SMOOTHING * (pace - self._pace) if self._pace else pace
+        if 4 * seconds < self._patience:
+            self._allowed = min(self._allowed + 1, self._max_running)

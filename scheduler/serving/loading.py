@@ -29,6 +29,7 @@ from scheduler.runtime.background import Background
 from scheduler.runtime.opening import open_runtime
 from scheduler.runtime.process import Runtime
 from scheduler.serving.exchange import TooLarge
+from scheduler.serving.gate import Gate
 from scheduler.serving.methods import METHODS
 from scheduler.serving.offers import DEFAULT_SIGNATURE, Endpoint, Offer
 from scheduler.serving.settings import Settings, log
@@ -68,8 +69,8 @@ async def open_version(
     await reading.wait()
     contents = reading.result()
     async with open_threaded_runtime(host.settings) as runtime:
-        running = RUNNING_PER_DEVICE * len(runtime.devices)
-        version = Version(name, number, contents.offers, contents.metadata, runtime, host, running)
+        gate = _gate(host.settings, len(runtime.devices), RUNNING_PER_DEVICE * len(runtime.devices))
+        version = Version(name, number, contents.offers, contents.metadata, runtime, host, gate)
         await version.compile()
         for signature, fault in version.faults.items():
             is_needed = signature == DEFAULT_SIGNATURE or signature in required
@@ -80,6 +81,12 @@ async def open_version(
             await _warm_up(version, contents.warmup, host.settings)
         del reading, contents
         yield version
+
+
+def _gate(settings: Settings, min_running: int, by_default: int) -> Gate:
+    batches = settings.batching.num_batch_threads if settings.batching else None
+    max_running = batches or settings.max_running_requests or by_default
+    return Gate(min_running, max_running, settings.max_queued_requests)
 
 
 def _read(folder: Path, settings: Settings) -> _Contents:
@@ -111,7 +118,8 @@ async def version_of_functions(
         for signature, offer in offers.items()
     }
     metadata = messages.SignatureDefMap(signature_def=signatures)
-    version = Version(name, 1, offers, metadata, runtime, host, RUNNING_FUNCTIONS)
+    gate = _gate(host.settings, RUNNING_FUNCTIONS, RUNNING_FUNCTIONS)
+    version = Version(name, 1, offers, metadata, runtime, host, gate)
     await version.compile()
     for fault in version.faults.values():
         raise fault

@@ -50,7 +50,7 @@ class Version:
         metadata: Any,
         runtime: Runtime,
         host: Host,
-        max_running: int,
+        gate: Gate,
     ) -> None:
         self.name, self.number, self.offers = name, number, offers
         self.metadata = metadata  # A SignatureDefMap.
@@ -58,11 +58,7 @@ class Version:
         self._instances: dict[tuple[str, tuple[str, ...]], Instance] = {}
         self.faults: dict[str, Error] = {}  # For the signatures that do not compile.
         batching = host.settings.batching
-        max_running = host.settings.max_running_requests or max_running
-        self.gate = Gate(
-            batching.num_batch_threads or max_running if batching else max_running,
-            host.settings.max_queued_requests,
-        )
+        self.gate = gate
         self._batchers: dict[str, Batcher] = {}
         for signature, offer in offers.items() if batching else ():
             if batching and can_batch(offer):
@@ -96,8 +92,7 @@ class Version:
             raise public(self.faults[signature])
         batcher = self._batchers.get(signature)
         if batcher is None or (results := await batcher.run(inputs, outputs)) is None:
-            async with self.gate.turn():
-                results = await self._execute(signature, inputs, outputs)
+            results = await self.gate.in_turn(partial(self._execute, signature, inputs, outputs))
         self._check_size(results)
         return results
 

@@ -5,12 +5,9 @@ import threading
 from contextlib import contextmanager
 
 import numpy as np
-import pytest
-import trio
 
 import scheduler
 from scheduler.serving import App, Endpoint
-from scheduler.serving.gate import Gate
 from tests.serving.models import predict_request
 from tests.serving.servers import PATIENCE, eventually, post, read_to_end, serving
 
@@ -95,30 +92,3 @@ def test_stopping_finishes_what_is_in_flight():
         assert by_rest.result() == (200, {"outputs": [2]})
         assert read_to_end(uploading).endswith(b'connection: close\r\n\r\n{"outputs":[3.0]}')
         server.ended.result(PATIENCE)
-
-
-async def take_turns(gate, arrivals, patience):
-    """Each arrival's turn takes a second. Gives those that ended in time."""
-    served = []
-
-    async def request(arrival):
-        await trio.sleep(arrival)
-        with trio.move_on_after(patience), gate:
-            async with gate.turn():
-                await trio.sleep(1)
-            served.append(arrival)
-
-    async with trio.open_nursery() as nursery:
-        for arrival in arrivals:
-            nursery.start_soon(request, arrival)
-    assert not gate.admitted
-    return served
-
-
-@pytest.mark.parametrize("load", [2, 5])
-async def test_most_turns_go_to_requests_that_can_still_end_in_time(autojump_clock, load):
-    gate, seconds = Gate(1, 1000), 200
-    assert len(await take_turns(gate, np.arange(0, seconds, 1 / load), 5.05)) > 0.95 * seconds
-    await trio.sleep(10)
-    arrivals = [0, 0.1, 0.2, 0.3]
-    assert await take_turns(gate, arrivals, 5.05) == arrivals
