@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from scheduler.cli.options import F, cluster_option, devices_option, names_option
+from scheduler.cli.options import F, cluster_option, devices_option, names_option, placement_option
 
 # Accepted, so that a command line can move over as it is. None of them changes an answer.
 _IGNORED = """allow_version_labels_for_unavailable_models flush_filesystem_caches grpc_max_threads
@@ -56,7 +56,7 @@ class _Command(click.Command):
 )
 @devices_option
 @cluster_option
-@click.option("--placement", type=click.Choice(["auto"]), help="Spread nodes over the devices.")
+@placement_option
 @_switch("--jit", "Compile to native code.")
 @names_option("--saved_model_tags", "tags", metavar="TAG", help="Default: the only set, or serve.")
 @_switch("--enable_batching", "Run requests of the same trailing shapes together.")

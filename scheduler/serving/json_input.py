@@ -13,13 +13,12 @@ from numpy.typing import NDArray
 
 from devices.dtypes import ARRAYS, STRING, DType
 from devices.errors import Code, Error, invalid
+from devices.kernels.operands import MAX_RANK
 from scheduler.formats.examples.making import make_examples
 from scheduler.formats.tensors import Budget
 from scheduler.functions.values import kind_of
 from scheduler.serving.inference import listed, type_name, with_context
 from scheduler.serving.offers import DEFAULT_SIGNATURE, Offer, Tensors
-
-MAX_RANK = 64
 
 _TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "f": {int, float}, "O": {str, dict}}
 _JSON_TYPES = {bool: "Boolean", str: "String", dict: "Object", list: "Array", type(None): "Null"}

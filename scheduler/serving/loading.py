@@ -10,10 +10,9 @@ import numpy as np
 import trio
 from attrs import frozen
 
-from devices.cpu import Cpu
+from devices.device_set import device_named
 from devices.dtypes import STRING
 from devices.errors import Code, Error, invalid
-from devices.names import DeviceSpec
 from devices.shapes import checked_shape
 from scheduler.formats.files import quoted
 from scheduler.formats.reading import read_meta_graph
@@ -43,10 +42,7 @@ MADE_UP_CALL_SECONDS, MADE_UP_JIT_CALL_SECONDS = 2, 60
 
 def open_threaded_runtime(settings: Settings) -> AbstractAsyncContextManager[Runtime]:
     """One whose kernels leave the event loop free."""
-    devices = [
-        Cpu(name, threaded=True) if DeviceSpec.parse_any(name).type == "CPU" else name
-        for name in settings.devices
-    ]
+    devices = [device_named(name, threaded=True) for name in settings.devices]
     return open_runtime(devices, cluster=settings.cluster)
 
 
