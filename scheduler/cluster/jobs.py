@@ -12,7 +12,7 @@ import trio
 from attrs import field, frozen
 
 from devices.device_set import DeviceSet
-from devices.errors import Code, Error, invalid
+from devices.errors import invalid, missing_extra
 from devices.names import LOCALHOST, DeviceSpec
 from devices.simulated import Simulated
 from devices.timeslice import Timeslice
@@ -83,11 +83,7 @@ class RayCluster:
         try:  # On a thread, since it takes most of a second.
             await trio.to_thread.run_sync(import_module, "ray", abandon_on_cancel=True)
         except ModuleNotFoundError as missing:
-            raise Error(
-                Code.FAILED_PRECONDITION,
-                f"A cluster needs the package {missing.name!r}. "
-                'Install it with: pip install ".[ray]"',
-            ) from missing
+            raise missing_extra("A cluster needs", "ray", missing) from missing
         from scheduler.cluster.caller import open_caller
 
         async with open_caller(self, devices, timeslice) as caller:

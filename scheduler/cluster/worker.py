@@ -15,9 +15,8 @@ from typing import Any
 import ray
 import trio
 
-from devices.cpu import Cpu
 from devices.device import Device
-from devices.device_set import DeviceSet
+from devices.device_set import DeviceSet, device_named
 from devices.timeslice import Timeslice
 from scheduler.cluster.host import Host
 from scheduler.cluster.mail import Census, Envelope, Outbox, Ticket
@@ -139,9 +138,6 @@ def _work(opened: Future[Worker], process: int, roster: Roster, census: Census) 
         opened.set_exception(failure)
 
 
-def _devices(roster: Roster, process: int) -> Sequence[Device | str]:
+def _devices(roster: Roster, process: int) -> Sequence[Device]:
     task = roster.task_of(process)
-    return [
-        Cpu(str(name), threaded=task.is_threaded) if name.type == "CPU" else str(name)
-        for name in task.devices
-    ]
+    return [device_named(str(name), threaded=task.is_threaded) for name in task.devices]
