@@ -38,7 +38,7 @@ FAULTS = [
           "await trio.sleep_until(self.now)", "self.now = trio.current_time()"),
 
     Fault(2, "plain", "unrelated nodes follow a wait in its strand",
-          "scheduler/compiler/strands.py", " or waits(node) or ", " or "),
+          "scheduler/passes/strands.py", " or waits(node) or ", " or "),
     Fault(2, "plain", "a busy device keeps its place in the line", "devices/device.py",
           "if jobs:\n            lane.line.append(", "if jobs:\n            lane.line.appendleft("),
     Fault(2, "threaded", "a thread sleeps with spent work in its queue", "devices/cpu.py",

@@ -17,11 +17,11 @@ from scheduler.cluster.part import Entry, Part
 from scheduler.cluster.remote import RemoteDevice, address_of, process_of
 from scheduler.compiler.linker import Placed, Wiring
 from scheduler.compiler.program import Environment, ProgramLinker
-from scheduler.compiler.source import INSTANT
 from scheduler.graph.graph import Graph
 from scheduler.graph.nodes import Node, Output
 from scheduler.ops.deadness import RECVS, SENDS
 from scheduler.ops.protocol import Steps
+from scheduler.ops.structure import INSTANT
 from scheduler.ops.transfers import RECV_EDGE
 from scheduler.passes.colocate import is_handle
 from scheduler.passes.place import AUTO, Placement

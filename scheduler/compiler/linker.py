@@ -10,7 +10,6 @@ from attrs import evolve, field, frozen
 from devices.device_set import DeviceSet
 from scheduler.compiler.module import Line, Module
 from scheduler.compiler.source import Scope, StrandWriter
-from scheduler.compiler.strands import split_into_strands
 from scheduler.graph.graph import Body, Graph, callees
 from scheduler.graph.nodes import Node, Output
 from scheduler.ops.calls import LOOP, WHILES
@@ -21,6 +20,7 @@ from scheduler.ops.transfers import SEND_EDGE
 from scheduler.passes import loops
 from scheduler.passes.liveness import possibly_dead
 from scheduler.passes.place import Site
+from scheduler.passes.strands import split_into_strands
 
 MAX_NESTING = 6  # Of callees that Python's own stack is trusted with.
 

@@ -16,21 +16,20 @@ from scheduler.compiler.linker import Linker, Placed
 from scheduler.compiler.module import Module
 from scheduler.compiler.rebinding import guarded, timed
 from scheduler.compiler.regions import Outliner, pure_runs
-from scheduler.compiler.source import INSTANT
-from scheduler.compiler.strands import segments
 from scheduler.graph.graph import Body, Graph, callees, reachable, with_callees
 from scheduler.graph.nodes import Node
 from scheduler.graph.order import stable_order
 from scheduler.ops.deadness import ENTERS, RECVS
 from scheduler.ops.protocol import Steps
 from scheduler.ops.regions import RegionCache, Specializer
-from scheduler.ops.structure import ARG, RETURN
+from scheduler.ops.structure import ARG, INSTANT, RETURN
 from scheduler.ops.transfers import SEND_EDGE
 from scheduler.passes.deadlock import doomed_recvs
 from scheduler.passes.liveness import possibly_dead
 from scheduler.passes.optimize import optimize
 from scheduler.passes.partition import partition
 from scheduler.passes.place import AUTO, Homes, Placement, Site, place
+from scheduler.passes.strands import segments
 from scheduler.passes.weights import weight_arithmetic
 
 if TYPE_CHECKING:

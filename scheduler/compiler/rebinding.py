@@ -13,10 +13,9 @@ from devices.dtypes import RESOURCE, Resource
 from devices.kernels import Op
 from devices.locks import with_locks
 from devices.simulated import Simulated
-from scheduler.compiler.source import INSTANT
 from scheduler.graph.nodes import Node
 from scheduler.ops.protocol import Await, Steps
-from scheduler.ops.structure import ARG, RETURN
+from scheduler.ops.structure import ARG, INSTANT, RETURN
 from scheduler.ops.transfers import RECV_EDGE, SEND_EDGE
 from scheduler.ops.user import ASYNC_OP, op_name
 from scheduler.passes.colocate import is_reference

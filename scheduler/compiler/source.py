@@ -16,7 +16,7 @@ from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
 from scheduler.ops.calls import LEAVE_UNLESS, is_true
 from scheduler.ops.deadness import FRAME, MERGES, RECVS, SENDS
-from scheduler.ops.structure import ARG, DIRECT, RETURN, dead_result, is_constant
+from scheduler.ops.structure import ARG, DIRECT, INSTANT, RETURN, dead_result, is_constant
 from scheduler.ops.transfers import RECV_EDGE, SEND_EDGE
 
 # Reading the clock costs a fifth of a tiny op, so small elementwise ops share a reading.
@@ -24,10 +24,6 @@ SMALL_SIZE = 2048
 OPS_PER_READING = 32
 CHECK_THE_CLOCK = "if run.clock() > run.slice_end: yield"
 
-INSTANT = frozenset(
-    "Const ControlTrigger Enter Exit Identity IdentityN LoopCond Merge NextIteration NoOp "
-    "ReadRef ReadVariableOp Shape Switch VarHandleOp VariableV2".split()
-)
 _READINGS = (RECV_EDGE, RETURN)
 _RAN = -1  # In place of a slot: a value that is DEAD if the node did not run.
 

@@ -2,13 +2,13 @@
 
 from attrs import evolve
 
-from scheduler.compiler.strands import MAX_NODES
 from scheduler.graph.graph import Body, Graph
 from scheduler.graph.nodes import Node, Output
 from scheduler.ops.calls import LEAVE_UNLESS, LOOP, WHILES
 from scheduler.ops.structure import make_return
 from scheduler.passes.building import GraphBuilder
 from scheduler.passes.liveness import makes_dead
+from scheduler.passes.strands import MAX_NODES
 
 
 def tighten_loops(graph: Graph) -> Graph:

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from scheduler.compiler.source import INSTANT
+from scheduler.ops.structure import INSTANT
 from scheduler.plans.layout import Box
 from scheduler.plans.plan import FunctionPlan, PlacedNode, Transfer
 from scheduler.plans.text import load

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from devices.dtypes import BOOL, FLOAT32, INT32
-from scheduler.compiler.strands import MAX_NODES
+from scheduler.passes.strands import MAX_NODES
 from tests.graphs import Graph
 
 DEEP = max(sys.getrecursionlimit(), MAX_NODES) + 100

@@ -10,13 +10,13 @@ from attrs import define, evolve
 
 from devices import Timeslice
 from devices.names import ANYWHERE
-from scheduler.compiler.strands import split_into_strands
 from scheduler.graph.nodes import Node
 from scheduler.ops.structure import is_constant
 from scheduler.ops.transfers import RECV_EDGE, SEND_EDGE
 from scheduler.passes.auto.proposals import Proposal
 from scheduler.passes.auto.work import LOCKED_SECONDS, Work, runs_numpy
 from scheduler.passes.partition import partition
+from scheduler.passes.strands import split_into_strands
 
 Span = tuple[float, float]
 

@@ -9,11 +9,10 @@ from numpy.typing import NDArray
 from devices import Device, Simulated
 from devices.costs import Kernel
 from devices.dtypes import STRING
-from scheduler.compiler.source import INSTANT
 from scheduler.graph.nodes import Node
 from scheduler.ops.calls import WHILES
 from scheduler.ops.deadness import SWITCHES
-from scheduler.ops.structure import ARG, RETURN, is_constant
+from scheduler.ops.structure import ARG, INSTANT, RETURN, is_constant
 from scheduler.ops.user import op_name
 from scheduler.passes.auto.machine import Machine
 from scheduler.passes.auto.ties import Ties
