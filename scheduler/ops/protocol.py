@@ -37,5 +37,5 @@ class Run(Protocol):
     def spawn(self, device: Device, steps: Steps) -> None:
         """Start another strand."""
 
-    def pace(self, key: Key, size: int) -> Await | None:
-        """What to wait for after sending so many bytes, if their receivers are far behind."""
+    def pace(self, key: Key, value: Any) -> Await | None:
+        """What to wait for after sending a value, if its receivers are far behind."""

@@ -6,7 +6,6 @@ from typing import TypeVar
 from devices.dtypes import DType
 from devices.kernels import T, Tensor, Waits, kernel
 from devices.names import DeviceSpec
-from devices.sizes import size_in_bytes
 from rendezvous import Key, route
 from scheduler.graph.nodes import Node
 from scheduler.ops.protocol import Run
@@ -36,8 +35,7 @@ def send(
 ) -> Waits[None]:
     key = written_key(send_device, send_device_incarnation, recv_device, tensor_name)
     run.send(key, tensor)
-    # For strings, the first counts only their pointers, and the second only their text.
-    if pause := run.pace(key, max(getattr(tensor, "nbytes", 0), size_in_bytes(tensor))):
+    if pause := run.pace(key, tensor):
         yield pause
 
 

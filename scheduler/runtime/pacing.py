@@ -6,10 +6,12 @@ is received, so it can only be slowed: whenever a pause has not helped, it gets 
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import trio
 
 from devices.errors import Code, Error
+from devices.sizes import size_in_bytes
 from rendezvous import Key, Table
 from scheduler.ops.protocol import Await
 
@@ -26,9 +28,10 @@ class Pacer:
         self._room = ROOM
         self._paused = 0
 
-    def pause(self, key: Key, size: int, count_active: Callable[[], int]) -> Await | None:
-        """What the strand that has just sent so many bytes should wait for, if anything."""
-        size = max(size, MIN_SIZE)
+    def pause(self, key: Key, value: Any, count_active: Callable[[], int]) -> Await | None:
+        """What the strand that has just sent this value should wait for, if anything."""
+        # For strings, the first counts only their pointers, and the second only their text.
+        size = max(getattr(value, "nbytes", 0), size_in_bytes(value), MIN_SIZE)
         if (backlog := self._backlog(key, size)) > MAX_ROOM:
             raise Error(
                 Code.RESOURCE_EXHAUSTED,

@@ -158,11 +158,11 @@ class Run:
         strand = self._new_strand(device, steps, depth)
         strand.make_ready(strand)
 
-    def pace(self, key: Key, size: int) -> Await | None:
+    def pace(self, key: Key, value: Any) -> Await | None:
         if self.rendezvous.unreceived(key) < 2:
             return None
         self._pacer = self._pacer or Pacer(self.rendezvous, self._timeslice.length)
-        return self._pacer.pause(key, size, lambda: self._active)
+        return self._pacer.pause(key, value, lambda: self._active)
 
     def abort(self, failure: BaseException) -> None:
         """End the run, and have its caller raise `failure`. The first failure stands."""

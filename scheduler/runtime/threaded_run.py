@@ -72,9 +72,9 @@ class ThreadedRun(Run):
             if not self._is_over:
                 super().spawn(device, steps, depth)
 
-    def pace(self, key: Key, size: int) -> Await | None:
+    def pace(self, key: Key, value: Any) -> Await | None:
         with self._lock:
-            return super().pace(key, size)
+            return super().pace(key, value)
 
     def abort(self, failure: BaseException) -> None:
         self._end(partial(super().abort, failure))
