@@ -7,6 +7,7 @@ very code that an untraced call runs.
 import linecache
 import re
 import sys
+import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
@@ -24,6 +25,8 @@ from scheduler.ops.user import ASYNC_OP, op_name
 _CALLS_A_KERNEL = re.compile(r" *([\w\[\], ]+ = )?(yield from )?[A-Z]\w*\(")
 _NO_KERNELS = RECVS | SENDS | {ASYNC_OP.name}
 _SPECIALISE, _COMPILE = compile_variant.__code__, compile_program.__code__
+# Python 3.11 raises if two threads are in `settrace` at once, which an audit hook lets them be.
+_SETTING = threading.Lock()
 
 
 class Label(NamedTuple):
@@ -56,12 +59,14 @@ class Follower:
 
     def follow(self, advance: Callable[[], None]) -> None:
         earlier, own = sys.gettrace(), self._on_call
-        sys.settrace(own)
+        with _SETTING:
+            sys.settrace(own)
         try:
             advance()
         finally:
             if sys.gettrace() in (own, None):  # If not, an op has started a debugger.
-                sys.settrace(earlier)
+                with _SETTING:
+                    sys.settrace(earlier)
             self._leave_kernel()
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
