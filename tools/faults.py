@@ -52,7 +52,7 @@ FAULTS = [
     Fault(3, "simulated", "a loop of Sends is never paused", "scheduler/runtime/pacing.py",
           "if backlog > self._room else", "if backlog > MAX_ROOM else"),
 
-    Fault(4, "plain", "a dropped strand stays in its queue", RUN,
+    Fault(4, "plain", "a dropped strand stays in its queue", "scheduler/runtime/strand.py",
           "self.device.withdraw(self)", "pass"),
     Fault(4, "plain", "a failure ties its run's tensors into a cycle", RUN,
           "self._callers_channel.failure = self._results = None", "self._results = None"),

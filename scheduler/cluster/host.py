@@ -9,7 +9,6 @@ from typing import Any
 import ray
 import trio
 
-from devices.cpu import ThreadedCpu
 from devices.device_set import DeviceSet
 from devices.errors import Code, Error
 from devices.timeslice import Timeslice
@@ -40,7 +39,7 @@ class Host:
         self.devices = devices  # Its own.
         self.exports = Exports(process)
         self._timeslice = timeslice
-        self._has_threads = any(isinstance(device, ThreadedCpu) for device in devices)
+        self._has_threads = devices.has_threads
         self._token = trio.lowlevel.current_trio_token()
         self._outboxes: dict[int, Outbox] = {}
         self._lock = threading.Lock()

@@ -11,8 +11,9 @@ from scheduler.cluster.parcels import Packer, Parcel
 from scheduler.cluster.part import Part
 from scheduler.cluster.remote import CALLER
 from scheduler.ops.protocol import Await, Steps
-from scheduler.runtime.run import Run, Strand
+from scheduler.runtime.run import Run
 from scheduler.runtime.services import Services
+from scheduler.runtime.strand import Strand
 from scheduler.runtime.threaded_run import ThreadedRun
 
 

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Protocol
 
 from attrs import evolve, frozen
 
-from devices.cpu import ThreadedCpu
 from devices.device import Device
 from devices.device_set import DeviceSet
 from devices.gpu import Gpu
@@ -95,7 +94,6 @@ class ProgramLinker(Linker):
         self.for_gpus = gpu_compiler(environment.devices)
         self.optimized: dict[Body, Graph] = {}
         self.placed: list[Graph] = []
-        self._has_threads = any(isinstance(device, ThreadedCpu) for device in self.devices)
         # A region's functions, which have been through all the passes already.
         self._finished: set[Body] = set()
         self._finished_as: dict[Placed, Body] = {}
@@ -136,7 +134,7 @@ class ProgramLinker(Linker):
         return outliner.finish()
 
     def as_written(self, strands: list[list[Node]], graph: Graph) -> list[list[Node]]:
-        if self._has_threads:
+        if self.devices.has_threads:
             sources = graph.by_name | {node.name: node for nodes in strands for node in nodes}
             strands = [[guarded(node, sources) for node in nodes] for nodes in strands]
         if isinstance(self.devices.default, Simulated):

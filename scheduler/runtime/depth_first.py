@@ -5,7 +5,7 @@ any of the next. The driver therefore keeps what a call makes ready on its own d
 newest first.
 """
 
-from scheduler.runtime.run import Strand
+from scheduler.runtime.strand import Strand
 
 OUTERMOST = 2  # The depth of the run's own function's strands, whose order may be a schedule.
 

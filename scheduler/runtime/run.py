@@ -18,13 +18,13 @@ from scheduler.graph.nodes import Node
 from scheduler.ops.protocol import Await, Steps
 from scheduler.runtime.failures import explain, never_finishes, sole_exception, waiting_node
 from scheduler.runtime.pacing import Pacer
+from scheduler.runtime.strand import Strand
 from scheduler.runtime.watching import WatchedTable, Watcher
 
 MAX_CALL_DEPTH = 20_000
 MAX_STRANDS = 250_000
 
 _RESULTS: Key = -1
-_NO_STEPS: Steps = (None for _ in range(0))
 
 # In an async op's task, the runs that are waiting for it.
 enclosing_runs = contextvars.ContextVar[tuple["Run", ...]]("enclosing_runs", default=())
@@ -38,40 +38,6 @@ def _quiet_numpy() -> list[tuple[contextvars.ContextVar[Any], Any]]:
 
 
 _QUIET_NUMPY = _quiet_numpy()
-
-
-class Strand:
-    """A stack of generators on one device. It is a job in a queue, or a waiter in a rendezvous."""
-
-    __slots__ = ("callers", "depth", "device", "fresh_work", "make_ready", "run", "steps", "value")
-
-    def __init__(self, run: "Run", device: Device, steps: Steps, depth: int) -> None:
-        self.run: Run | None = run
-        self.make_ready = run.ready.append if run.hands_off else run.enqueue
-        self.device = device
-        self.fresh_work = device.queue.fresh  # Which it may not pass by hand-off.
-        self.steps = steps
-        self.callers: list[Steps] = []
-        self.depth = depth  # Of calls, counting those of the strands that started this one.
-        self.value: Any = None  # What to send it next.
-
-    def drive(self) -> float:
-        run = self.run  # A device's thread may have taken it just as its run dropped it.
-        return run.drive(self) if run else 0.0
-
-    def wake(self, value: Any) -> None:
-        self.value = value
-        self.make_ready(self)
-
-    def fail(self, failure: BaseException) -> None:
-        """Nothing to do: the run drops all its strands as it ends."""
-
-    def drop(self) -> None:
-        self.run = None
-        self.device.withdraw(self)
-        self.callers.clear()
-        self.steps, self.value = _NO_STEPS, None
-        del self.make_ready
 
 
 def never_swap(sent: Key, wanted: Key, waiter: Waiter) -> None:

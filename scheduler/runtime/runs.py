@@ -1,12 +1,11 @@
 """The runs in flight, and the limit on their number."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import trio
 
-from devices.cpu import ThreadedCpu
-from devices.device import Device
+from devices.device_set import DeviceSet
 from devices.errors import Code, Error, invalid
 from devices.simulated import Simulated
 from devices.timeslice import Timeslice
@@ -22,10 +21,10 @@ MakeRun = Callable[[Program, Timeslice, Watcher | None], Run]
 
 
 class Runs:
-    def __init__(self, devices: Iterable[Device], timeslice: Timeslice, limit: int) -> None:
+    def __init__(self, devices: DeviceSet, timeslice: Timeslice, limit: int) -> None:
         if not isinstance(limit, int) or limit < 1:
             raise invalid(f"max_runs must be a whole number of at least 1, not {limit!r}.")
-        self.kind = _kind_of_run(list(devices))
+        self.kind = _kind_of_run(devices)
         self._timeslice = timeslice
         self.limit = self._free_slots = limit
         self._waiting = trio.lowlevel.ParkingLot()
@@ -91,7 +90,7 @@ class Runs:
             run.abort(Error(Code.CANCELLED, "The runtime was closed during the call."))
 
 
-def _kind_of_run(devices: Sequence[Device]) -> type[Run]:
+def _kind_of_run(devices: DeviceSet) -> type[Run]:
     if any(isinstance(device, Simulated) for device in devices):
         if real := [device for device in devices if not isinstance(device, Simulated)]:
             raise invalid(
@@ -99,7 +98,7 @@ def _kind_of_run(devices: Sequence[Device]) -> type[Run]:
                 "Make all of a runtime's devices simulated, or none."
             )
         return SimulatedRun
-    return ThreadedRun if any(isinstance(device, ThreadedCpu) for device in devices) else Run
+    return ThreadedRun if devices.has_threads else Run
 
 
 def closed_runtime() -> Error:

@@ -18,7 +18,8 @@ from rendezvous import NOTHING_YET, Key
 from scheduler.compiler.program import Program
 from scheduler.ops.protocol import Await
 from scheduler.runtime.depth_first import stays_with_driver
-from scheduler.runtime.run import Run, Strand
+from scheduler.runtime.run import Run
+from scheduler.runtime.strand import Strand
 from scheduler.runtime.watching import Watcher
 
 

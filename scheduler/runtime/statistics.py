@@ -16,7 +16,8 @@ from scheduler.ops.deadness import RECVS
 from scheduler.ops.transfers import RECV_EDGE
 from scheduler.ops.user import op_name
 from scheduler.runtime.failures import waiting_node
-from scheduler.runtime.run import Run, Strand
+from scheduler.runtime.run import Run
+from scheduler.runtime.strand import Strand
 from scheduler.text import abridged
 
 MAX_LINES = 20

@@ -21,7 +21,8 @@ from scheduler.compiler.program import Program
 from scheduler.ops.protocol import Await, Steps
 from scheduler.runtime.depth_first import stays_with_driver
 from scheduler.runtime.failures import explain
-from scheduler.runtime.run import Run, Strand
+from scheduler.runtime.run import Run
+from scheduler.runtime.strand import Strand
 from scheduler.runtime.watching import Watcher
 
 

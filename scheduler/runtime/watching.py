@@ -10,7 +10,8 @@ from rendezvous import Key, Table, Waiter
 
 if TYPE_CHECKING:
     from scheduler.compiler.program import Program
-    from scheduler.runtime.run import Run, Strand
+    from scheduler.runtime.run import Run
+    from scheduler.runtime.strand import Strand
 
 
 class Watcher(Protocol):

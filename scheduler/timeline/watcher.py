@@ -20,7 +20,8 @@ from scheduler.ops.deadness import RECVS
 from scheduler.ops.regions import REGION
 from scheduler.ops.transfers import RECV_EDGE
 from scheduler.runtime.failures import waiting_node
-from scheduler.runtime.run import Run, Strand
+from scheduler.runtime.run import Run
+from scheduler.runtime.strand import Strand
 from scheduler.timeline.events import Call, Kernel, Outcome, Reason, Transfer, Wait
 from scheduler.timeline.follower import Follower, Label
 from scheduler.timeline.log import Event, Log
