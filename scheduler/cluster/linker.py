@@ -72,7 +72,7 @@ class ClusterLinker(ProgramLinker):
             placement = partial(_near_target, environment.devices, target, placement)
         super().__init__(environment, placement)
         self._number = number
-        self.devices.has_threads |= any(
+        self._has_threads |= any(
             isinstance(d, RemoteDevice) and d.is_threaded for d in self.devices
         )
         self._forwarders: dict[Op, Op] = {}

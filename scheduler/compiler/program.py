@@ -94,6 +94,7 @@ class ProgramLinker(Linker):
         self.for_gpus = gpu_compiler(environment.devices)
         self.optimized: dict[Body, Graph] = {}
         self.placed: list[Graph] = []
+        self._has_threads = self.devices.has_threads
         # A region's functions, which have been through all the passes already.
         self._finished: set[Body] = set()
         self._finished_as: dict[Placed, Body] = {}
@@ -134,7 +135,7 @@ class ProgramLinker(Linker):
         return outliner.finish()
 
     def as_written(self, strands: list[list[Node]], graph: Graph) -> list[list[Node]]:
-        if self.devices.has_threads:
+        if self._has_threads:
             sources = graph.by_name | {node.name: node for nodes in strands for node in nodes}
             strands = [[guarded(node, sources) for node in nodes] for nodes in strands]
         if isinstance(self.devices.default, Simulated):
