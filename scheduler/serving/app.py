@@ -99,8 +99,8 @@ class App:
 
         Once `until` returns, requests in flight are finished. `nursery.start` gives the ports.
         """
-        async with self.running():
-            await serve(self, await listen(host, ports), self._settings, until, task_status)
+        async with self._open() as dispatcher:
+            await serve(dispatcher, await listen(host, ports), self._settings, until, task_status)
 
     def run(self, host: str = LOOPBACK, ports: Iterable[int] = PORTS) -> None:
         """Serve as the program's main task, with a log, until SIGTERM or Ctrl-C."""

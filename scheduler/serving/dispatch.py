@@ -16,6 +16,7 @@ class Dispatcher:
         self._host = catalog.host
         self._rest, self._grpc = Rest(catalog), Grpc(catalog)
         self._memory = Memory()
+        self.shed = self._rest.shed
 
     async def handle(self, scope: Message, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send, self._host.settings, self._memory)

@@ -42,18 +42,21 @@ class Gate:
         self._patience = math.inf  # How long the last request that was cut short had lasted.
         self._last_turn_end = self._last_forecast_refusal = self._newest_first_until = -math.inf
 
+    def refusal(self, deadline: float) -> str | None:
+        """Why a request can have no place."""
+        if self.admitted >= self._capacity:
+            return "The model's queue is full. Try again later."
+        if self._line and self._pace:
+            now = trio.current_time()
+            if now + HEADROOM * self._pace * (self.admitted + 1) > deadline:
+                self._last_forecast_refusal = now
+                return "The model's queue is too long for this deadline."
+        return None
+
     def admit(self, deadline: float) -> None:
         """Take a place, which must be given back with `leave`."""
-        if self.admitted >= self._capacity:
-            raise Error(Code.UNAVAILABLE, "The model's queue is full. Try again later.")
-        now = trio.current_time()
-        if (
-            self._line
-            and self._pace
-            and now + HEADROOM * self._pace * (self.admitted + 1) > deadline
-        ):
-            self._last_forecast_refusal = now
-            raise Error(Code.UNAVAILABLE, "The model's queue is too long for this deadline.")
+        if cause := self.refusal(deadline):
+            raise Error(Code.UNAVAILABLE, cause)
         self.admitted += 1
 
     def leave(self) -> None:

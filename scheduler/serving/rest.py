@@ -2,7 +2,7 @@
 
 import json
 import re
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from numpy.typing import NDArray
@@ -37,6 +37,17 @@ _STATUSES = {
 }
 
 
+@lru_cache(64)
+def _route(verb: str, path: str) -> tuple[tuple[str, int | None, str | None], str] | None:
+    """The model's name, version and label, and the method's name in gRPC."""
+    if verb not in _ROUTES or not (found := _ROUTES[verb].fullmatch(path)):
+        return None
+    name, digits, label, action = found.groups()
+    by_get = "GetModelMetadata" if action else "GetModelStatus"
+    choice = (name or "", int(digits) if digits else None, label)
+    return choice, by_get if verb == "GET" else action.capitalize()
+
+
 def _reply(body: bytes, status: int = 200, content_type: bytes = b"application/json") -> Reply:
     headers = [(b"content-type", content_type), (b"content-length", b"%d" % len(body))]
     return Reply(status, headers, body)
@@ -59,20 +70,31 @@ class Rest:
         status = 413 if isinstance(error, TooLarge) else _STATUSES.get(error.code, 500)
         return _reply(b'{"error": %b}' % json.dumps(str(error)).encode(), status)
 
+    def shed(self, path: str, arrived: float) -> bytes | None:
+        """The body of a 503 for a POST that would get one, at a fraction of `route`'s cost."""
+        if not (route := _route("POST", path)):
+            return None
+        choice, method = route
+        try:
+            gate = self._catalog.find(*choice).gate
+        except Error:
+            return None
+        if not (cause := gate.refusal(arrived + self._host.settings.rest_timeout)):
+            return None
+        self._host.metrics.count_request(choice[0], method, self.name, "UNAVAILABLE", 0)
+        return b'{"error": "%b"}' % cause.encode()
+
     async def route(self, exchange: Exchange, body: bytes) -> Reply | Job:
         verb, path = exchange.scope["method"], exchange.path
-        if verb not in _ROUTES or not (found := _ROUTES[verb].fullmatch(path)):
+        if not (route := _route(verb, path)):
             return self._page(verb, path)
-        name, digits, label, action = found.groups()
-        choice = (name or "", int(digits) if digits else None, label)
-        exchange.model = name if name in self._catalog else ""
-        if action is None:
-            exchange.method = "GetModelStatus"
+        choice, exchange.method = route
+        exchange.model = choice[0] if choice[0] in self._catalog else ""
+        if exchange.method == "GetModelStatus":
             return _document(as_json(self._catalog.status(*choice)))
-        exchange.method = "GetModelMetadata" if verb == "GET" else action.capitalize()
         version = self._catalog.find(*choice)
-        if verb == "GET":
-            spec = {"name": name, "signature_name": "", "version": str(version.number)}
+        if exchange.method == "GetModelMetadata":
+            spec = {"name": version.name, "signature_name": "", "version": str(version.number)}
             metadata = {"signature_def": as_json(version.metadata)}
             return _document({"model_spec": spec, "metadata": metadata})
         return Job(version, partial(_infer, exchange, version, body))

@@ -40,7 +40,11 @@ def test_past_the_queue_requests_are_refused_and_health_checks_go_on():
         for number in range(3):
             calls.append(server.call_soon("", [number]))
             server.wait_for_in_flight(number + 1)
-        assert server.call("", [3])[0] == 503
+        refusal = (503, {"error": "The model's queue is full. Try again later."})
+        with server.connect(post({"inputs": [3]})) as at_once:
+            assert at_once.recv(999).startswith(b"HTTP/1.1 503")
+        assert server.call("", [3] * 99_999) == refusal
+        assert server.metric("requests_total", status="UNAVAILABLE", protocol="REST") == 2
         assert server.grpc_failure("Predict", predict_request(x=X))[0] == "UNAVAILABLE"
         assert server.ok("/healthz") and server.ok("/readyz") and server.states()
         assert server.grpc("Check", b"").status == 1

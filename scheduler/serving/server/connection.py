@@ -1,15 +1,21 @@
 """A client's socket, and how long it may keep the server waiting."""
 
 import socket
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TypeAlias
+from typing import Protocol
 
 import trio
 
 from scheduler.serving.exchange import MIN_BYTES_PER_SECOND, Message, Receive, Send
 
-Asgi: TypeAlias = Callable[[Message, Receive, Send], Awaitable[None]]
+
+class Service(Protocol):
+    async def handle(self, scope: Message, receive: Receive, send: Send) -> None:
+        """The ASGI app."""
+
+    def shed(self, path: str, arrived: float) -> bytes | None:
+        """The JSON of a 503, for a POST that need go no further."""
+
 
 MAX_READ_BYTES = 64 << 10
 IDLE_TIMEOUTS = 12  # An idle connection is kept for this many times the client's timeout.

@@ -16,7 +16,7 @@ import httptools
 import trio
 
 from scheduler.serving.exchange import ARRIVAL, WHOLE_BODY, Message
-from scheduler.serving.server.connection import Asgi, Connection
+from scheduler.serving.server.connection import Connection, Service
 
 MAX_HEAD_BYTES = 64 << 10
 
@@ -30,8 +30,8 @@ class _Request:
 
 
 class Http1:
-    def __init__(self, connection: Connection, app: Asgi) -> None:
-        self._connection, self._app = connection, app
+    def __init__(self, connection: Connection, service: Service) -> None:
+        self._connection, self._service = connection, service
         self._parser = httptools.HttpRequestParser(self)
         self._requests: deque[_Request] = deque()  # The first is being answered.
         self._parsing: _Request | None = None  # Once its head is read.
@@ -69,14 +69,21 @@ class Http1:
 
     async def _answer(self, request: _Request) -> bool:
         """Whether the connection may have another request."""
+        scope = request.scope
         if request.is_complete:
-            request.scope[WHOLE_BODY], request.is_received = b"".join(request.chunks), True
+            if scope["method"] == "POST" and (
+                refusal := self._service.shed(scope["path"], scope[ARRIVAL])
+            ):
+                keeps_alive = request.keeps_alive and not self._is_draining
+                await self._connection.write(_json_reply(503, refusal, keeps_alive))
+                return keeps_alive
+            scope[WHOLE_BODY], request.is_received = b"".join(request.chunks), True
             request.chunks.clear()
         elif (b"expect", b"100-continue") in (
-            (name, value.lower()) for name, value in request.scope["headers"]
+            (name, value.lower()) for name, value in scope["headers"]
         ):
             await self._connection.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        await self._app(request.scope, self._receive, self._send)
+        await self._service.handle(scope, self._receive, self._send)
         return request.is_answered and request.keeps_alive and not self._is_draining
 
     async def _receive(self) -> Message:
@@ -116,8 +123,7 @@ class Http1:
 
     def _refuse(self, status: int, cause: str) -> None:
         body = json.dumps({"error": cause}).encode()
-        headers = b"content-type: application/json\r\ncontent-length: %d\r\n" % len(body)
-        self._has_ended, self._last_words = True, _head(status, headers, keeps_alive=False) + body
+        self._has_ended, self._last_words = True, _json_reply(status, body, keeps_alive=False)
 
     def _parse(self, data: bytes) -> bytes:
         """What is left to parse."""
@@ -172,6 +178,11 @@ class Http1:
     def on_message_complete(self) -> None:
         if self._parsing:
             self._parsing.is_complete, self._parsing = True, None
+
+
+def _json_reply(status: int, body: bytes, keeps_alive: bool) -> bytes:
+    headers = b"content-type: application/json\r\ncontent-length: %d\r\n" % len(body)
+    return _head(status, headers, keeps_alive) + body
 
 
 def _head(status: int, headers: bytes, keeps_alive: bool) -> bytes:

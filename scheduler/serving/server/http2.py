@@ -15,7 +15,7 @@ from hyperframe.frame import GoAwayFrame
 from priority.priority import DeadlockError
 
 from scheduler.serving.exchange import ARRIVAL, Message, Send
-from scheduler.serving.server.connection import Asgi, Connection
+from scheduler.serving.server.connection import Connection, Service
 
 PREFACE = b"PRI * HTTP/2.0\r\n"
 MAX_STREAMS = 128  # A client keeps further calls on that connection waiting.
@@ -80,14 +80,14 @@ class Http2(H2Protocol):
     So all that one read brings is seen at once, and a call that is cancelled there never starts.
     """
 
-    def __init__(self, connection: Connection, app: Asgi) -> None:
+    def __init__(self, connection: Connection, service: Service) -> None:
         unused = cast(Any, None)
         context, tasks, state = WorkerContext(None), cast(Any, self), cast(Any, {})
         super().__init__(unused, _CONFIG, context, tasks, state, False, None, None, self._notice)
         self.streams, self.priority = _Streams(), cast(Any, _Line(self.stream_buffers))
         self.connection.config.validate_outbound_headers = False  # They are all our own.
         self.connection.config.normalize_outbound_headers = False
-        self._client, self._app = connection, app
+        self._client, self._service = connection, service
         self._has_output = trio.Event()
         self._warning = b""
         self._is_draining = False
@@ -158,7 +158,7 @@ class Http2(H2Protocol):
     async def spawn_app(self, app: object, config: Config, scope: Message, send: Send) -> Send:
         scope[ARRIVAL] = self._client.arrival
         call = _Call(self._client, send)
-        self._nursery.start_soon(self._app, scope, call.receive, call.send)
+        self._nursery.start_soon(self._service.handle, scope, call.receive, call.send)
         return call.put
 
 

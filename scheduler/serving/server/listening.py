@@ -9,7 +9,7 @@ from functools import partial
 import trio
 
 from devices.errors import Code, Error
-from scheduler.serving.server.connection import LAST_CALL_SECONDS, Asgi, Connection, Polls
+from scheduler.serving.server.connection import LAST_CALL_SECONDS, Connection, Polls, Service
 from scheduler.serving.server.http1 import Http1
 from scheduler.serving.server.http2 import PREFACE, Http2
 from scheduler.serving.settings import Settings, log
@@ -19,7 +19,7 @@ ACCEPT_RETRY_SECONDS = 0.1
 
 
 async def serve(
-    app: Asgi,
+    service: Service,
     listeners: Sequence[socket.socket],
     settings: Settings,
     until: Callable[[], Awaitable[object]],
@@ -27,7 +27,7 @@ async def serve(
 ) -> None:
     """Serve until `until` returns, then close the listeners and finish what is in flight."""
     async with trio.open_nursery() as sweeping:
-        server = _Server(app, settings.client_timeout)
+        server = _Server(service, settings.client_timeout)
         await sweeping.start(server.keep_time)
         async with trio.open_nursery() as connections:
             async with trio.open_nursery() as accepting:
@@ -72,8 +72,8 @@ def _announce(addresses: list[tuple[str, int]]) -> None:
 
 
 class _Server:
-    def __init__(self, app: Asgi, patience: float) -> None:
-        self._app, self._patience = app, patience
+    def __init__(self, service: Service, patience: float) -> None:
+        self._service, self._patience = service, patience
         self._polls = Polls()
         self._drains: dict[Connection, Callable[[], None]] = {}
         self._is_draining = False
@@ -141,7 +141,7 @@ class _Server:
                 data += more
         if opening.cancelled_caught:
             return
-        protocol = (Http2 if data.startswith(PREFACE) else Http1)(connection, self._app)
+        protocol = (Http2 if data.startswith(PREFACE) else Http1)(connection, self._service)
         self._drains[connection] = protocol.drain
         await protocol.serve(data, self._is_draining)
         await connection.hang_up()
