@@ -167,9 +167,9 @@ class StrandWriter:
             yield f"{self._targets(node)}yield {self._key(node)}"
         elif op is LEAVE_UNLESS:
             go_on, *state = map(self._value, node.inputs)
-            source = self._node(node.inputs[0].node)
+            source, is_lowered = self._node(node.inputs[0].node), node.attrs["is_lowered"]
             if (source.dtypes, source.shapes) != ((BOOL,), ((),)):
-                go_on = f"{self._module.bind('IsTrue', is_true)}({go_on})"
+                go_on = f"{self._module.bind('IsTrue', is_true)}({go_on}, {is_lowered})"
             yield f"if not {go_on}: return [{', '.join(state)}]"
         elif not (doubts := self._doubts(node)):
             yield from self._run(node)

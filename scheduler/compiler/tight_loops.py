@@ -4,7 +4,7 @@ from attrs import evolve
 
 from scheduler.graph.graph import Body, Graph
 from scheduler.graph.nodes import Node, Output
-from scheduler.ops.calls import LEAVE_UNLESS, LOOP, WHILES
+from scheduler.ops.calls import LEAVE_UNLESS, LOOP, WHILES, spans_devices
 from scheduler.ops.structure import make_return
 from scheduler.passes.building import GraphBuilder
 from scheduler.passes.liveness import makes_dead
@@ -29,7 +29,7 @@ def _as_loop(node: Node) -> Node:
     # With no waits it is one strand, so its nodes run in the order in which they are added.
     state = [Output(builder.add(body[name]).name) for name in body.parameters]
     (go_on,) = builder.splice(cond, state)[cond.nodes[-1].name].inputs
-    builder.op(LEAVE_UNLESS, [go_on, *state])
+    builder.op(LEAVE_UNLESS, [go_on, *state], is_lowered=spans_devices(node))
     results = builder.splice(body, state)[body.nodes[-1].name].inputs
     end = make_return("return", results, (), if_dead=None)
     builder.add(evolve(end, attrs={**end.attrs, "repeats": True}))

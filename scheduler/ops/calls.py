@@ -89,8 +89,9 @@ def if_(
     else_branch: Callee,
     Tout: tuple[DType, ...],
     output_shapes: tuple[Shape, ...] = (),
+    _lower_using_switch_merge: bool = False,
 ) -> Waits[Mixed[Tout]]:
-    branch = then_branch if is_true(cond) else else_branch
+    branch = then_branch if is_true(cond, _lower_using_switch_merge) else else_branch
     return (yield from branch(run, *input))
 
 
@@ -123,10 +124,11 @@ def while_(
     body: Callee,
     output_shapes: tuple[Shape, ...] = (),
     parallel_iterations: int = 10,
+    _lower_using_switch_merge: bool = False,
 ) -> Waits[Mixed[T]]:
     while True:
         (go_on,) = yield from cond(run, *input)
-        if not is_true(go_on):
+        if not is_true(go_on, _lower_using_switch_merge):
             return input
         if run.clock() > run.slice_end:
             yield
@@ -142,7 +144,7 @@ def LOOP(input: Mixed[T], /, *, run: Run, f: Callee) -> Waits[Mixed[T]]:
 
 
 @internal("LeaveUnless")
-def LEAVE_UNLESS(go_on: Tensor[Tcond], state: Mixed[T], /) -> None:
+def LEAVE_UNLESS(go_on: Tensor[Tcond], state: Mixed[T], /, *, is_lowered: bool) -> None:
     raise NotImplementedError("The compiler makes it a return statement.")
 
 
@@ -151,11 +153,16 @@ def to_bool(input: Tensor[T], /) -> Tensor[np.bool_]:
     return np.bool_(is_true(input))
 
 
-def is_true(condition: Any) -> bool:
-    """TensorFlow's rule: a scalar is true unless zero or empty, any other if it has elements."""
+def is_true(condition: Any, is_lowered: bool = False) -> bool:
+    """TensorFlow's rule: a scalar is true unless zero or empty, any other if it has elements.
+
+    But an If or a While that it lowers becomes Switches, which take only a scalar.
+    """
     if type(condition) is np.bool_:
         return bool(condition)
     if condition.ndim:
+        if is_lowered:
+            raise invalid(f"The condition must be a scalar, but has shape {list(condition.shape)}.")
         return bool(condition.size)
     return bool(condition.item() if condition.dtype == STRING else condition)
 

@@ -182,10 +182,12 @@ def _branches(node: Node) -> Sequence[Body]:
 def taken_branch(node: Node, inputs: Sequence[Fact]) -> Body | None:
     if node.schema.name not in _IFS | _CASES or (choice := inputs[0].value) is None:
         return None
+    if choice.ndim:  # Which may be an error, for the run to raise.
+        return None
     branches = _branches(node)
     if node.schema.name in _IFS:
         return branches[0 if is_true(choice) else 1]
-    return None if choice.ndim else branches[int(choice) if 0 <= choice < len(branches) else -1]
+    return branches[int(choice) if 0 <= choice < len(branches) else -1]
 
 
 def _as_call(node: Node, branch: Body) -> Node:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import scheduler
-from devices.dtypes import FLOAT32, INT32, STRING
+from devices.dtypes import BOOL, FLOAT32, INT32, STRING
 from scheduler.formats import messages
 from scheduler.graph.attributes import AttrPlaceholder, FunctionRef
 from scheduler.runtime import run
@@ -199,3 +199,19 @@ async def test_a_failure_names_its_node_function_and_device(runtime, g):
     error = caught.value
     assert (error.node, error.op, error.function, error.device) == ("sum", "AddV2", inner, CPUS[2])
     assert "\n" not in str(error)
+
+
+@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize("op", ["If", "While"])
+@pytest.mark.parametrize("flag", [[False], [True, True], []])
+async def test_a_lowered_condition_must_be_a_scalar(runtime, jit, op, flag):
+    """As every tf.function's is. By the plain op's rule, [False] would be true."""
+    g, lowered = Graph(), {"_lower_using_switch_merge": True}
+    x = g.placeholder("x", BOOL)
+    same = g.function(BOOL, name="same")(lambda f, x: f.LogicalNot(f.LogicalNot(x)))
+    y = g.if_(x, same, same, x, **lowered) if op == "If" else g.while_(same, same, x, **lowered)
+    call = await runtime.instantiate(g.subgraph([x], [y]), jit=jit)
+    for _ in range(10):  # So that specialised code runs too.
+        assert await call(False) == (False,)
+        with fails("INVALID_ARGUMENT", "must be a scalar"):
+            await call(np.array(flag, bool))
