@@ -1,6 +1,7 @@
 """What the caller and its workers have alike: parts of runs, and the mail between them."""
 
 import threading
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
 from contextlib import suppress
 from functools import partial
@@ -21,6 +22,9 @@ from scheduler.compiler.program import Program
 from scheduler.graph.graph import Graph
 from scheduler.ops.protocol import Steps
 
+# A process that sends more often than this gains more by gathering its letters.
+MIN_SECONDS_BETWEEN_LONE_LETTERS = 0.001
+
 _NO_MODULE = Module()
 _NO_ROOM = (ray.exceptions.ObjectStoreFullError, ray.exceptions.OutOfDiskError, MemoryError)
 
@@ -29,6 +33,7 @@ class Host:
     """It lives on its process's event loop. Other threads may post, and hand it mail."""
 
     modules: MutableMapping[int, Module]
+    replacements: tuple[int, ...]  # As in the census.
     parts: Mapping[int, Part]  # By the run's number.
 
     def __init__(
@@ -43,6 +48,7 @@ class Host:
         self._token = trio.lowlevel.current_trio_token()
         self._outboxes: dict[int, Outbox] = {}
         self._lock = threading.Lock()
+        self._next_lone_letter = 0.0
 
     @property
     def census(self) -> Census:
@@ -51,12 +57,16 @@ class Host:
     def is_over(self, run: int) -> bool:
         raise NotImplementedError
 
-    def post(self, process: int, letter: Letter) -> None:
+    def post(self, process: int, letter: Letter, is_last: bool = False) -> None:
         if process not in self._outboxes:
             with self._lock:
                 if process not in self._outboxes:
                     self._outboxes[process] = Courier(self, process)
-        self._outboxes[process].put(letter)
+        if is_last and (now := time.monotonic()) > self._next_lone_letter:
+            self._outboxes[process].put_last(letter)
+            self._next_lone_letter = now + MIN_SECONDS_BETWEEN_LONE_LETTERS
+        else:
+            self._outboxes[process].put(letter)
 
     def soon(self, chore: Callable[..., None], *args: Any) -> None:
         """From any thread, have the loop do something, in order. It must not raise."""

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from attrs import evolve
@@ -22,7 +23,7 @@ from scheduler.graph.nodes import Node, Output
 from scheduler.ops.deadness import RECVS, SENDS
 from scheduler.ops.protocol import Steps
 from scheduler.ops.structure import INSTANT
-from scheduler.ops.transfers import RECV_EDGE
+from scheduler.ops.transfers import RECV_EDGE, SEND_EDGE
 from scheduler.passes.colocate import is_handle
 from scheduler.passes.place import AUTO, Placement
 
@@ -144,10 +145,12 @@ class ClusterLinker(ProgramLinker):
         So a chain of workers costs one letter for each link, and none from the caller to the rest.
         """
         site = self._process(function.site.device)
-        nodes = [node for strand in (*others.values(), main) for node in strand]
+        strands = (*others.values(), main)
+        nodes = [node for strand in strands for node in strand]
+        tails = {route: ", is_last=True" for strand in strands for route in _last_sent(strand)}
         homes = {node.name: self._process(node.device) for node in nodes}
-        sends = {
-            node.attrs["route"]: f"run.send_to({homes[node.name]}, {{}}, {{}})"
+        calls = {
+            node.attrs["route"]: f"run.send_to({homes[node.name]}"
             for node in nodes
             if node.schema is RECV_EDGE and homes[node.name] != homes[node.control_inputs[0]]
         }
@@ -158,7 +161,8 @@ class ClusterLinker(ProgramLinker):
                 starts[name] = f"run.start({entry}, {{}})"
                 if route := _awaited_first(strand, function.graph.parameters):
                     starts[name] = None
-                    sends[route] = f"run.start_with({entry}, activation, {{}}, {{}})"
+                    calls[route] = f"run.start_with({entry}, activation"
+        sends = {r: f"{call}, {{}}, {{}}{tails.get(r, '')})" for r, call in calls.items()}
         return Wiring(sends, starts)
 
 
@@ -175,6 +179,14 @@ def _near_target(devices: DeviceSet, target: DeviceSpec, placement: Any, node: N
         near = evolve(wish, job=None, replica=None, task=None).filled_from(target)
         return str(near if near in devices else target)
     return None
+
+
+def _last_sent(strand: Sequence[Node]) -> Iterator[str]:
+    """The route of each Send after which a strand sends nothing until it has waited."""
+    transfers = [node for node in strand if node.schema in (SEND_EDGE, RECV_EDGE)]
+    for node, after in pairwise([*transfers, None]):
+        if node and node.schema is SEND_EDGE and not (after and after.schema is SEND_EDGE):
+            yield node.attrs["route"]
 
 
 def _awaited_first(strand: Sequence[Node], parameters: Sequence[str]) -> str | None:

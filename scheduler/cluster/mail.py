@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import ray
 from attrs import define, field
 
-from scheduler.cluster.parcels import Parcel
+from scheduler.cluster.parcels import LARGE, Parcel
 from scheduler.cluster.session import require_ray
 
 if TYPE_CHECKING:
@@ -82,6 +82,10 @@ class Outbox:
         self.put = self._queue.put
         self.is_closed = False
 
+    def put_last(self, letter: Letter) -> None:
+        """Put a letter that no other is expected to follow soon."""
+        self.put(letter)
+
     def take(self) -> list[Letter]:
         """Wait for a letter, but for no longer than a beat."""
         taken = []
@@ -106,16 +110,33 @@ class Courier(Outbox):
         self._host = host
         self._process = process
         self._line: _Line | None = None
+        self._carrying = threading.Lock()
         self.thread = threading.Thread(target=self._work, name="trioflow-courier", daemon=True)
         self.thread.start()
+
+    def put_last(self, letter: Letter) -> None:
+        """One that is small and alone is carried at once, which saves waking the thread."""
+        line, (pickled, *beside) = self._line, letter.parcel.parts
+        is_known = line and line.replacements == self._host.replacements[self._process]
+        is_alone = self._queue.empty() and not beside and len(pickled) < LARGE // 2
+        if is_known and is_alone and self._carrying.acquire(blocking=False):
+            try:
+                self._carry([letter])
+            finally:
+                self._carrying.release()
+        else:
+            self.put(letter)
 
     def _work(self) -> None:
         next_audit = 0.0
         while not self.is_closed:
-            self._carry(self.take())
-            if self._line and time.monotonic() > next_audit:
-                self._audit(self._line)
-                next_audit = time.monotonic() + BEAT
+            letters = self.take()
+            with self._carrying:
+                self._carry(letters)
+                if self._line and time.monotonic() > next_audit:
+                    self._audit(self._line)
+                    next_audit = time.monotonic() + BEAT
+            del letters
         self._line = None
 
     def _carry(self, letters: list[Letter]) -> None:

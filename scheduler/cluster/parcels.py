@@ -14,6 +14,7 @@ from attrs import frozen
 
 from devices.dtypes import ARRAYS, Resource
 from devices.kernels.variables import Variable
+from rendezvous.table import Marker
 from scheduler.cluster.arrays import array_in, memory_of
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 LARGE = 100 << 10  # Bytes. Ray itself sends what is smaller inside its messages.
 
+_PLAIN_TYPES = frozenset({int, str, type(None), Marker})
 _Pickler: Any = ray.cloudpickle.CloudPickler  # Which takes a script's own functions too.
 
 _arrival = ContextVar[tuple["Host", Sequence[Any]]]("arrival")
@@ -89,6 +91,32 @@ class Packer(_Pickler):  # type: ignore[misc]
             return bytes(memoryview(part))
         self._beside.append(part)
         return _Beside(len(self._beside))
+
+
+def pack_items(items: Sequence[Any], export: Callable[[Resource], OnArrival]) -> Parcel:
+    """As a Packer would, but quicker for the usual letter: some names, and a small array."""
+    plain = []
+    for item in items:
+        if type(item) in _PLAIN_TYPES:
+            plain.append(item)
+        elif type(item) is np.ndarray and _is_plain_and_small(item):
+            plain.append(_SmallArray(item))
+        else:
+            return Packer(export).pack(items)
+    return Parcel([pickle.dumps(plain, pickle.HIGHEST_PROTOCOL)])
+
+
+def _is_plain_and_small(array: Any) -> bool:
+    return bool(array.dtype.kind in "biufc" and array.nbytes < LARGE and array.flags.c_contiguous)
+
+
+class _SmallArray:
+    def __init__(self, array: Any) -> None:
+        strides = array.strides if array.size else None
+        self._arguments = (array.shape, array.dtype.str, array.tobytes(), 0, strides)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return np.ndarray, self._arguments
 
 
 @frozen

@@ -16,7 +16,7 @@ from devices.names import DeviceSpec
 from devices.timeslice import Timeslice
 from rendezvous import Key
 from scheduler.cluster.mail import Letter, Ticket
-from scheduler.cluster.parcels import OnArrival, Packer, Parcel
+from scheduler.cluster.parcels import OnArrival, Parcel, pack_items
 from scheduler.cluster.remote import Address
 from scheduler.compiler.program import Program
 from scheduler.ops.protocol import Steps
@@ -61,38 +61,43 @@ class Part(Run):
 
     # For strands.
 
-    def send_to(self, process: int, key: Key, value: Any) -> None:
-        self._post(process, "send", key, value)
+    def send_to(self, process: int, key: Key, value: Any, is_last: bool = False) -> None:
+        """`is_last` says that the strand will send nothing more before it waits or ends."""
+        self._post(process, "send", key, value, is_last=is_last)
 
     def start(self, entry: Entry, *args: Any) -> None:
         (process, device), module, name = entry
         self._post(process, "_start_generated", device, self._next_depth(), module, name, *args)
 
-    def start_with(self, entry: Entry, activation: int, key: Key, value: Any) -> None:
+    def start_with(
+        self, entry: Entry, activation: int, key: Key, value: Any, is_last: bool = False
+    ) -> None:
         """Start a strand, and send the value that it waits for first, in one letter."""
         (process, device), module, name = entry
-        depth = self._next_depth()
-        self._post(process, "_start_fed", key, value, device, depth, module, name, activation)
+        start = (device, self._next_depth(), module, name, activation)
+        self._post(process, "_start_fed", key, value, *start, is_last=is_last)
 
     def ask(self, address: Address, function: Callable[..., Steps], *args: Any) -> Steps:
         """Run `function(part, *args)` as a strand at an address, and wait for its result."""
         key, depth = self.activate(1), self._next_depth()
         question = (self.host.process, key, function, *args)
-        self._post(address.process, "_start_answering", address.device, depth, *question)
+        self._post(
+            address.process, "_start_answering", address.device, depth, *question, is_last=True
+        )
         return (yield key)
 
     def _next_depth(self) -> int:
         assert self.current is not None
         return self.current.depth + 1
 
-    def _post(self, process: int, *letter: Any) -> None:
+    def _post(self, process: int, *letter: Any, is_last: bool = False) -> None:
         if process == self.host.process:
             getattr(self, letter[0])(*letter[1:])
             return
-        parcel = Packer(self._export).pack(letter)
+        parcel = pack_items(letter, self._export)
         if self.ticket.may_stall:
             self._count((self.host.process, process), 1)
-        self.host.post(process, Letter(self.ticket, parcel))
+        self.host.post(process, Letter(self.ticket, parcel), is_last)
 
     def _export(self, resource: Resource) -> OnArrival:
         self._exported.add(resource)
@@ -129,7 +134,7 @@ class Part(Run):
         self._spawn_on(device, depth, self._answer(*question))
 
     def _answer(self, asker: int, key: Key, function: Callable[..., Steps], *args: Any) -> Steps:
-        self.send_to(asker, key, (yield from function(self, *args)))
+        self.send_to(asker, key, (yield from function(self, *args)), is_last=True)
 
     def _spawn_on(self, device: str | None, depth: int, steps: Steps) -> None:
         devices = self.host.devices

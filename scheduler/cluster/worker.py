@@ -45,7 +45,7 @@ class Worker(Host):
         self.modules = {}
         self.slots: dict[int, Slot] = {}
         self.to_caller = self._outboxes[CALLER] = Outbox()
-        self._census = census
+        self._census, self.replacements = census, census.replacements
         self._nursery = nursery
         self._program = self._errand(no_steps)
         self._kind = ThreadedWorkersPart if self._has_threads else WorkersPart
@@ -60,7 +60,7 @@ class Worker(Host):
 
     def read(self, envelope: Envelope) -> None:
         if envelope.census and envelope.census.version > self._census.version:
-            self._census = envelope.census
+            self._census, self.replacements = envelope.census, envelope.census.replacements
             for run in [*filter(self.is_over, self.parts)]:
                 if (part := self.parts.pop(run)).strands:
                     part.abort(Over())

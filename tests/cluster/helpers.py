@@ -69,6 +69,10 @@ def allocated_blocks(part):
     return sys.getallocatedblocks()
 
 
+async def sleep_milliseconds(count):
+    await trio.sleep(count / 1000)
+
+
 async def eventually(condition):
     """Wait until an async condition holds."""
     with trio.fail_after(PATIENCE / 2):

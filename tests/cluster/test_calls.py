@@ -7,11 +7,14 @@ import threading
 import zlib
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import trio
 from hypothesis import given
+from hypothesis import strategies as st
 
 import devices
 import scheduler
@@ -28,6 +31,7 @@ from tests.cluster.helpers import (
     pid_op,
     reader,
     run_on,
+    sleep_milliseconds,
     until_no_parts,
 )
 from tests.graphs import CPUS, Graph
@@ -48,7 +52,14 @@ async def at_home(function, *args, **kwargs):
         return await runtime.run(function, *args, **kwargs)
 
 
-@given(examples(failures=True))
+@st.composite
+def quick_examples(draw):
+    """Their pauses are meant for virtual time."""
+    with patch("tests.strategies.trio", SimpleNamespace(sleep=sleep_milliseconds)):
+        return draw(examples(failures=True))
+
+
+@given(quick_examples())
 def test_any_graph_gives_the_same_bits_or_error_wherever_its_nodes_run(shared, example):
     async def outcomes(runtime, placement):
         model = example.graph.model()
@@ -73,7 +84,7 @@ async def test_a_chain_of_workers_does_not_pass_through_the_caller(runtime, monk
     await runtime.run(chain, x)
     caller, sent, heard = runtime.workers, [], []
     post, read = caller.post, caller.read
-    monkeypatch.setattr(caller, "post", lambda to, letter: (sent.append(to), post(to, letter)))
+    monkeypatch.setattr(caller, "post", lambda to, *letter: (sent.append(to), post(to, *letter)))
     monkeypatch.setattr(caller, "read", lambda envelope: (heard.append(envelope), read(envelope)))
     result = await runtime.run(chain, x)
     assert np.array_equal(result, (x + 1) * 2)

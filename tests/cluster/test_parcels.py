@@ -14,11 +14,11 @@ from tests.cluster.helpers import Refusal
 from tests.simulation import bits
 
 pytest.importorskip("ray")
-from scheduler.cluster.parcels import LARGE, Packer
+from scheduler.cluster.parcels import LARGE, Packer, pack_items
 
 
 def sent(value):
-    return Packer().pack(value).unpack(None)
+    return pack_items([value], None).unpack(None)[0]
 
 
 @st.composite
@@ -51,9 +51,9 @@ def test_a_sparse_view_is_sent_without_its_gaps_and_sums_to_the_same_bits(view):
 def test_every_dtype(dtype):
     matrix = np.arange(6).reshape(2, 3).astype(dtype)
     values = [matrix, matrix.T, matrix[:0], matrix[1, 1, ...], matrix[1, 1]]
-    copies = sent(values)
-    assert bits(copies) == bits(values)
-    assert [*map(type, copies)] == [*map(type, values)]
+    for copies in sent(values), [*map(sent, values)]:
+        assert bits(copies) == bits(values)
+        assert [*map(type, copies)] == [*map(type, values)]
 
 
 def test_strings_and_dead_values():
