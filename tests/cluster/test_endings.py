@@ -221,22 +221,23 @@ async def test_closing_ends_the_calls_and_leaves_no_actor_or_object(ray):
         await runtime.run(reader(counter))
         nursery.start_soon(interrupted)
         await until_counting(runtime, counter)
-        assert _store_bytes() >= result.nbytes
+        assert _store_bytes(ray) >= result.nbytes
     assert sorted(ray.util.list_named_actors()) == sorted(actors)
     assert ray.is_initialized()  # It is the user's.
     for pid in pids:
         await eventually(partial(_is_gone, pid))
 
     async def is_empty():
-        return _store_bytes() < result.nbytes
+        return _store_bytes(ray) < result.nbytes
 
     await eventually(is_empty)
 
 
-def _store_bytes():
+def _store_bytes(ray):
     from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
-    return get_memory_info_reply(get_state_from_address()).store_stats.object_store_bytes_used
+    state = get_state_from_address(ray.get_runtime_context().gcs_address)
+    return get_memory_info_reply(state).store_stats.object_store_bytes_used
 
 
 async def test_a_worker_that_cannot_start_is_unavailable(ray):
