@@ -48,6 +48,7 @@ TARGETS: dict[str, dict[str, float]] = {
     "memory": {"late / early": 1.05},
     "two threads / one": {"trioflow": 0.625},
     "auto placement": {"over the bound": 1.3, "over one device": 1.0},
+    "two workers / plain actors": {"1 kB": 1.5, "100 MB": 1.5},
     "serving": {
         "time a request / peer": 0.5,
         "p99 / peer": 1.0,
