@@ -20,6 +20,7 @@ from scheduler.serving.server.connection import Connection, Service
 PREFACE = b"PRI * HTTP/2.0\r\n"
 MAX_STREAMS = 128  # A client keeps further calls on that connection waiting.
 WINDOW_BYTES = 4 << 20
+PIECE_BYTES, MAX_PARSING_SECONDS = 4 << 10, 0.005
 
 _CONFIG = Config.from_mapping(
     errorlog=None,
@@ -77,7 +78,7 @@ class _Line:
 class Http2(H2Protocol):
     """It is also its own task group. None of its methods waits for the socket but the two loops.
 
-    So all that one read brings is seen at once, and a call that is cancelled there never starts.
+    So a call's cancellation is seen with the call, if they come together, and it never starts.
     """
 
     def __init__(self, connection: Connection, service: Service) -> None:
@@ -101,11 +102,11 @@ class Http2(H2Protocol):
             try:
                 with self._client.scope:
                     self._client.close_if_idle()
-                    await self.handle(RawData(data))
+                    await self._feed(data)
                     if is_draining:
                         self.drain()
                     while data := await self._client.read():
-                        await self.handle(RawData(data))
+                        await self._feed(data)
             finally:
                 await self.handle(Closed())
                 self.connection.close_connection()
@@ -116,6 +117,15 @@ class Http2(H2Protocol):
         self._has_output.set()
         if not self.streams:
             self._client.scope.cancel()
+
+    async def _feed(self, data: bytes) -> None:
+        """One read may hold a hundred calls. Parsing them must not hold up any deadline."""
+        pause_at = trio.current_time() + MAX_PARSING_SECONDS
+        for start in range(0, len(data), PIECE_BYTES):
+            if trio.current_time() > pause_at:
+                await trio.lowlevel.checkpoint()
+                pause_at = trio.current_time() + MAX_PARSING_SECONDS
+            await self.handle(RawData(data[start : start + PIECE_BYTES]))
 
     async def _write(self) -> None:
         is_last = False
