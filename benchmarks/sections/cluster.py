@@ -21,7 +21,8 @@ from benchmarks.timing import Stopwatch
 
 SIZES = {"1 kB": 1_000, "100 MB": 100_000_000}
 WORKERS = [f"/job:worker/task:{task}" for task in range(2)]
-TURNS_PER_ROUND = 3
+TURNS_PER_ROUND = 2
+MIN_CALLS_PER_TURN = 7  # The first few touch new parts of the object store.
 CONCURRENT_CALLS = 1_000
 SIMULATED_WORKERS = (1, 2, 10, 30, 100, 300)
 SIMULATED_WORK = {"10 ms": 0.01, "100 ms": 0.1, "1 s": 1.0, "10 s": 10.0}
@@ -112,13 +113,13 @@ def _measure_dask(length: int) -> Reading:
 
 
 async def _time(call: Call, length: int, hops: int) -> Reading:
-    watch = Stopwatch([np.ones(length // 4, np.float32)])
+    watch = Stopwatch([np.ones(length // 4, np.float32)] * MIN_CALLS_PER_TURN)
     calls, start = 0, time.process_time()
     for x in watch:
-        watch.answer = await call(x)
+        answer = await call(x)  # Not the watch's, or they would all stay in the object store.
         calls += 1
     cpu = (time.process_time() - start) / calls
-    if not (watch.answer == 1 + hops).all():
+    if not (answer == 1 + hops).all():
         raise RuntimeError("The answer is wrong.")
     return {
         "time": watch.median,

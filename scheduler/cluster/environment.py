@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
+import trio
 from attrs import define, evolve, field
 
 from devices.device_set import DeviceSet
@@ -33,6 +35,8 @@ from scheduler.runtime.specializer import RegionSpecializer
 
 if TYPE_CHECKING:
     from scheduler.cluster.caller import Caller
+
+MAX_BYTES_COPIED_ON_THE_LOOP = 4 << 20  # Which take about a slice.
 
 
 class SetupEnvironment(Environment):
@@ -138,6 +142,8 @@ class ClusterEnvironment(Environment):
         results = yield from errands.call(part, self._entry, *args)
         if remote_handles(results):
             results = yield from _with_references_read(part, results, self._body.output_dtypes)
+        if any(map(_takes_long_to_copy, results)):
+            results = yield Await(_as_callers_own, (results,))
         return results
 
     def _note_changes(self, args: Sequence[Any] = ()) -> None:
@@ -171,6 +177,20 @@ class ClusterEnvironment(Environment):
 
 def _specializer(host: Any, region: Graph, device: DeviceSpec, jit: bool) -> RegionSpecializer:
     return RegionSpecializer(region, device, host.devices, jit=jit)
+
+
+def _takes_long_to_copy(value: Any) -> bool:
+    is_large = type(value) is np.ndarray and value.nbytes > MAX_BYTES_COPIED_ON_THE_LOOP
+    return is_large and not value.flags.writeable
+
+
+async def _as_callers_own(results: Sequence[Any]) -> list[Any]:
+    """Results must leave the object store. A thread does it, so that the loop is not held up."""
+
+    def copy() -> list[Any]:
+        return [np.array(x, order="C") if _takes_long_to_copy(x) else x for x in results]
+
+    return await trio.to_thread.run_sync(copy, abandon_on_cancel=True)
 
 
 def _with_references_read(part: Part, results: Sequence[Any], dtypes: Sequence[DType]) -> Steps:

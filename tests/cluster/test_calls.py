@@ -80,7 +80,7 @@ def test_any_graph_gives_the_same_bits_or_error_wherever_its_nodes_run(shared, e
 
 @on_shared_runtime
 async def test_a_chain_of_workers_does_not_pass_through_the_caller(runtime, monkeypatch):
-    x = np.arange(300_000, dtype=np.float32)
+    x = np.arange(1_500_000, dtype=np.float32)
     await runtime.run(chain, x)
     caller, sent, heard = runtime.workers, [], []
     post, read = caller.post, caller.read
