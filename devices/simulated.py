@@ -1,7 +1,7 @@
 """A device that computes real results, and takes the time that its costs say, on trio's clock."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
 from typing import TypeAlias
 
@@ -56,6 +56,11 @@ class Simulated(Device):
 
     def link_to(self, other: Device) -> Link:
         return next(link for to, link in self._links if to.admits(other.name))
+
+    def check_links(self, others: Collection[DeviceSpec]) -> None:
+        for to, _ in self._links:
+            if not any(map(to.admits, others)):
+                raise invalid(f"{self} has a link to {to}, which is not a device of its runtime.")
 
     def hitch(self, name: str, op: str) -> float:
         """The seconds lost before a kernel or an async op starts. A test's device may raise."""

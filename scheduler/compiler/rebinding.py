@@ -17,7 +17,7 @@ from scheduler.graph.nodes import Node
 from scheduler.ops.protocol import Await, Steps
 from scheduler.ops.structure import ARG, INSTANT, RETURN
 from scheduler.ops.transfers import RECV_EDGE, SEND_EDGE
-from scheduler.ops.user import ASYNC_OP, op_name
+from scheduler.ops.user import ASYNC_OP, UsersException, op_name
 from scheduler.passes.colocate import is_reference
 
 _WRITTEN_OUT = (ARG, RETURN, RECV_EDGE, SEND_EDGE)
@@ -55,7 +55,10 @@ def timed(node: Node, device: Device) -> Node:
         device.charge(device.hitch(name, label))
         outputs = op.run(*inputs, **attrs)
         made = () if outputs is None else (outputs,)
-        device.charge(device.cost(Kernel(name, label, _shapes(inputs), _shapes(made))))
+        try:
+            device.charge(device.cost(Kernel(name, label, _shapes(inputs), _shapes(made))))
+        except Exception as exception:  # Of the user's cost function, and not of the kernel.
+            raise UsersException(exception) from None
         return outputs
 
     def wait(*inputs: Any, **attrs: Any) -> Steps:

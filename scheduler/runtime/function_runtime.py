@@ -57,8 +57,8 @@ class Instance:
         if compiled is None:
             raise Error(
                 Code.FAILED_PRECONDITION,
-                f"{self._name!r} has no plan here. A traced function has one after its first call, "
-                "and any function only on a device of this process.",
+                f"{self._name!r} has no plan. A traced function has one after its first call, and "
+                "none has one in the device-less function runtime.",
             )
         if compiled not in self._plans:
             self._plans[compiled] = plan_of(compiled.program, self._process.devices)

@@ -91,12 +91,14 @@ class Runs:
 
 
 def _kind_of_run(devices: DeviceSet) -> type[Run]:
-    if any(isinstance(device, Simulated) for device in devices):
+    if simulated := [device for device in devices if isinstance(device, Simulated)]:
         if real := [device for device in devices if not isinstance(device, Simulated)]:
             raise invalid(
                 f"{real[0]} is real, and would take no time beside simulated devices. "
                 "Make all of a runtime's devices simulated, or none."
             )
+        for device in simulated:
+            device.check_links([other.name for other in simulated])
         return SimulatedRun
     return ThreadedRun if devices.has_threads else Run
 

@@ -164,6 +164,14 @@ async def test_bad_costs_links_and_mixtures_are_refused():
     with fails("INVALID_ARGUMENT", "simulated, or none"):
         async with scheduler.open_runtime(["CPU:0", Simulated("CPU:1")]):
             pass
+    with fails("INVALID_ARGUMENT", "link to /device:CPU:9"):
+        async with scheduler.open_runtime(pair(links={"CPU:9": Link(1)})):
+            pass
+    g = Graph()
+    x = g.placeholder("x")
+    async with scheduler.open_runtime([Simulated(cost=lambda _: 1 / 0)]) as runtime:
+        with pytest.raises(ZeroDivisionError):
+            await runtime.run(g.subgraph([x], [g.Sin(x)], []), X)
     g = Graph()
     x = g.placeholder("x")
     async with scheduler.open_runtime([Simulated(cost=lambda _: None)]) as runtime:
