@@ -20,6 +20,9 @@ from scheduler.functions.values import kind_of
 from scheduler.serving.inference import listed, type_name, with_context
 from scheduler.serving.offers import DEFAULT_SIGNATURE, Offer, Tensors
 
+# Parsing holds the GIL, and each of these takes far more time and memory than its two bytes.
+MAX_CONTAINERS = 1 << 21
+
 _TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "f": {int, float}, "O": {str, dict}}
 _JSON_TYPES = {bool: "Boolean", str: "String", dict: "Object", list: "Array", type(None): "Null"}
 _FROM_URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
@@ -28,6 +31,11 @@ _quote = reprlib.Repr().repr
 
 def parse(body: bytes) -> tuple[dict[str, Any], str]:
     """The request's object, and the name of the signature that it asks for."""
+    if len(body) > MAX_CONTAINERS and body.count(b"[") + body.count(b"{") > MAX_CONTAINERS:
+        raise Error(
+            Code.RESOURCE_EXHAUSTED,
+            f"The JSON has more than {MAX_CONTAINERS:,} lists and objects. Use gRPC, or send less.",
+        )
     try:
         request = orjson.loads(body)
     except orjson.JSONDecodeError:

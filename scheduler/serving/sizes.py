@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import trio
 from numpy.typing import NDArray
 
+from devices import sharing
+
 R = TypeVar("R")
 
 MAX_BYTES_ON_THE_LOOP = 256 << 10  # Which take a millisecond or so to convert.
@@ -36,4 +38,9 @@ async def convert(size: int, conversion: Callable[..., R], *args: Any) -> R:
         return conversion(*args)
     if (limiter := _converting.get(None)) is None:
         _converting.set(limiter := trio.CapacityLimiter(1))
-    return await trio.to_thread.run_sync(conversion, *args, limiter=limiter)
+    async with limiter:
+        sharing.no_full_collections.hold()
+        try:
+            return await trio.to_thread.run_sync(conversion, *args)
+        finally:
+            sharing.no_full_collections.release()

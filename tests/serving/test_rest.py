@@ -167,6 +167,7 @@ FAULTS = [
     (PREDICT, "[" * 1_000_000, 400, "nested too deeply"),
     (PREDICT, '{"inputs": ' + "[" * 65 + "]" * 65 + "}", 400, "at most 64 levels"),
     (PREDICT, " " * (MAX_MESSAGE_BYTES + 1), 413, "limit of 4,194,304 bytes"),
+    (PREDICT, "[" * (2**21 + 1), 429, "more than 2,097,152 lists and objects"),
     (PREDICT, [1], 400, "Is not object"),
     (PREDICT, {}, 400, "Missing 'inputs' or 'instances' key"),
     (PREDICT, {"inputs": 1, "instances": [1]}, 400, "only one of"),
