@@ -167,7 +167,7 @@ async def open_caller(
     cluster: RayCluster, devices: DeviceSet, timeslice: Timeslice
 ) -> AsyncIterator[Caller]:
     caller = None
-    async with using_ray():
+    async with using_ray() as begin_closing:
         try:
             async with open_services() as services:
                 caller = Caller(cluster, devices, timeslice, services)
@@ -178,6 +178,7 @@ async def open_caller(
                         await keeper.wait_until_up()
                     yield caller
                 finally:
+                    begin_closing()
                     caller.abort_all()
         finally:
             if caller:

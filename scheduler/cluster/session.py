@@ -1,10 +1,15 @@
 """The Ray that runtimes share: the user's, or else one on this machine that ends with the last."""
 
+import atexit
 import logging
 import os
-from collections.abc import AsyncIterator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import sys
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from functools import partial
+from queue import SimpleQueue
 from typing import Any
 from unittest.mock import patch
 
@@ -13,20 +18,56 @@ import trio
 
 from devices.errors import Code, Error
 
-# One thread for all time, since Linux ends Ray's processes with the thread that started them.
-_thread = ThreadPoolExecutor(1, "trioflow-ray")
+PATIENCE_AT_EXIT = 30.0  # Seconds.
+
+_chores: SimpleQueue[tuple[Callable[[], None], Future[None]]] = SimpleQueue()
+_leaving: set[Future[None]] = set()
 _users = 0
 _ours = ExitStack()
 
 
+def _do_chores() -> None:
+    while True:
+        chore, done = _chores.get()
+        try:
+            chore()
+        except Exception as failure:
+            done.set_exception(failure)
+        else:
+            done.set_result(None)
+
+
+# One thread for all time, since Linux ends Ray's processes with the thread that started them.
+# Not an executor's, which would end before the exit handlers run.
+threading.Thread(target=_do_chores, name="trioflow-ray", daemon=True).start()
+
+
+def _after_closings(then: Callable[..., Any], *args: Any) -> None:
+    """Ctrl-C leaves a runtime to close in the background, and the program then exits.
+
+    Ray's own hooks for an uncaught exception and for the exit would abort it, were they to use Ray
+    at the same time.
+    """
+    wait(list(_leaving), PATIENCE_AT_EXIT)
+    then(*args)
+
+
+sys.excepthook = partial(_after_closings, sys.excepthook)
+atexit.register(_after_closings, lambda: None)  # Which runs before Ray's.
+
+
 @asynccontextmanager
-async def using_ray() -> AsyncIterator[None]:
-    joined = _thread.submit(_join)
+async def using_ray() -> AsyncIterator[Callable[[], None]]:
+    """It gives a function to call as the closing begins, for which the program's exit waits."""
+    joined, left = Future[None](), Future[None]()
+    left.add_done_callback(_leaving.discard)
+    _chores.put((_join, joined))
     try:
         await trio.to_thread.run_sync(joined.result, abandon_on_cancel=True)
-        yield
+        yield partial(_leaving.add, left)
     finally:
-        left = _thread.submit(_leave)
+        _leaving.add(left)
+        _chores.put((_leave, left))
         # A start that was cancelled can't be interrupted, and is undone when it ends.
         with trio.CancelScope(shield=joined.done()):
             await trio.to_thread.run_sync(left.result, abandon_on_cancel=True)

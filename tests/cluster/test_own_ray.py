@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -28,6 +29,31 @@ def test_the_manuals_examples_run_and_leave_no_process():
     examples = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     script = "\n".join([*examples, AFTERWARDS])
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, timeout=2 * PATIENCE)
+
+
+INTERRUPTED = """
+import asyncio, signal
+import numpy as np
+import scheduler
+
+async def main():
+    async with scheduler.open_runtime(cluster=scheduler.RayCluster({"worker": 1})) as runtime:
+        endless = scheduler.function(lambda x: scheduler.while_loop(lambda x: x < 2, np.sin, x))
+        await runtime.on("/job:worker").run(endless, np.float32(2))
+        asyncio.get_running_loop().call_later(0.1, signal.raise_signal, signal.SIGINT)
+        await runtime.on("/job:worker").run(endless, np.float32(1))
+
+asyncio.run(main())
+"""
+
+
+def test_ctrl_c_ends_the_program_as_it_does_any_other():
+    require_loopback_only()
+    pytest.importorskip("ray")
+    command = [sys.executable, "-c", INTERRUPTED]
+    ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=2 * PATIENCE)
+    assert ended.returncode == -signal.SIGINT
+    assert ended.stderr.endswith("KeyboardInterrupt\n")
 
 
 def test_it_listens_on_loopback_only_and_has_no_api_server(shared):
