@@ -94,7 +94,7 @@ async def _await_user(code: UserCode, inputs: Sequence[Any]) -> Sequence[Any]:
     async def work() -> Sequence[Any]:
         try:
             returned = await code.call(inputs)
-        except Exception as exception:
+        except (Exception, SystemExit) as exception:
             raise UsersException(exception) from None
         return code.accept(inputs, returned)  # At once, before the user can reuse a buffer.
 

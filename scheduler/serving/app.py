@@ -112,7 +112,10 @@ class App:
         try:
             trio.run(self._serve_until_signalled, host, ports)
         except BaseExceptionGroup as group:
-            raise sole_exception(group) from None
+            failure = sole_exception(group)
+        else:
+            return
+        raise failure
 
     async def _serve_until_signalled(self, host: str, ports: Iterable[int]) -> None:
         signalled, is_listening = trio.Event(), False

@@ -8,7 +8,9 @@ from itertools import accumulate, pairwise
 import numpy as np
 import trio
 
+from devices.dtypes import STRING
 from devices.errors import Code, Error
+from scheduler.functions.values import Spec
 from scheduler.serving.gate import Gate
 from scheduler.serving.offers import Offer, Tensors
 from scheduler.serving.settings import Batching
@@ -36,7 +38,18 @@ def can_batch(offer: Offer) -> bool:
     """Whether a signature's first axes may all be rows, and its calls may be made again."""
     specs = [*offer.inputs.values(), *offer.outputs.values()]
     has_rows = all(spec.shape is None or spec.shape[:1] == (None,) for spec in specs)
-    return has_rows and not offer.has_effects
+    return has_rows and not offer.has_effects and not _may_pad(offer)
+
+
+def _may_pad(offer: Offer) -> bool:
+    """Whether an output has a size that no input's shape decides, as a row of words does."""
+
+    def is_open(spec: Spec) -> bool:
+        return spec.shape is not None and None in spec.shape[1:]
+
+    inputs = offer.inputs.values()
+    is_from_data = any(spec.dtype == STRING for spec in inputs) or not any(map(is_open, inputs))
+    return is_from_data and any(map(is_open, offer.outputs.values()))
 
 
 class Batcher:

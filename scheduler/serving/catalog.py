@@ -12,7 +12,7 @@ from devices.errors import Code, Error, invalid
 from scheduler.formats.serving import messages
 from scheduler.runtime.failures import sole_exception
 from scheduler.runtime.process import Runtime
-from scheduler.serving.loading import open_threaded_runtime, version_of_functions
+from scheduler.serving.loading import check_devices, open_threaded_runtime, version_of_functions
 from scheduler.serving.metrics import Metrics
 from scheduler.serving.offers import DEFAULT_SIGNATURE, Endpoint
 from scheduler.serving.settings import ModelConfig, Settings, log, read_model_configs
@@ -48,7 +48,8 @@ class Catalog:
 
     def is_ready(self, name: str | None = None) -> bool:
         """Whether a model has a version to serve, or by default whether every model has."""
-        return all(self._models[n].available for n in ([name] if name else self._models))
+        models = (self._models[n].available for n in ([name] if name else self._models))
+        return all(each and not any(v.loss for v in each.values()) for each in models)
 
     def in_flight(self) -> Iterator[tuple[str, int, int]]:
         for name, versions in self._models.items():
@@ -70,7 +71,8 @@ class Catalog:
         response = messages.GetModelStatusResponse()
         for listed, status in sorted(statuses.items(), reverse=True):
             if number in (None, listed):
-                error = status.error
+                version = self._models[name].available.get(listed)
+                error = version.loss if version else status.error
                 cause = (
                     {"error_code": error.code.name, "error_message": str(error)} if error else {}
                 )
@@ -135,6 +137,7 @@ async def open_catalog(
     sources: Mapping[str, Source], config_file: Path | None, settings: Settings
 ) -> AsyncIterator[Catalog]:
     """Load the models, and watch their folders until the block ends."""
+    await check_devices(settings)
     try:
         async with trio.open_nursery() as nursery, AsyncExitStack() as stack:
             host = Host(settings, Metrics(), nursery)
@@ -154,4 +157,7 @@ async def open_catalog(
             yield catalog
             nursery.cancel_scope.cancel()
     except BaseExceptionGroup as group:
-        raise sole_exception(group) from None
+        failure = sole_exception(group)
+    else:
+        return
+    raise failure

@@ -2,6 +2,7 @@
 
 import binascii
 import json
+import math
 import reprlib
 from collections.abc import Mapping
 from itertools import chain
@@ -50,7 +51,7 @@ def parse(body: bytes) -> tuple[dict[str, Any], str]:
 def _parse_leniently(body: bytes) -> Any:
     """Ten times slower, but it takes NaN, Infinity, a byte order mark and UTF-16."""
     try:
-        return json.loads(body)
+        return json.loads(body, parse_float=_finite)
     except json.JSONDecodeError as error:
         cause = f"{error.msg} at offset: {error.pos}" if body else "The document is empty"
     except UnicodeDecodeError as error:
@@ -60,6 +61,12 @@ def _parse_leniently(body: bytes) -> Any:
     except ValueError:
         cause = "A number has too many digits."
     raise invalid(f"JSON Parse error: {cause}")
+
+
+def _finite(digits: str) -> float:
+    if math.isinf(number := float(digits)):
+        raise invalid(f"JSON Parse error: The number {digits:.40} is too large for a float.")
+    return number
 
 
 def inputs_of(request: Mapping[str, Any], offer: Offer) -> Tensors:

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ from scheduler.serving.methods import METHODS
 from scheduler.serving.offers import DEFAULT_SIGNATURE, Endpoint, Offer
 from scheduler.serving.settings import Settings, log
 from scheduler.serving.version import Host, Version
+from scheduler.text import printable
 
 RUNNING_PER_DEVICE = 4  # Enough that a slow request doesn't block the rest.
 RUNNING_FUNCTIONS = 256  # They may spend their time in async ops, holding no device.
@@ -44,6 +46,14 @@ def open_threaded_runtime(settings: Settings) -> AbstractAsyncContextManager[Run
     """One whose kernels leave the event loop free."""
     devices = [device_named(name, threaded=True) for name in settings.devices]
     return open_runtime(devices, cluster=settings.cluster)
+
+
+async def check_devices(settings: Settings) -> None:
+    """Fail at once for what no version of any model could mend."""
+    if settings.jit:
+        import_module("scheduler.compiler.native")
+    async with open_runtime(settings.devices):
+        pass
 
 
 @frozen
@@ -72,7 +82,9 @@ async def open_version(
             is_needed = signature == DEFAULT_SIGNATURE or signature in required
             if is_needed or len(version.faults) == len(version.offers):
                 raise fault
-            log.warning("%s cannot run its signature %r: %r", version, signature, str(fault))
+            log.warning(
+                "%s cannot run its signature %r: %s", version, signature, printable(str(fault))
+            )
         if host.settings.warm_up:
             await _warm_up(version, contents.warmup, host.settings)
         del reading, contents

@@ -104,7 +104,7 @@ class Rest:
             raise invalid(f"Malformed request: {verb} {path:.200}")
         if verb in ("GET", "HEAD"):
             if path == "/readyz" and not self._catalog.is_ready():
-                raise Error(Code.UNAVAILABLE, "A model has no version to serve yet.")
+                raise Error(Code.UNAVAILABLE, "A model has no version that it can serve.")
             if path in ("/healthz", "/readyz"):
                 return _reply(b'{"status": "ok"}')
             if path in self._host.settings.metrics_paths:

@@ -60,11 +60,21 @@ class ModelConfig:
     labels: Mapping[str, int] = field(factory=dict, kw_only=True)
 
 
+def _names(devices: str | Sequence[str]) -> Sequence[str]:
+    names = [devices] if isinstance(devices, str) else devices
+    if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
+        raise invalid(
+            f"devices must be names, such as ['CPU:0'], since each version gets devices of its "
+            f"own; not {devices!r:.80}."
+        )
+    return names
+
+
 @frozen(kw_only=True)
 class Settings:
     """`App`'s keywords. Times are in seconds, and math.inf is never."""
 
-    devices: Sequence[str] = ("CPU:0",)
+    devices: Sequence[str] = field(default=("CPU:0",), converter=_names)
     cluster: Cluster | None = None
     placement: Placement | None = None
     jit: bool = False

@@ -57,6 +57,7 @@ class Version:
         self._runtime, self._settings = runtime, host.settings
         self._instances: dict[tuple[str, tuple[str, ...]], Instance] = {}
         self.faults: dict[str, Error] = {}  # For the signatures that do not compile.
+        self.loss: Error | None = None  # Of a cluster's worker, with state that had changed.
         batching = host.settings.batching
         self.gate = gate
         self._batchers: dict[str, Batcher] = {}
@@ -71,9 +72,7 @@ class Version:
                     host.metrics.batch_observer(name),
                 )
             else:
-                log.info(
-                    "%s: %r has effects or fixed sizes, so it is not batched.", self, signature
-                )
+                log.info("%s: %r is not batched, for its effects or shapes.", self, signature)
 
     def __str__(self) -> str:
         return f"Version {self.number} of {self.name!r}"
@@ -105,8 +104,24 @@ class Version:
             finally:
                 max_tensor_bytes.reset(limit)
         except Error as error:
+            if error.code is Code.DATA_LOSS and not error.node:
+                raise self._lose_state(error) from None
             raise public(error) from None
+        except (Exception, trio.Cancelled, KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as raised:  # Such as SystemExit, which must end only its request.
+            raise RuntimeError(f"An op raised {type(raised).__name__}.") from raised
         return {key: results[key] for key in outputs}
+
+    def _lose_state(self, cause: Error) -> Error:
+        if self.loss is None:
+            self.loss = Error(
+                Code.DATA_LOSS,
+                f"Updates to the model's variables were lost with the worker {cause.device}. "
+                "To start afresh, touch the version's files, add a version, or restart.",
+            )
+            log.error("%s is not ready. %s", self, self.loss)
+        return self.loss.at()
 
     async def _instance(self, signature: str, outputs: tuple[str, ...]) -> Instance:
         if (signature, outputs) not in self._instances:

@@ -16,6 +16,7 @@ from scheduler.formats.mistakes import SAVED_MODEL_NAMES, saved_model_in
 from scheduler.serving.loading import open_version
 from scheduler.serving.settings import ModelConfig, log
 from scheduler.serving.version import Host, Version, public
+from scheduler.text import printable
 
 MAX_RETRY_SECONDS = 60
 MAX_ENDED_VERSIONS = 100  # That the status still lists.
@@ -83,7 +84,8 @@ class Watcher:
             if settings.poll_interval == math.inf or saved_model_in(config.base_path):
                 errors = (failure.error for failure in self._failures.values())
                 raise next(errors, _no_versions(config))
-            self._complain(_no_versions(config))
+            if not self._failures:  # Each of which is in the log.
+                self._complain(_no_versions(config))
         self._host.nursery.start_soon(self._watch)
 
     def reconfigure(self, config: ModelConfig) -> None:
@@ -163,14 +165,17 @@ class Watcher:
             return
         last = self._failures.get(number)
         if last is None or last.error.message != error.message:
-            log.warning("Version %d of %r did not load: %r", number, self._name, str(error))
+            log.warning(
+                "Version %d of %r did not load: %s", number, self._name, printable(str(error))
+            )
         is_same = last is not None and last.folder == folder
         pause = 2 * last.pause if last and is_same else self._host.settings.poll_interval
         pause = min(pause, MAX_RETRY_SECONDS)
         self._failures[number] = _Failure(folder, error, pause, trio.current_time() + pause)
         self._set_status(number, Status("END", public(error)))
         self._host.metrics.count_load(self._name, error.code.name)
-        gc.collect()
+        if not is_same:  # Or a folder that stays broken would stall requests at each retry.
+            gc.collect()
 
     async def _keep(self, number: int, folder: _Folder, task_status: trio.TaskStatus[None]) -> None:
         """A version's whole life."""

@@ -15,10 +15,12 @@ import uvicorn
 from fastapi import FastAPI
 
 import scheduler
+from devices import Cpu
 from scheduler import Spec
 from scheduler.serving import App, Batching, Endpoint
 from tests.serving.models import ENDLESS, predict_request, write_half_plus
 from tests.serving.servers import PREDICT, Client, eventually, post, serving
+from tests.simulation import fails
 
 IDS = Spec("int64", (None,))
 
@@ -178,3 +180,26 @@ def test_mounted_in_another_app(tmp_path):
 def test_mistakes(make, cause):
     with pytest.raises(scheduler.Error, match=cause):
         make()
+
+
+@pytest.mark.parametrize("raised", [SystemExit, asyncio.CancelledError])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_whatever_an_op_raises_ends_only_its_request(raised, is_async):
+    def look_up(ids):
+        if ids[0]:
+            raise raised
+        return ids
+
+    async def look_up_later(ids):
+        return look_up(ids)
+
+    with serving(App({"default": looking_up(look_up_later if is_async else look_up)})) as server:
+        assert [server.call("", [n])[0] for n in (1, 0)] == [500, 200]
+
+
+async def test_devices_that_no_version_could_use_are_refused_at_once(everything):
+    with fails("INVALID_ARGUMENT", "CPU0"):
+        async with App({"m": everything}, devices="CPU0").running():
+            pass
+    with fails("INVALID_ARGUMENT", "must be names"):
+        App({"m": everything}, devices=[Cpu()])

@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 
+from scheduler import Spec
 from scheduler.serving import App, Batching
+from scheduler.serving.batching import can_batch
+from scheduler.serving.offers import Offer
 from tests.serving.models import ENDLESS, predict_request
 from tests.serving.servers import PATIENCE, eventually, post, serving
 
@@ -84,3 +87,17 @@ def test_the_queue_of_batches_is_bounded(server):
     ):
         server.wait_for_in_flight(2)
         assert server.call("spin", [[1, 2, 3]])[0] == 503
+
+
+@pytest.mark.parametrize(
+    ("given", "made", "is_batched"),
+    [
+        (Spec("string", (None,)), (None, None), False),  # Words, padded to the longest row.
+        (Spec("int64", (None, 2)), (None, None), False),
+        (Spec("string", (None,)), (None, 8), True),
+        (Spec("int64", (None, None)), (None, None, 8), True),
+    ],
+)
+def test_a_signature_whose_width_may_depend_on_the_data_runs_alone(given, made, is_batched):
+    offer = Offer({"x": given}, {"y": Spec("int64", made)}, function=None, has_effects=False)
+    assert can_batch(offer) == is_batched

@@ -206,3 +206,26 @@ def test_large_bodies_in_memory_are_bounded_together(everything):
 def _any_refused(connections):
     readable = select.select(connections, [], [], 0)[0]
     return any(connection.recv(99).startswith(b"HTTP/1.1 503") for connection in readable)
+
+
+def test_a_client_that_sends_ahead_and_vanishes_holds_nothing(server):
+    with server.connect(post(SPIN) * 2):
+        server.wait_for_in_flight(1)
+        before = server.metric("requests_total", status="CANCELLED")
+    server.wait_for_in_flight(0)
+    eventually(lambda: server.metric("requests_total", status="CANCELLED") == before + 1)
+
+
+def test_one_long_header_is_refused(server):
+    request = b"GET /healthz HTTP/1.1\r\nX: %b\r\n\r\n" % (b"x" * 100_000)
+    assert [status for status, _ in answers(server.connect(request))] == [b"431"]
+
+
+def test_a_request_may_name_its_host_in_its_target(server):
+    request = b"GET http://x:1/healthz?a HTTP/1.1\r\n" + CLOSE + b"\r\n"
+    assert [status for status, _ in answers(server.connect(request))] == [b"200"]
+
+
+def test_a_number_too_large_for_any_float_is_not_infinity(server):
+    status, answer = server.rest(PREDICT, '{"inputs": [1e999]}')
+    assert status == 400 and "too large" in answer["error"]

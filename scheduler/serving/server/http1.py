@@ -5,6 +5,7 @@ A connection is one task, which calls the app. The socket is read when the app a
 
 import json
 import math
+import re
 import time
 from collections import deque
 from email.utils import formatdate
@@ -19,11 +20,16 @@ from scheduler.serving.exchange import ARRIVAL, WHOLE_BODY, Message
 from scheduler.serving.server.connection import Connection, Service
 
 MAX_HEAD_BYTES = 64 << 10
+MAX_AHEAD_BYTES = 256 << 10
+
+_LONG_HEAD = f"The request's headers are past {MAX_HEAD_BYTES:,} bytes."
+_ORIGIN = re.compile(rb"^https?://[^/]*", re.IGNORECASE)  # As a request meant for a proxy has.
 
 
 class _Request:
-    def __init__(self, scope: Message, keeps_alive: bool) -> None:
+    def __init__(self, scope: Message, keeps_alive: bool, began_at: int) -> None:
         self.scope, self.keeps_alive = scope, keeps_alive
+        self.began_at = began_at  # How much of the connection had been read by then.
         self.chunks: list[bytes] = []  # That the app has not had yet.
         self.is_complete = self.is_received = self.is_answered = False
         self.head: bytes | None = None  # Of the reply, until it goes with the first bytes.
@@ -36,6 +42,7 @@ class Http1:
         self._requests: deque[_Request] = deque()  # The first is being answered.
         self._parsing: _Request | None = None  # Once its head is read.
         self._head_began: float | None = None
+        self._bytes_read = 0
         self._overhead = 0  # Bytes since the last that were of any use.
         self._is_draining = self._has_ended = False
         self._last_words = b""  # For a client that does not speak HTTP.
@@ -93,7 +100,11 @@ class Http1:
                 body, request.chunks = b"".join(request.chunks), []
                 request.is_received = request.is_complete
                 return {"type": "http.request", "body": body, "more_body": not request.is_complete}
-            if len(self._requests) > 1:  # A client that sends ahead is read no further ahead.
+            # A client that sends ahead is read only so far, to see whether it has gone.
+            if (
+                len(self._requests) > 1
+                and self._bytes_read - self._requests[1].began_at > MAX_AHEAD_BYTES
+            ):
                 await trio.sleep_forever()
             self._feed(await self._connection.read())
         return {"type": "http.disconnect"}
@@ -112,6 +123,7 @@ class Http1:
 
     def _feed(self, data: bytes) -> None:
         self._has_ended = not data
+        self._bytes_read += len(data)
         self._overhead += len(data)
         try:
             while data:
@@ -119,7 +131,7 @@ class Http1:
         except httptools.HttpParserError as error:
             self._refuse(400, f"Malformed HTTP request: {error}")
         if self._overhead > MAX_HEAD_BYTES:
-            self._refuse(431, f"The request's headers are past {MAX_HEAD_BYTES:,} bytes.")
+            self._refuse(431, _LONG_HEAD)
 
     def _refuse(self, status: int, cause: str) -> None:
         body = json.dumps({"error": cause}).encode()
@@ -148,26 +160,32 @@ class Http1:
     def on_message_begin(self) -> None:
         self._url, self._head_began = b"", self._connection.arrival
         self._headers: list[tuple[bytes, bytes]] = []
+        self._head_size = 0
 
     def on_url(self, part: bytes) -> None:
         self._url += part
+        self._head_size += len(part)
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self._parsing:  # Or it is a trailer.
             self._headers.append((name.lower(), value))
+            self._head_size += len(name) + len(value)
 
     def on_headers_complete(self) -> None:
         parser = self._parser
         self._head_began, self._overhead = None, 0
-        if not parser.should_upgrade():
+        if self._head_size > MAX_HEAD_BYTES:
+            self._refuse(431, _LONG_HEAD)
+        elif not parser.should_upgrade():
+            target = _ORIGIN.sub(b"", self._url.partition(b"?")[0])
             scope = {
                 "type": "http",
                 "method": parser.get_method().decode(),
-                "path": unquote(self._url.partition(b"?")[0].decode(errors="replace")),
+                "path": unquote(target.decode(errors="replace")),
                 "headers": self._headers,
                 ARRIVAL: self._connection.arrival,
             }
-            self._parsing = _Request(scope, parser.should_keep_alive())
+            self._parsing = _Request(scope, parser.should_keep_alive(), self._bytes_read)
             self._requests.append(self._parsing)
 
     def on_body(self, part: bytes) -> None:
