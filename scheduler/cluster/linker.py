@@ -22,7 +22,7 @@ from scheduler.graph.graph import Graph
 from scheduler.graph.nodes import Node, Output
 from scheduler.ops.deadness import RECVS, SENDS
 from scheduler.ops.protocol import Steps
-from scheduler.ops.structure import INSTANT
+from scheduler.ops.structure import INSTANT, READERS
 from scheduler.ops.transfers import RECV_EDGE, SEND_EDGE
 from scheduler.passes.colocate import is_handle
 from scheduler.passes.place import AUTO, Placement
@@ -31,13 +31,6 @@ if TYPE_CHECKING:
     from scheduler.cluster.environment import ClusterEnvironment
 
 _READ_FILES = frozenset({"ReadFile", "RestoreV2"})
-# Any other op that is given a variable or a table may change it.
-_ONLY_READ = frozenset(
-    """DestroyTemporaryVariable DisableCopyOnRead IsVariableInitialized LookupTableExport
-    LookupTableExportV2 LookupTableFind LookupTableFindV2 LookupTableSize LookupTableSizeV2 ReadRef
-    ReadVariableOp RefIdentity ResourceGather ResourceGatherNd VarIsInitializedOp
-    VariableShape""".split()
-)
 _USE_A_RUNS_OWN = ("Stack", "TensorArray")
 
 
@@ -94,7 +87,7 @@ class ClusterLinker(ProgramLinker):
         graph = evolve(graph, nodes=tuple(map(self._at_home, graph.nodes)))
         for node in graph.nodes:
             name = node.schema.name
-            if _uses_resources(node) and name not in _ONLY_READ:
+            if _uses_resources(node) and name not in READERS:
                 for value in () if name.startswith(_USE_A_RUNS_OWN) else _resource_inputs(node):
                     self._environment.note_change(_handle_behind(value, graph))
         return graph

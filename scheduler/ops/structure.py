@@ -97,3 +97,11 @@ INSTANT = frozenset(
     "Const ControlTrigger Enter Exit Identity IdentityN LoopCond Merge NextIteration NoOp "
     "ReadRef ReadVariableOp Shape Switch VarHandleOp VariableV2".split()
 )
+
+# Any other op that is given a variable or a table may change it.
+READERS = frozenset(
+    """DestroyTemporaryVariable DisableCopyOnRead IsVariableInitialized LookupTableExport
+    LookupTableExportV2 LookupTableFind LookupTableFindV2 LookupTableSize LookupTableSizeV2 ReadRef
+    ReadVariableOp RefIdentity ResourceGather ResourceGatherNd VarIsInitializedOp
+    VariableShape""".split()
+)

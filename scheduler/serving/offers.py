@@ -18,6 +18,7 @@ from scheduler.functions.survey import Survey
 from scheduler.functions.values import Spec
 from scheduler.graph.attributes import Attrs
 from scheduler.graph.graph import reachable
+from scheduler.ops.structure import READERS
 
 DEFAULT_SIGNATURE = "serving_default"
 
@@ -26,9 +27,8 @@ Tensors: TypeAlias = Mapping[str, NDArray[Any]]
 # Stateful ops that leave nothing behind a call: structure, checks, reads, and a run's own arrays.
 _TRACELESS = re.compile(
     r"""Arg|Call|Case|Frame|If|Return|StatefulPartitionedCall|While|Assert|CheckNumerics(V2)?
-    |DisableCopyOnRead|IsVariableInitialized|ReadFile|ReadRef|ReadVariableOp|RefIdentity
-    |ResourceGather(Nd)?|VarHandleOp|VarIsInitializedOp|Variable(V2|Shape)?|\w*HashTable\w*
-    |LookupTable(Export|Find|Size)(V2)?|Stack\w*|TensorArray\w*""",
+    |ReadFile|VarHandleOp|Variable(V2)?|\w*HashTable\w*|Stack\w*|TensorArray\w*|"""
+    + "|".join(READERS),
     re.VERBOSE,
 )
 
