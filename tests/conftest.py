@@ -1,5 +1,7 @@
 """Hypothesis is quick and repeatable by default; `--hypothesis-profile thorough` searches."""
 
+import signal
+
 import pytest
 import trio
 from hypothesis import HealthCheck, Phase, settings
@@ -22,6 +24,9 @@ settings.register_profile(
 # For tools/plant_faults.py, which asks only whether anything fails.
 settings.register_profile("unshrunk", settings.get_profile("quick"), phases=[Phase.generate])
 settings.load_profile("quick")
+
+# A background job ignores SIGINT, as its children then do. Tests that press Ctrl-C would hang.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ It prints "running" from inside the call, and "unwound" as an op of its own is e
 """
 
 import asyncio
-import signal
 import sys
 import time
 from contextlib import contextmanager
@@ -58,7 +57,6 @@ async def main():
         await runtime.run(endless, 1)
 
 
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
 if CALLER == "trio":
     trio.run(main)
 elif CALLER == "asyncio":
