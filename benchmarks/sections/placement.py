@@ -50,7 +50,7 @@ def _schedules() -> Table:
             cheap = max(seconds(g, count, CHEAP) / lower_bound(g, count) for g in graphs)
             dear = max(seconds(graphs[0], count, link) for link in DEAR)
             over_one = round(dear / seconds(graphs[0], 1, CHEAP), 9)  # But for a sum's order.
-            row.append(Figure(cheap, target=targets["over the bound"] if name in WIDE else None))
+            row.append(Figure(cheap, target=targets["over the bound"]))
             row.append(Figure(over_one, target=targets["over one device"]))
         rows.append(row)
     columns = ("cheap links / bound", "dear links / one device")

@@ -103,7 +103,7 @@ class SimulatedRun(Run):
 
     def _enqueue_at(self, time: float, strand: Strand) -> None:
         self._active += 1
-        if time <= max(trio.current_time(), _device(strand).now):
+        if time <= trio.current_time():
             self._submit(strand)
         else:
             self._nursery.start_soon(self._submit_at, time, strand)

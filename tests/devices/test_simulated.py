@@ -67,6 +67,26 @@ async def test_a_link_carries_one_transfer_at_a_time_and_each_way_is_its_own():
     assert await finishing_times(given, function, calls=3) == [16, 26, 36]
 
 
+@simulated
+async def test_a_busy_device_takes_work_in_the_order_in_which_it_arrived():
+    g, order = Graph(), []
+    x = g.placeholder("x")
+    busy = g.Exp(x, device="/cpu:1")  # From 1 to 11.
+    early_start = g.Sin(x, device="/cpu:2")  # From 2 to 9.
+    early_end = g.Cos(x, device="/cpu:3")  # From 3 to 4.
+    readers = [g.Neg(early_start, device="/cpu:1"), g.Abs(early_end, device="/cpu:1")]
+    function = g.subgraph([x], [busy, *readers])
+
+    def cost(kernel):
+        order.append(kernel.op)
+        return {"Exp": 10, "Sin": 7}.get(kernel.op, 1)
+
+    links = {f"/cpu:{number}": Link(number) for number in (1, 2, 3)}
+    given = [Simulated(f"CPU:{number}", cost=cost) for number in (1, 2, 3)]
+    assert await finishing_times([Simulated(links=links), *given], function) == [13]
+    assert order[-2:] == ["Abs", "Neg"]
+
+
 def test_a_transfer_that_is_received_late_takes_the_gap_that_it_was_sent_in():
     source, target = pair(link=Link(0.5, bandwidth=1))
     assert source.arrival(target, 2, sent_at=10) == 12.5

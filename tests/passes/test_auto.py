@@ -60,9 +60,9 @@ def fork(**options):
     return g.subgraph([x], [two_branches(g, x, **options)])
 
 
-@pytest.mark.parametrize("family", WIDE)
-def test_wide_graphs_come_near_the_bound(family):
-    tasks = [*WIDE[family](Random(0), 8)]
+@pytest.mark.parametrize("family", WIDE | NARROW)
+def test_graphs_with_cheap_links_come_near_the_bound(family):
+    tasks = [*(WIDE | NARROW)[family](Random(0), 8)]
     assert seconds(tasks, 8, CHEAP) <= 1.3 * lower_bound(tasks, 8)
 
 

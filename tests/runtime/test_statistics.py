@@ -51,7 +51,7 @@ async def test_a_slow_run_shows_its_kernel_and_the_run_behind_it():
             nursery.start_soon(runtime.run, scheduler.function(lambda x: np.cos(np.sin(x))), 1.0)
             await wait_all_tasks_blocked()
         now = runtime.statistics()
-    assert now.devices["CPU:0"] == DeviceStatistics(fresh=1, spent=1, is_busy=True)
+    assert now.devices["CPU:0"] == DeviceStatistics(fresh=1, spent=0, is_busy=True)
     states = [(activity.state, activity.op) for run in now.runs for activity in run.activities]
     assert states == [("running", "Sin"), ("queued", None)]
 

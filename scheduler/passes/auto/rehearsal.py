@@ -93,29 +93,26 @@ class Rehearsal:
                 heapq.heappush(self._events, (end, next(self._ticks), device, None))
         return now
 
-    def _drive(self, first: _Strand, now: float) -> float:
-        """One slice, which goes on with any strand of the same device that it wakes."""
-        device, ready, end = first.device, [first], now + _SLICE
-        while ready:
-            strand = ready.pop()
-            while strand.nodes:
-                node = strand.nodes[0]
-                if node.schema is SEND_EDGE:
-                    self._send(node, device, now, ready)
-                elif now > end:
-                    self._queues[device] += (*ready, strand)
-                    return now
-                elif node.schema is RECV_EDGE:
-                    if not self._has_arrived(node.attrs["route"], strand, now):
-                        break
-                elif cost := self._work.cost(node.name, device):
-                    self.spans[node.name] = (now, now + cost)
-                    self._busy[device].append((now, now + cost))
-                    now += cost
-                strand.nodes.popleft()
+    def _drive(self, strand: _Strand, now: float) -> float:
+        """One slice. It may end after a Recv or before a kernel, but never before a Send."""
+        device, end = strand.device, now + _SLICE
+        while strand.nodes:
+            node = strand.nodes[0]
+            if node.schema is SEND_EDGE:
+                self._send(node, device, now)
+            elif node.schema is RECV_EDGE and not self._has_arrived(node, strand, now):
+                break
+            elif now > end:
+                self._wake(now, strand)
+                break
+            elif cost := self._work.cost(node.name, device):
+                self.spans[node.name] = (now, now + cost)
+                self._busy[device].append((now, now + cost))
+                now += cost
+            strand.nodes.popleft()
         return now
 
-    def _send(self, node: Node, source: int, now: float, ready: list[_Strand]) -> None:
+    def _send(self, node: Node, source: int, now: float) -> None:
         route, machine, sized = node.attrs["route"], self._work.machine, self._work.sized
         if (target := self._targets[route]) != source:
             link, (value,) = machine.links[source][target], node.inputs
@@ -127,13 +124,11 @@ class Rehearsal:
             self._locked_seconds += LOCKED_SECONDS * runs_numpy(machine.devices[target])
         self._arrivals[route] = now
         if waiter := self._waiters.pop(route, None):
-            if target == source:
-                ready.append(waiter)
-            else:
-                self._wake(now, waiter)
+            self._wake(now, waiter)
 
-    def _has_arrived(self, route: str, strand: _Strand, now: float) -> bool:
+    def _has_arrived(self, recv: Node, strand: _Strand, now: float) -> bool:
         """If not, the strand is woken when it has."""
+        route = recv.attrs["route"]
         if route not in self._arrivals:
             self._waiters[route] = strand
             return False
