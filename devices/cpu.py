@@ -43,6 +43,7 @@ class ThreadedCpu(Cpu):
         self._is_asleep = self._is_stopping = False
         self._alarm = threading.Lock()  # Released to wake the thread, which a Condition is slow at.
         self._alarm.acquire()
+        self._stint = sharing.Stint()
         self._failures: list[BaseException] = []  # What ended the thread, if it was not told to.
 
     def __repr__(self) -> str:
@@ -88,7 +89,7 @@ class ThreadedCpu(Cpu):
         try:
             while self._wait_for_work():
                 for _ in self._own_turn(self._lock):
-                    pass
+                    self._stint.pause_if_long()
         except BaseException as failure:
             self._failures.append(failure)
         finally:
@@ -111,6 +112,7 @@ class ThreadedCpu(Cpu):
             self.is_busy = not sleeps
         if sleeps:
             self._alarm.acquire()
+            self._stint.restart()
         self.is_busy = not self._is_stopping
         return self.is_busy
 

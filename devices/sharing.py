@@ -1,13 +1,11 @@
-"""Process-wide settings by which our threads share the interpreter and the cores.
-
-Each is in force while anybody holds it. Afterwards all is as it was.
-"""
+"""How our threads share the interpreter and the cores."""
 
 import gc
 import os
 import sys
 import threading
 from collections.abc import Callable
+from time import perf_counter, sleep
 
 Undo = Callable[[], None]
 
@@ -16,8 +14,33 @@ SWITCH_INTERVAL = 1e-4
 # A full collection would stop every thread to look through the graphs, and find no garbage.
 YOUNG_COLLECTIONS_PER_FULL_ONE = 100_000
 
+STINT_SECONDS = 0.004
+PAUSE_SECONDS = 1e-5  # Which the system rounds up to about the time that a thread takes to wake.
+
+
+class Stint:
+    """How long a thread has worked since it last slept.
+
+    A poll or a small kernel lets go of the GIL too briefly for another thread to wake and take it,
+    yet restarts the wait after which that thread would demand it. Only a real pause lets it in.
+    """
+
+    def __init__(self) -> None:
+        self._start = perf_counter()
+
+    def restart(self) -> None:
+        self._start = perf_counter()
+
+    def pause_if_long(self) -> None:
+        if perf_counter() - self._start > STINT_SECONDS:
+            if threading.active_count() > 1:
+                sleep(PAUSE_SECONDS)
+            self.restart()
+
 
 class Setting:
+    """One for the process, in force while anybody holds it. Afterwards all is as it was."""
+
     def __init__(self, apply: Callable[[int], Undo]) -> None:
         """`apply` is given the number of holders."""
         self._apply = apply

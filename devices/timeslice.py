@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from devices.sharing import Stint
+
 if TYPE_CHECKING:
     from devices.device import Device
 
@@ -46,9 +48,14 @@ class Timeslice(trio.abc.Instrument):
         self.hand_off = hand_off
         self.fresh = Lane(length)
         self.spent = Lane(length)
+        self._stint = Stint()
 
     def after_io_wait(self, timeout: float) -> None:
         self.fresh.left = self.spent.left = self.length
+        if timeout:
+            self._stint.restart()
+        else:
+            self._stint.pause_if_long()
 
     def admits_caller(self) -> bool:
         """Whether a task may drive its own run now, without passing work that has queued."""

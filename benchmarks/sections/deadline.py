@@ -1,12 +1,16 @@
 """How late a 50 ms deadline stops an endless loop."""
 
+import asyncio
 import statistics
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from time import perf_counter
 
 import trio
 
+import devices
 import scheduler
 from benchmarks.bench import Bench
 from benchmarks.engines import OURS
@@ -17,38 +21,67 @@ from benchmarks.rounds import Reading, interleave
 from benchmarks.targets import TARGETS
 
 LOOP = Path(__file__).with_name("endless_loop.pbtxt")  # It asks for two devices.
-PLACEMENTS = {"one device": 1, "two devices": 2}
+# The number of devices, whether they are threaded, and the caller's library.
+CASES = {
+    "one device": (1, False, "trio"),
+    "two devices": (2, False, "trio"),
+    "a threaded device": (1, True, "trio"),
+    "under asyncio": (1, False, "asyncio"),
+}
 DEADLINE_SECONDS = 0.05
 TRIES = 20
+
+Call = Callable[[], Awaitable[None]]
 
 
 def measure(bench: Bench) -> list[Table]:
     if not (engines := bench.picked(OURS)):
         return []
     turns = {
-        (engine, where): partial(in_fresh_process, trio.run, _overrun, engine == "jit", devices)
+        (engine, case): partial(in_fresh_process, _run, engine == "jit", *options)
         for engine in engines
-        for where, devices in PLACEMENTS.items()
+        for case, options in CASES.items()
     }
     rows: list[list[Cell]] = []
-    for (engine, where), rounds in interleave(turns, 1).items():  # Or it would hide the worst.
+    for (engine, case), rounds in interleave(turns, 1).items():  # Or it would hide the worst.
         target = TARGETS["lateness, ms"][engine]
         figures = (rounds.best(quantity, "ms").against(target) for quantity in ("median", "worst"))
-        rows.append([f"{engine}, {where}", *figures])
+        rows.append([f"{engine}, {case}", *figures])
     title = "How late a 50 ms deadline stops an endless loop"
     return [Table(title, ["engine", "median", f"worst of {TRIES}"], rows)]
 
 
-async def _overrun(jit: bool, devices: int) -> Reading:
+def _run(jit: bool, count: int, threaded: bool, library: str) -> Reading:
+    given = [devices.Cpu(name, threaded=threaded) for name in DEVICES[:count]]
+    if library == "asyncio":
+        return asyncio.run(_overrun(jit, given, _by_asyncio))
+    return trio.run(_overrun, jit, given, _by_trio)
+
+
+async def _by_trio(call: Call) -> None:
+    with trio.move_on_after(DEADLINE_SECONDS):
+        await call()
+
+
+async def _by_asyncio(call: Call) -> None:
+    with suppress(TimeoutError):
+        await asyncio.wait_for(call(), DEADLINE_SECONDS)
+
+
+async def _overrun(
+    jit: bool, given: list[devices.Cpu], until_deadline: Callable[[Call], Awaitable[None]]
+) -> Reading:
+    async def endless() -> None:
+        await call(1.0, 2.0)
+        raise RuntimeError("The endless loop ended.")
+
     loop = scheduler.load(LOOP).subgraph(["start", "limit"], ["loop:0"])
     lateness = []
-    async with scheduler.open_runtime(DEVICES[:devices]) as runtime:
+    async with scheduler.open_runtime(given) as runtime:
         call = await runtime.instantiate(loop, jit=jit)
         await call(-1.0, -0.5)  # A few trips, so that nothing is left to compile.
         for _ in range(TRIES):
             start = perf_counter()
-            with trio.move_on_after(DEADLINE_SECONDS):
-                await call(1.0, 2.0)
-                raise RuntimeError("The endless loop ended.")
+            await until_deadline(endless)
             lateness.append(perf_counter() - start - DEADLINE_SECONDS)
     return {"median": statistics.median(lateness), "worst": max(lateness)}

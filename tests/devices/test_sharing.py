@@ -1,0 +1,53 @@
+"""A thread that is never idle pauses now and then, or others might never get the GIL."""
+
+import threading
+from collections import Counter
+
+import pytest
+import trio
+
+import scheduler
+from devices import Cpu, sharing
+from tests.graphs import Graph
+from tests.simulation import endless_loop
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The number that each thread has made."""
+    counts = Counter()
+    monkeypatch.setattr(sharing, "sleep", lambda _: counts.update([threading.get_ident()]))
+    return counts
+
+
+@pytest.mark.parametrize("threaded", [False, True])
+async def test_the_thread_that_drives_an_endless_run_pauses(pauses, threaded):
+    def step(_):
+        if pauses[threading.get_ident()] >= 3:
+            raise RuntimeError("It has paused.")
+
+    g = Graph()
+    loop = endless_loop(g, g.const(1.0), lambda f, x: f.TestCall(x, action=step))
+    await trio.to_thread.run_sync(int)  # Which leaves another thread, for some seconds.
+    with trio.fail_after(60):
+        async with scheduler.open_runtime([Cpu(threaded=threaded)]) as runtime:
+            with pytest.raises(scheduler.Error, match="It has paused"):
+                await runtime.run(g.subgraph([], [loop]))
+
+
+@pytest.mark.parametrize(("threads", "expected"), [(1, 0), (2, 1)])
+def test_only_a_long_stint_beside_another_thread_ends_in_a_pause(
+    pauses, monkeypatch, threads, expected
+):
+    now, stint = 0.0, sharing.Stint()
+    monkeypatch.setattr(sharing, "perf_counter", lambda: now)
+    monkeypatch.setattr(threading, "active_count", lambda: threads)
+    for _ in range(5):
+        stint.restart()
+        now += 0.9 * sharing.STINT_SECONDS
+        stint.pause_if_long()
+    assert not pauses
+    now += 0.2 * sharing.STINT_SECONDS
+    stint.pause_if_long()
+    stint.pause_if_long()
+    assert pauses.total() == expected
