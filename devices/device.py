@@ -22,6 +22,9 @@ class Job(Protocol):
     def drive(self) -> float:
         """Work for at most about a slice, without raising. Return the time taken."""
 
+    def goes_before(self, rival: "Job") -> bool:
+        """Whether it should have the next slice too, in place of the job whose turn that is."""
+
 
 @frozen
 class DeviceStatistics:
@@ -109,6 +112,9 @@ class Device:
                     job = self.queue.take(fresh=fresh)
                 left -= job.drive()
                 yield
+                with guard:
+                    if not fresh and job in jobs and job.goes_before(next(iter(jobs))):
+                        jobs.move_to_end(job, last=False)
 
     def _is_next_in(self, lane: Lane) -> bool:
         return bool(lane.line) and lane.line[0] is self

@@ -121,6 +121,7 @@ class Simulated(Device):
             for _ in self._own_turn():
                 if self.now > trio.current_time():
                     await trio.sleep_until(self.now)
+                    await trio.lowlevel.checkpoint()  # For what arrives at this very instant.
 
 
 # Within `scheduler.testing.run`: what a runtime is to open in place of each device.

@@ -18,13 +18,14 @@ from benchmarks.targets import TARGETS
 from benchmarks.timing import Stopwatch
 
 ROWS, WIDTH, LAYERS = 256, 512, 4  # Of each half of a model.
-CALLERS, CALLS_EACH = 4, 8
+CALLS = 32  # In each turn, shared among the callers.
 
 # Each model, its placement, and how many callers it has.
 CASES = {
     "two branches": ("branches", None, 1),
     'two branches, placed by "auto"': ("branches", "auto", 1),
-    f"a two-stage pipeline, with {CALLERS} callers": ("stages", None, CALLERS),
+    "a two-stage pipeline, with 4 callers": ("stages", None, 4),
+    f"the same, with a burst of {CALLS} calls": ("stages", None, CALLS),
 }
 
 
@@ -65,7 +66,7 @@ async def _time(count: int, shape: str, placement: Any, callers: int) -> Reading
         return y
 
     async def caller() -> None:
-        for _ in range(CALLS_EACH):
+        for _ in range(CALLS // callers):
             watch.answer = await call(x)
 
     given = [devices.Cpu(f"CPU:{number}", threaded=True) for number in range(count)]
@@ -80,4 +81,4 @@ async def _time(count: int, shape: str, placement: Any, callers: int) -> Reading
                 for _ in range(callers):
                     nursery.start_soon(caller)
     check_answer(watch.answer, model(half, x))
-    return {"call": watch.median / callers / CALLS_EACH}
+    return {"call": watch.median / CALLS}

@@ -1,6 +1,6 @@
 """The way from a function's body to a program: optimize, place, partition, outline, write."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from attrs import evolve, frozen
@@ -18,7 +18,8 @@ from scheduler.compiler.regions import Outliner, pure_runs
 from scheduler.graph.graph import Body, Graph, callees, reachable, with_callees
 from scheduler.graph.nodes import Node
 from scheduler.graph.order import stable_order
-from scheduler.ops.deadness import ENTERS, RECVS
+from scheduler.ops.calls import WHILES
+from scheduler.ops.deadness import ENTERS, FRAME, RECVS
 from scheduler.ops.protocol import Steps
 from scheduler.ops.regions import RegionCache, Specializer
 from scheduler.ops.structure import ARG, INSTANT, RETURN
@@ -60,6 +61,7 @@ class Program:
     graphs: tuple[Graph, ...]  # Each function's, optimized and placed. The entry's is first.
     doomed: tuple[Node, ...]  # Recvs that the graph shows will never be answered.
     has_written_recvs: bool = False  # Without any, no run of it can be stuck.
+    has_stages: bool = False  # It spans devices, and has no loop that could hold one for long.
 
     @property
     def name(self) -> str:
@@ -75,7 +77,14 @@ def compile_program(body: Body, site: Site, linker: "ProgramLinker") -> Program:
     doomed = doomed_recvs(entry.graph, called)
     has_recvs = any(node.schema.name in RECVS for g in (entry.graph, *called) for node in g.nodes)
     device = linker.devices[site.device]
-    return Program(code, device, linker.module, tuple(linker.placed), doomed, has_recvs)
+    graphs = tuple(linker.placed)
+    return Program(code, device, linker.module, graphs, doomed, has_recvs, _has_stages(graphs))
+
+
+def _has_stages(graphs: Sequence[Graph]) -> bool:
+    nodes = [node for graph in graphs for node in graph.nodes]
+    has_loop = any(node.schema is FRAME or node.schema.name in WHILES for node in nodes)
+    return not has_loop and len({node.device for node in nodes if node.device}) > 1
 
 
 def gpu_compiler(devices: DeviceSet) -> "GpuCompiler | None":

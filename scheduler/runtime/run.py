@@ -23,6 +23,7 @@ from scheduler.runtime.watching import WatchedTable, Watcher
 
 MAX_CALL_DEPTH = 20_000
 MAX_STRANDS = 250_000
+MAX_SLICES_KEPT = 250
 
 _RESULTS: Key = -1
 
@@ -80,6 +81,11 @@ class Run:
     def current(self) -> Strand | None:
         """The strand that this thread is driving."""
         return self._current
+
+    @property
+    def keeps_its_turn(self) -> bool:
+        """Calls that took turns would all end a stage together, and leave the next one idle."""
+        return self.program.has_stages and self._used < MAX_SLICES_KEPT * self._timeslice.length
 
     def is_driving(self, strand: Strand) -> bool:
         return strand is self._current

@@ -1,8 +1,8 @@
 """What a run schedules."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from devices.device import Device
+from devices.device import Device, Job
 from scheduler.ops.protocol import Steps
 
 if TYPE_CHECKING:
@@ -29,6 +29,10 @@ class Strand:
     def drive(self) -> float:
         run = self.run  # A device's thread may have taken it just as its run dropped it.
         return run.drive(self) if run else 0.0
+
+    def goes_before(self, rival: Job) -> bool:
+        run = self.run
+        return bool(run and run.keeps_its_turn and cast(Strand, rival).run is not run)
 
     def wake(self, value: Any) -> None:
         self.value = value

@@ -55,6 +55,46 @@ async def test_two_stages_make_a_pipeline():
     assert await finishing_times(given, function, calls=4) == [2, 3, 4, 5]
 
 
+def stages(kernels, devices=("/cpu:1", "/cpu:2")):
+    g = Graph()
+    x = y = g.placeholder("x")
+    for device in devices:
+        for _ in range(kernels):
+            y = g.Sin(y, device=device)
+    return g.subgraph([x], [y])
+
+
+@simulated
+async def test_a_burst_of_calls_goes_through_long_stages_one_by_one():
+    given = [Simulated(f"CPU:{number}", cost=0.002) for number in range(3)]
+    times = (await finishing_times(given, stages(10), calls=8)).expected
+    # Nine stages of 20 ms, and a first kernel for each of the other calls, which are fresh.
+    assert times[-1] == pytest.approx(9 * 0.02 + 7 * 0.002)
+
+
+@pytest.mark.parametrize(
+    ("other", "delay"),
+    [("on one device", 0.02), ("a loop", 0.02), ("in stages", 0.25)],
+)
+@simulated
+async def test_only_a_call_in_stages_keeps_its_turn_and_not_for_long(other, delay):
+    g = Graph()
+    loop = endless_loop(g, g.const(1.0), lambda f, x: f.Sin(x, device="/cpu:0"), device="/cpu:0")
+    long, *arguments = {
+        "on one device": (stages(400, ["/cpu:0"]), X),
+        "a loop": (g.subgraph([], [g.Neg(loop, device="/cpu:1")]),),
+        "in stages": (stages(400, ["/cpu:0", "/cpu:1"]), X),
+    }[other]
+    async with scheduler.open_runtime(pair(cost=0.002)) as runtime, trio.open_nursery() as nursery:
+        short = await runtime.instantiate(stages(10, ["/cpu:0"]))
+        nursery.start_soon(await runtime.instantiate(long), *arguments)
+        await trio.sleep(0.01)
+        start = trio.current_time()
+        await short(X)
+        assert trio.current_time() - start == pytest.approx(0.02 + delay, abs=0.01)
+        nursery.cancel_scope.cancel()
+
+
 @simulated
 async def test_a_link_carries_one_transfer_at_a_time_and_each_way_is_its_own():
     g = Graph()
