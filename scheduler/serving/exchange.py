@@ -20,6 +20,7 @@ Headers: TypeAlias = Sequence[tuple[bytes, bytes]]
 
 # What our own server may add to a scope: when the request came, and the body if that is whole.
 ARRIVAL, WHOLE_BODY = "trioflow.arrival", "trioflow.body"
+UNWATCHED_UNTIL = "trioflow.unwatched_until"  # And when to start watching for the client to go.
 MIN_BYTES_PER_SECOND = 64 << 10
 MAX_MESSAGES_HELD = 8  # All the requests in memory take no more than this many of the largest.
 SMALL_REQUEST_BYTES = 64 << 10  # These are never refused for the memory that others hold.
@@ -141,6 +142,7 @@ class Exchange:
         """
         working, waiting = trio.CancelScope(), trio.CancelScope(deadline=self.deadline)
         outcomes: list[Reply | Exception] = []
+        ended = trio.Event()
 
         async def worker() -> None:
             if working.cancel_called or trio.current_time() >= self.deadline:
@@ -151,13 +153,18 @@ class Exchange:
             except Exception as failure:
                 outcomes.append(failure)
             finally:
+                ended.set()
                 waiting.cancel()
 
         nursery.start_soon(worker)
         try:
-            with waiting:
-                while not self._is_gone:
-                    await self._next_chunk()
+            if unwatched_until := self.scope.get(UNWATCHED_UNTIL):
+                with trio.move_on_at(min(unwatched_until, self.deadline)):
+                    await ended.wait()
+            if not ended.is_set():
+                with waiting:
+                    while not self._is_gone:
+                        await self._next_chunk()
         finally:
             if not outcomes:
                 working.cancel()

@@ -105,9 +105,8 @@ class Gate:
 
     def _give_turns(self) -> None:
         now = trio.current_time()
-        if (
-            now > self._last_turn_end + self._patience
-        ):  # A lull, or turns that would block the rest.
+        # After a lull, or turns that would block the rest.
+        if now > self._last_turn_end + self._patience:
             self._allowed = self._max_running
         while self._line and self._running < self._allowed:
             self._running += 1

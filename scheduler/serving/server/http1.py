@@ -16,11 +16,13 @@ from urllib.parse import unquote
 import httptools
 import trio
 
-from scheduler.serving.exchange import ARRIVAL, WHOLE_BODY, Message
+from scheduler.serving.exchange import ARRIVAL, UNWATCHED_UNTIL, WHOLE_BODY, Message
 from scheduler.serving.server.connection import Connection, Service
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_AHEAD_BYTES = 256 << 10
+# Polling for the client to go would cost a small request a twelfth of its time.
+UNWATCHED_SECONDS = 0.02
 
 _LONG_HEAD = f"The request's headers are past {MAX_HEAD_BYTES:,} bytes."
 _ORIGIN = re.compile(rb"^https?://[^/]*", re.IGNORECASE)  # As a request meant for a proxy has.
@@ -184,6 +186,7 @@ class Http1:
                 "path": unquote(target.decode(errors="replace")),
                 "headers": self._headers,
                 ARRIVAL: self._connection.arrival,
+                UNWATCHED_UNTIL: self._connection.arrival + UNWATCHED_SECONDS,
             }
             self._parsing = _Request(scope, parser.should_keep_alive(), self._bytes_read)
             self._requests.append(self._parsing)
