@@ -33,9 +33,13 @@ class Stint:
 
     def pause_if_long(self) -> None:
         if perf_counter() - self._start > STINT_SECONDS:
-            if threading.active_count() > 1:
-                sleep(PAUSE_SECONDS)
+            pause()
             self.restart()
+
+
+def pause() -> None:
+    if threading.active_count() > 1:
+        sleep(PAUSE_SECONDS)
 
 
 class Setting:

@@ -15,6 +15,7 @@ from attrs import define
 
 from devices.errors import Code, Error
 from scheduler.ops.user import Work
+from scheduler.runtime.asyncio_pauses import pausing
 from scheduler.runtime.facade import Facade
 from scheduler.runtime.trio_thread import PATIENCE_AFTER_CTRL_C, Opener, TrioThread
 
@@ -29,9 +30,9 @@ async def open_for_asyncio(opener: Opener) -> AsyncIterator[Facade]:
     thread, ctrl_c = TrioThread(opener), _Presses()
     try:
         with _counting(ctrl_c):
-            yield Facade(await asyncio.wrap_future(thread.opened), partial(_wait, thread, ctrl_c))
+            yield Facade(await _result(thread.opened), partial(_wait, thread, ctrl_c))
     finally:
-        closed = asyncio.wrap_future(thread.stop())
+        closed = _result(thread.stop())
         with suppress(TimeoutError):
             await asyncio.wait_for(closed, PATIENCE_AFTER_CTRL_C if ctrl_c.count else None)
 
@@ -61,18 +62,23 @@ async def _wait(thread: TrioThread, ctrl_c: _Presses, work: Work) -> Any:
     earlier = ctrl_c.count
     try:
         start()
-        return await asyncio.wrap_future(future)
+        return await _result(future)
     finally:
         if not future.done():
             cancel()
             await _ended(future, gives_up=lambda: ctrl_c.count > earlier)
 
 
+async def _result(future: futures.Future[Any]) -> Any:
+    with pausing():
+        return await asyncio.wrap_future(future)
+
+
 async def _ended(future: futures.Future[Any], gives_up: Callable[[], bool]) -> None:
     """Wait for cancelled work to unwind, so that nothing of a call outlives it."""
     while not future.done():
         with suppress(Exception, asyncio.CancelledError):
-            await asyncio.wait_for(asyncio.wrap_future(future), PATIENCE_AFTER_CTRL_C)
+            await asyncio.wait_for(_result(future), PATIENCE_AFTER_CTRL_C)
         if gives_up():
             return
 

@@ -1,5 +1,6 @@
 """A thread that is never idle pauses now and then, or others might never get the GIL."""
 
+import asyncio
 import threading
 from collections import Counter
 
@@ -33,6 +34,24 @@ async def test_the_thread_that_drives_an_endless_run_pauses(pauses, threaded):
         async with scheduler.open_runtime([Cpu(threaded=threaded)]) as runtime:
             with pytest.raises(scheduler.Error, match="It has paused"):
                 await runtime.run(g.subgraph([], [loop]))
+
+
+def test_a_busy_asyncio_loop_pauses_only_while_it_waits_for_a_call(pauses):
+    @scheduler.op(returns=lambda x: x)
+    async def spin(x):
+        while pauses[threading.get_ident()] < 3:  # noqa: ASYNC110
+            await asyncio.sleep(0)
+        return x
+
+    async def main():
+        async with asyncio.timeout(60), scheduler.open_runtime() as runtime:
+            await runtime.run(scheduler.function(lambda x: spin(x)), 1.0)
+            before = pauses[threading.get_ident()]
+            for _ in range(10_000):
+                await asyncio.sleep(0)
+            assert pauses[threading.get_ident()] == before >= 3
+
+    asyncio.run(main())
 
 
 @pytest.mark.parametrize(("threads", "expected"), [(1, 0), (2, 1)])
