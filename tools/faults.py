@@ -7,6 +7,7 @@ from attrs import frozen
 RUN, RUNS = "scheduler/runtime/run.py", "scheduler/runtime/runs.py"
 THREADED, SIMULATED = "scheduler/runtime/threaded_run.py", "scheduler/runtime/simulated_run.py"
 VALUES = "scheduler/functions/values.py"
+ISOLATION, TRANSACTIONS = "scheduler/runtime/isolation.py", "devices/transactions.py"
 
 
 @frozen
@@ -65,7 +66,7 @@ FAULTS = [
           "on_cancel=self._cancel", "on_cancel=None"),
     Fault(5, "threaded", "kernels do not lock their variables", "scheduler/compiler/rebinding.py",
           "with_locks(owners or (op,), op.run, ", "op.run("),
-    Fault(5, "threaded", "a fetched reference is read without its lock", VALUES,
+    Fault(5, "threaded", "a fetched reference is read without its lock", ISOLATION,
           "with_locks((value,), value.read)", "value.read()"),
     Fault(5, "simulated", "a slice is not measured on its device's clock", SIMULATED,
           "self.clock = device.clock", "pass"),
@@ -88,7 +89,7 @@ FAULTS = [
     Fault(8, "plain", "a result may be an argument or another result", VALUES,
           " and id(value) not in taken", ""),
     Fault(8, "mixed", "a variable keeps the caller's array", "devices/kernels/variables.py",
-          "frozen_copy(value), True", "value, True"),
+          "frozen_copy(value), is_lent", "value, is_lent"),
 
     Fault(9, "plain", "a free slot wakes every waiting caller", RUNS,
           "self._waiting.unpark()", "self._waiting.unpark_all()"),

@@ -38,5 +38,5 @@ def _skip(variable: Variable, algorithm: Any, delta: Any) -> Any:
     words = before.view(UINT64)
     blocks = integer(delta, "delta") * philox.BLOCKS_RESERVED % 2**64
     high, low = divmod(keyed(words[2:], words[:2], algorithm).skip(blocks).counter, 2**64)
-    variable.writable().view(UINT64)[:2] = low, high
+    variable.writable(slice(2)).view(UINT64)[:2] = low, high
     return before

@@ -1,21 +1,26 @@
 """The kinds of lookup table. Each is a dict; they differ in what they allow."""
 
+import copy
 import math
 from collections.abc import Iterable
+from functools import partial
 from itertools import repeat
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from devices.dtypes import STRING, DType, Resource, name_of
+from devices.dtypes import STRING, DType, name_of
 from devices.errors import Code, Error, invalid
 from devices.kernels.hashing import MASK, murmur
 from devices.kernels.operands import Ints, zeros
 from devices.kernels.texts import listed, strings
 from devices.shapes import checked_shape
+from devices.transactions import Undo, Versioned
+
+_BYTES_PER_ENTRY = 100  # Roughly, with the objects for its key and its value.
 
 
-class Table(Resource):
+class Table(Versioned):
     """A table that can be changed at any time. A handle and a reference are both this object.
 
     A scalar key or value is held as a Python object, a longer key as a tuple, and a longer value
@@ -25,6 +30,7 @@ class Table(Resource):
     key_shape: Ints = ()
 
     def __init__(self, name: str, key_dtype: DType, value_dtype: DType, value_shape: Ints = ()):
+        super().__init__()
         self.name = name
         self.key_dtype = key_dtype
         self.value_dtype = value_dtype
@@ -33,6 +39,29 @@ class Table(Resource):
 
     def __str__(self) -> str:
         return f"table {self.name!r}" if self.name else "table"
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.entries) * _BYTES_PER_ENTRY
+
+    def copy(self) -> Self:
+        table = copy.copy(self)
+        Versioned.__init__(table)
+        table.take_value(self)
+        return table
+
+    def take_value(self, copy: Self) -> None:
+        vars(self).update(vars(copy), entries=copy.entries.copy())
+
+    def _saved(self, keys: Iterable[Any]) -> tuple[Undo, int]:
+        old = {key: self.entries.get(key) for key in keys}
+
+        def undo(table: Table) -> None:
+            table.entries.update(old)
+            for key in (key for key, value in old.items() if value is None):
+                del table.entries[key]
+
+        return undo, len(old) * _BYTES_PER_ENTRY
 
     def read(self) -> Any:
         """What a reference to it gives as a tensor: a container and a name."""
@@ -65,15 +94,19 @@ class Table(Resource):
         return np.array(list(found), self.value_dtype).reshape(shape)
 
     def insert(self, keys: Any, values: Any) -> None:
-        self.entries.update(self._pairs(keys, values))
+        new = dict(self._pairs(keys, values))
+        self.before_changing(partial(self._saved, new))
+        self.entries.update(new)
 
     def remove(self, keys: Any) -> None:
         self.check_dtypes(keys.dtype, self.value_dtype)
         self._values_shape(keys)
-        for key in self._keys(keys):
+        self.before_changing(partial(self._saved, removed := self._keys(keys)))
+        for key in removed:
             self.entries.pop(key, None)
 
     def replace(self, keys: Any, values: Any) -> None:
+        self.before_replacing()
         self.entries = dict(self._pairs(keys, values))
 
     def export(self) -> tuple[Any, Any]:
@@ -193,6 +226,7 @@ class DenseTable(Table):
             raise invalid(f"The {self} needs some buckets, with a key and a value for each.")
         rows = self._values(values.reshape(count, *self.value_shape))
         pairs = zip(self._any_keys(keys), rows, strict=True)
+        self.before_replacing()
         self.entries = {key: value for key, value in pairs if key not in self._reserved}
         self._buckets = 1 << (count - 1).bit_length()
 

@@ -171,7 +171,7 @@ def _declare_form(suffix: str, handle: Any) -> None:
     def find(
         table_handle: handle, keys: Tensor[Tin], default_value: Tensor[Tout], /
     ) -> Tensor[Tout]:
-        return _table(table_handle).find(keys, default_value)
+        return _table(table_handle).seen().find(keys, default_value)
 
     @kernel(f"LookupTableInsert{suffix}", stateful=True, Tin=_KEYS, Tout=ARRAYS)
     def insert(table_handle: handle, keys: Tensor[Tin], values: Tensor[Tout], /) -> None:
@@ -191,13 +191,13 @@ def _declare_form(suffix: str, handle: Any) -> None:
     def export(
         table_handle: handle, /, *, Tkeys: DType, Tvalues: DType
     ) -> tuple[Tensor[Tkeys], Tensor[Tvalues]]:
-        table = _table(table_handle)
+        table = _table(table_handle).seen()
         table.check_dtypes(Tkeys, Tvalues)
         return table.export()
 
     @kernel(f"LookupTableSize{suffix}", outputs="size", stateful=True)
     def size(table_handle: handle, /) -> Tensor[np.int64]:
-        return np.int64(len(_table(table_handle).entries))
+        return np.int64(len(_table(table_handle).seen().entries))
 
     @kernel(f"InitializeTable{suffix}", stateful=True, Tkey=_KEYS, Tval=ARRAYS)
     def initialize(table_handle: handle, keys: Tensor[Tkey], values: Tensor[Tval], /) -> None:

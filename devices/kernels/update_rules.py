@@ -142,5 +142,5 @@ def _update_rows(
             state[repeated] = new
         occurrence += 1
         repeated = repeated[counts[repeated] > occurrence]
-    for target, state in zip([v.writable() for v in variables], states, strict=True):
+    for target, state in zip([v.writable(rows) for v in variables], states, strict=True):
         target[rows] = state

@@ -62,7 +62,8 @@ def _scatter(
     if indices.size and value.size:
         if not updates.ndim:
             updates = np.broadcast_to(updates, checked_shape(shape, updates.dtype))
-        update(variable.writable(), indices.ravel(), updates.reshape(-1, *value.shape[1:]))
+        rows = indices.flatten()
+        update(variable.writable(rows), rows, updates.reshape(-1, *value.shape[1:]))
 
 
 def _divide_rows(target: Any, rows: Any, divisors: Any) -> None:
@@ -110,17 +111,25 @@ _declare_scatter("Min", partial(scatter_nd_into, combine=np.minimum), REALS)
 _declare_scatter("Max", partial(scatter_nd_into, combine=np.maximum), REALS)
 
 
+def _places(indices: Any, shape: tuple[int, ...]) -> Any:
+    """An index of all that these coordinates can name. The scatter itself reports bad ones."""
+    depth = indices.shape[-1] if indices.ndim > 1 else 1
+    if not 1 <= depth <= len(shape) or 0 in shape:
+        return ...
+    return tuple(indices.reshape(-1, depth).clip(0, np.subtract(shape[:depth], 1)).T)
+
+
 def _declare_scatter_nd(name: str, combine: np.ufunc | None, dtypes: frozenset[DType]) -> None:
     locks = name == "Update"
 
     def scatter(
         variable: Variable, indices: Any, updates: Any, policy: BadIndices, missing: Code
     ) -> None:
-        variable.peek(updates.dtype, missing)
+        part = _places(indices, variable.peek(updates.dtype, missing).shape)
         # Subtracting booleans is their exclusive or, which NumPy wants spelled out.
         is_xor = combine is np.subtract and updates.dtype == BOOL
         ufunc = np.logical_xor if is_xor else combine
-        scatter_nd_into(variable.writable(), indices, updates, ufunc, policy)
+        scatter_nd_into(variable.writable(part), indices, updates, ufunc, policy)
 
     @kernel(f"ResourceScatterNd{name}", stateful=True, T=dtypes, Tindices=INDICES)
     def into_resource(
@@ -172,7 +181,7 @@ def strided_slice_assign(
 ) -> Ref[T]:
     masks = (begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask)
     index = strided_index(ref.peek(value.dtype).shape, begin, end, strides, *masks)
-    if (part := ref.writable()[index]).size:
+    if (part := ref.writable(index)[index]).size:
         part[...] = value
     return ref
 

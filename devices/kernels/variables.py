@@ -2,16 +2,18 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from devices.dtypes import ANY, ARRAYS, INDICES, INT32, NUMBERS, DType, Resource, name_of
+from devices.dtypes import ANY, ARRAYS, INDICES, INT32, NUMBERS, DType, name_of
 from devices.errors import Code, Error, invalid
 from devices.kernels import Context, Ref, T, Tensor, kernel
 from devices.kernels.elements import describe, frozen_copy, full_sizes
 from devices.kernels.operands import zeros
 from devices.shapes import UNKNOWN_SHAPE, Shape
+from devices.transactions import Undo, Versioned
 from devices.weights import Weight
 
 dtype = TypeVar("dtype")
@@ -21,7 +23,7 @@ out_type = TypeVar("out_type")
 ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 
 
-class Variable(Resource):
+class Variable(Versioned):
     """What a resource handle and a reference both are at run time.
 
     Its value is a C-ordered array, or an opaque value. A read lends that very array out, and the
@@ -30,7 +32,10 @@ class Variable(Resource):
 
     __slots__ = ("__weakref__", "_lent", "_value", "declared_shape", "name")
 
-    def __init__(self, name: str = "", declared_shape: Shape = UNKNOWN_SHAPE) -> None:
+    def __init__(
+        self, name: str = "", declared_shape: Shape = UNKNOWN_SHAPE, *, is_shared: bool = True
+    ) -> None:
+        super().__init__(is_shared=is_shared)
         self.name = name
         self.declared_shape = declared_shape
         self._value: Any = None
@@ -41,27 +46,40 @@ class Variable(Resource):
 
     @property
     def is_initialized(self) -> bool:
-        return self._value is not None
+        return self.seen()._value is not None
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._value.size * self._value.dtype.itemsize)
+
+    def copy(self) -> Self:
+        copy = type(self)(self.name, self.declared_shape)
+        copy.take_value(self)
+        return copy
+
+    def take_value(self, copy: Self) -> None:
+        self._value, self._lent = copy._value, True
 
     def read(self, *, keep: bool = True) -> Any:
         """A read-only snapshot, which no later update changes. `keep` is as for a `Weight`."""
-        if type(self._value) is Weight:
-            return self._value.lend(keep=keep)
-        if not self._lent:
-            self.peek().setflags(write=False)
-            self._lent = True
-        return self._value
+        seen = self.seen() if self.pasts else self
+        if type(value := seen._value) is Weight:
+            return value.lend(keep=keep)
+        if value is None or isinstance(value, np.ndarray):
+            seen.check().flags.writeable = False
+        seen._lent = True
+        return value
 
     def read_weight(self, dtype: DType, missing: Code) -> Weight:
         """As `read`, in a form that native code may pack."""
         if type(value := self.check(dtype, missing)) is not Weight:
-            self._value = value = Weight(value)
+            self.seen()._value = value = Weight(value)
         weight: Weight = value
         return weight
 
     def check(self, dtype: DType | None = None, missing: Code = Code.FAILED_PRECONDITION) -> Any:
         """What has the value's dtype and shape. With no value, fail with `missing`."""
-        value = self._value
+        value = self.seen()._value if self.pasts else self._value
         if value is None:
             raise Error(
                 missing,
@@ -79,14 +97,21 @@ class Variable(Resource):
 
     def assign(self, value: Any) -> None:
         """Take a copy of `value`, which may be anybody's."""
-        self._value, self._lent = frozen_copy(value), True
+        self._replace(frozen_copy(value), is_lent=True)
 
     def adopt(self, value: Any) -> None:
         """Take a new array that nothing else refers to."""
-        self._value, self._lent = np.asarray(value, order="C"), False
+        self._replace(np.asarray(value, order="C"), is_lent=False)
 
-    def writable(self) -> Any:
-        """The array that `peek` has found, made safe to change in place."""
+    def clear(self) -> None:
+        self._replace(None, is_lent=False)
+
+    def _replace(self, value: Any, *, is_lent: bool) -> None:
+        self.before_replacing()
+        self._value, self._lent = value, is_lent
+
+    def writable(self, part: Any) -> Any:
+        """The array that `peek` has found, made safe to change in place at the index `part`."""
         if type(self._value) is Weight:
             weight, is_lent = weakref.ref(self._value), self._value.is_lent
             self._value = self._value.array()
@@ -94,10 +119,16 @@ class Variable(Resource):
             self._lent |= is_lent or weight() is not None or not self._value.flags.writeable
         if self._lent:
             self.adopt(self._value.copy())
+        self.before_changing(partial(self._saved, part))
         return self._value
 
-    def clear(self) -> None:
-        self._value, self._lent = None, False
+    def _saved(self, part: Any) -> tuple[Undo, int]:
+        old = np.array(self._value[part], self._value.dtype)
+
+        def undo(variable: Variable) -> None:
+            variable.writable(part)[part] = old
+
+        return undo, old.nbytes
 
 
 @kernel("VarHandleOp", outputs="resource", stateful=True, dtype=ANY)
@@ -112,7 +143,7 @@ def var_handle(
     context: Context,
 ) -> Variable:
     if shared_name == ANONYMOUS:
-        return Variable(debug_name)
+        return Variable(debug_name, is_shared=False)
     return context.state(lambda: Variable(debug_name or shared_name))
 
 
@@ -177,7 +208,7 @@ def ref_variable(
 def temporary_variable(*, shape: Shape, dtype: DType, var_name: str = "") -> Ref[dtype]:
     if (sizes := full_sizes(shape)) is None:
         raise invalid(f"A temporary variable needs a fully known shape, not {shape}.")
-    variable = Variable(var_name)
+    variable = Variable(var_name, is_shared=False)
     variable.adopt(zeros(sizes, dtype))
     return variable
 

@@ -29,6 +29,7 @@ from scheduler.cluster.part import Part
 from scheduler.cluster.remote import CALLER, Address, Roster, devices_of
 from scheduler.cluster.session import using_ray
 from scheduler.cluster.tenancies import Tenancies
+from scheduler.cluster.transactions import RemoteTransactions
 from scheduler.compiler.program import Program
 from scheduler.ops.protocol import Steps
 from scheduler.ops.user import on_callers_loop
@@ -56,6 +57,8 @@ class Caller(Host):
         self.parts: dict[int, CallersPart] = {}
         self._kind = ThreadedCallersPart if self._has_threads else CallersPart
         self._runs_begun = self._version = 0
+        self._held: set[int] = set()
+        self.transactions = RemoteTransactions(self)
         self._burials: list[threading.Thread] = []
 
     # For the runtime.
@@ -87,7 +90,10 @@ class Caller(Host):
         timeslice: Timeslice,
         watcher: Watcher | None = None,
     ) -> Part:
-        ticket = Ticket(self._runs_begun, on_callers_loop.get() is not None, may_stall)
+        transaction = self.transactions.join(workers)
+        ticket = Ticket(
+            self._runs_begun, on_callers_loop.get() is not None, may_stall, *transaction
+        )
         part = self._kind(workers, self, ticket, program, timeslice, watcher)
         self.parts[ticket.number] = part
         self._runs_begun += 1  # Only now, or a courier could take the run for one that is over.
@@ -103,7 +109,18 @@ class Caller(Host):
 
     @property
     def census(self) -> Census:
-        return Census(self._version, self._runs_begun, frozenset(self.parts), self.replacements)
+        version, begun = self._version, self._runs_begun
+        return Census(version, begun, frozenset([*self.parts, *self._held]), self.replacements)
+
+    def hold_number(self) -> int:
+        """A run's number, for something else that workers keep until `release_number`."""
+        self._held.add(self._runs_begun)
+        self._runs_begun += 1
+        return self._runs_begun - 1
+
+    def release_number(self, number: int) -> None:
+        self._held.remove(number)
+        self._version += 1
 
     def is_over(self, run: int) -> bool:
         return run not in self.parts

@@ -8,7 +8,9 @@ import trio
 from devices.dtypes import Resource
 from devices.errors import Code, Error, invalid
 from devices.kernels import find_op
+from devices.kernels.variables import Variable
 from devices.locks import with_locks
+from devices.transactions import Versioned
 from scheduler.cluster.handles import RemoteHandle, remote_handles
 from scheduler.cluster.parcels import Packer, Parcel
 from scheduler.cluster.part import Entry, Part
@@ -83,7 +85,14 @@ def with_copies(part: Part, values: Sequence[Any]) -> Steps:
 
 def _copy(part: Part, resources: Sequence[Resource]) -> Steps:
     yield from ()
-    return with_locks(resources, Packer().pack, resources)
+    return with_locks(resources, lambda: Packer().pack([*map(_as_seen, resources)]))
+
+
+def _as_seen(resource: Resource) -> Resource:
+    """A copy of a variable has its array, which the next write in place must then leave alone."""
+    if isinstance(resource, Variable) and resource.is_initialized:
+        resource.read(keep=False)
+    return resource.seen().copy() if isinstance(resource, Versioned) else resource
 
 
 def run_at_home(part: Part, op: str, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Steps:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from attrs import evolve
 
 from devices.device_set import DeviceSet
-from devices.dtypes import RESOURCE
 from devices.kernels import Op
 from devices.names import LOCALHOST, DeviceSpec
 from scheduler.cluster import errands
@@ -22,8 +21,9 @@ from scheduler.graph.graph import Graph
 from scheduler.graph.nodes import Node, Output
 from scheduler.ops.deadness import RECVS, SENDS
 from scheduler.ops.protocol import Steps
-from scheduler.ops.structure import INSTANT, READERS
+from scheduler.ops.structure import INSTANT
 from scheduler.ops.transfers import RECV_EDGE, SEND_EDGE
+from scheduler.passes.access import resource_inputs, uses_resources, writes_state
 from scheduler.passes.colocate import is_handle
 from scheduler.passes.place import AUTO, Placement
 
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from scheduler.cluster.environment import ClusterEnvironment
 
 _READ_FILES = frozenset({"ReadFile", "RestoreV2"})
-_USE_A_RUNS_OWN = ("Stack", "TensorArray")
 
 
 def is_seeded(node: Node) -> bool:
@@ -86,10 +85,8 @@ class ClusterLinker(ProgramLinker):
         graph = super().moved(placed)
         graph = evolve(graph, nodes=tuple(map(self._at_home, graph.nodes)))
         for node in graph.nodes:
-            name = node.schema.name
-            if _uses_resources(node) and name not in READERS:
-                for value in () if name.startswith(_USE_A_RUNS_OWN) else _resource_inputs(node):
-                    self._environment.note_change(_handle_behind(value, graph))
+            for value in resource_inputs(node) if writes_state(node) else ():
+                self._environment.note_change(_handle_behind(value, graph))
         return graph
 
     def _at_home(self, node: Node) -> Node:
@@ -112,9 +109,9 @@ class ClusterLinker(ProgramLinker):
 
     def as_written(self, strands: list[list[Node]], graph: Graph) -> list[list[Node]]:
         def forwarding(plain: Node, node: Node) -> Node:
-            if not _uses_resources(plain):
+            if not uses_resources(plain):
                 return node
-            sources = [graph.by_name.get(value.node) for value in _resource_inputs(plain)]
+            sources = [graph.by_name.get(value.node) for value in resource_inputs(plain)]
             if all(source and is_handle(source) for source in sources):
                 return node
             if node.schema not in self._forwarders:
@@ -191,20 +188,6 @@ def _awaited_first(strand: Sequence[Node], parameters: Sequence[str]) -> str | N
     return first.attrs["route"] if first and first.schema is RECV_EDGE else None
 
 
-def _uses_resources(node: Node) -> bool:
-    """Rather than passes them on, as calls and control flow do."""
-    op = node.schema
-    return op.stateful and any(arg.is_ref or arg.dtype == RESOURCE for arg in op.inputs)
-
-
-def _resource_inputs(node: Node) -> Iterator[Output]:
-    op = node.schema
-    for arg, value in zip(op.inputs, op.group_inputs(node.attrs, node.inputs), strict=True):
-        if arg.is_ref or arg.dtype == RESOURCE:
-            assert isinstance(value, Output)
-            yield value
-
-
 def _handle_behind(value: Output, graph: Graph) -> Node | None:
     """The node that names a resource, if the graph shows it."""
     node = graph[value.node]
@@ -214,7 +197,7 @@ def _handle_behind(value: Output, graph: Graph) -> Node | None:
 
 
 def _returns_its_reference(node: Node) -> bool:
-    return _uses_resources(node) and node.schema.inputs[0].is_ref
+    return uses_resources(node) and node.schema.inputs[0].is_ref
 
 
 def _forwarding(op: Op) -> Callable[..., Steps]:

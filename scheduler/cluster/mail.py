@@ -28,10 +28,12 @@ class Ticket(NamedTuple):
     number: int
     under_asyncio: bool = False
     may_stall: bool = False  # It has a Recv that was written in a file.
+    transaction: int | None = None  # Numbered as runs are, if it uses variables or tables.
+    is_step: bool = False
 
 
 class Census(NamedTuple):
-    """Which runs are over, and which actor stands for each worker.
+    """Which runs and transactions are over, and which actor stands for each worker.
 
     Every process passes on the latest that it has, ahead of its letters. So whatever follows from
     a run's end, by whichever way it comes, finds that run ended.

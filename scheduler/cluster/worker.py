@@ -18,6 +18,7 @@ import trio
 from devices.device import Device
 from devices.device_set import device_named
 from devices.timeslice import Timeslice
+from devices.transactions import Transaction, current
 from scheduler.cluster.host import Host
 from scheduler.cluster.mail import Census, Envelope, Outbox, Ticket
 from scheduler.cluster.part import Part
@@ -51,6 +52,7 @@ class Worker(Host):
         self._program = self._errand(no_steps)
         self._kind = ThreadedWorkersPart if self._has_threads else WorkersPart
         self.parts: dict[int, Part] = {}
+        self.transactions: dict[int, Transaction] = {}
 
     @property
     def census(self) -> Census:
@@ -65,15 +67,29 @@ class Worker(Host):
             for run in [*filter(self.is_over, self.parts)]:
                 if (part := self.parts.pop(run)).strands:
                     part.abort(Over())
+            for number in [*filter(self.is_over, self.transactions)]:
+                (ended := self.transactions.pop(number)).is_over = True
+                ended.roll_back()  # A step has committed by now, unless that order was lost.
+                ended.catch_up()
         super().read(envelope)
 
     def _part_for(self, ticket: Ticket) -> Part | None:
         if ticket.number not in self.parts and not self.is_over(ticket.number):
-            part = self.parts[ticket.number] = self._kind(
-                self, ticket, self._program, self._timeslice
+            context = Context()
+            if (number := ticket.transaction) is not None:
+                context.run(current.set, self.transaction(number, is_step=ticket.is_step))
+            part = self.parts[ticket.number] = context.run(
+                self._kind, self, ticket, self._program, self._timeslice
             )
             part.open(self._nursery, self._for_asyncio if ticket.under_asyncio else Context())
         return self.parts.get(ticket.number)
+
+    def transaction(self, number: int, *, is_step: bool) -> Transaction:
+        """Its part here. A step that commits may need a reader's before the reader has come."""
+        if self.is_over(number):
+            (ended := Transaction(is_step)).is_over = True
+            return ended
+        return self.transactions.setdefault(number, Transaction(is_step))
 
     @cached_property
     def _for_asyncio(self) -> Context:

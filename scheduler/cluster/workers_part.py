@@ -9,7 +9,7 @@ from devices.errors import Code, Error
 from scheduler.cluster.mail import Letter
 from scheduler.cluster.parcels import Packer, Parcel
 from scheduler.cluster.part import Part
-from scheduler.cluster.remote import CALLER
+from scheduler.cluster.remote import CALLER, Address
 from scheduler.ops.protocol import Await, Steps
 from scheduler.runtime.run import Run
 from scheduler.runtime.services import Services
@@ -23,6 +23,10 @@ class Over(Exception):
 
 def no_steps() -> Steps:
     yield from ()
+
+
+def _poll(part: Part) -> Steps:
+    return part.poll()
 
 
 class _Unattended(Run):
@@ -56,6 +60,10 @@ class _Unattended(Run):
 
 
 class WorkersPart(Part, _Unattended):
+    def poll(self) -> Steps:
+        """Only the caller knows of other calls."""
+        return self.ask(Address(CALLER), _poll)
+
     def _stalled(self) -> None:
         if self.ticket.may_stall:
             process = self.host.process

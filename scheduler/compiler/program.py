@@ -21,18 +21,20 @@ from scheduler.compiler.regions import Outliner, pure_runs
 from scheduler.graph.graph import Body, Graph, callees, reachable, with_callees
 from scheduler.graph.nodes import Node, Output
 from scheduler.graph.order import stable_order
-from scheduler.ops.calls import WHILES
+from scheduler.ops.calls import WHILES, polling
 from scheduler.ops.deadness import ENTERS, FRAME, RECVS
 from scheduler.ops.protocol import Steps
 from scheduler.ops.regions import NativeCode
 from scheduler.ops.structure import ARG, RETURN
 from scheduler.ops.transfers import RECV_EDGE, SEND_EDGE
 from scheduler.ops.user import SYNC_OP
+from scheduler.passes.access import Access, access_of
 from scheduler.passes.deadlock import doomed_recvs
 from scheduler.passes.liveness import possibly_dead
 from scheduler.passes.optimize import optimize
 from scheduler.passes.partition import partition
 from scheduler.passes.place import AUTO, Homes, Placement, Site, place
+from scheduler.passes.polling import polls_of
 from scheduler.passes.strands import segments
 from scheduler.passes.weights import read_first, reading_weights
 
@@ -66,6 +68,7 @@ class Program:
     doomed: tuple[Node, ...]  # Recvs that the graph shows will never be answered.
     has_written_recvs: bool = False  # Without any, no run of it can be stuck.
     has_stages: bool = False  # It spans devices, and has no loop that could hold one for long.
+    access: Access | None = None  # None if it uses no variable or table.
     last_call: LastCall = field(factory=LastCall)
 
     @property
@@ -83,7 +86,8 @@ def compile_program(body: Body, site: Site, linker: "ProgramLinker") -> Program:
     has_recvs = any(node.schema.name in RECVS for g in (entry.graph, *called) for node in g.nodes)
     device = linker.devices[site.device]
     graphs = tuple(linker.placed)
-    return Program(code, device, linker.module, graphs, doomed, has_recvs, _has_stages(graphs))
+    traits = has_recvs, _has_stages(graphs), access_of(body.graph)
+    return Program(code, device, linker.module, graphs, doomed, *traits)
 
 
 def _has_stages(graphs: Sequence[Graph]) -> bool:
@@ -222,6 +226,9 @@ class ProgramLinker(Linker):
             body = node.attrs["f"]
             return {"f": self.module.bind(body.name, self._environment.remote(body, node.device))}
         keywords = super().keywords(node, caller)
+        if polls_of(node):
+            first = "iteration" if node.schema is FRAME else "cond"
+            keywords[first] = f"{self.module.bind('Polling', polling)}({keywords[first]})"
         if node.schema.takes_context:
             context = self._environment.context(node)
             keywords["context"] = self.module.bind(f"{node.name}_STATE".upper(), context)

@@ -1,4 +1,4 @@
-"""Read the values that a runtime's variables and tables have at one instant.
+"""Read the values that a runtime's variables and tables have between two steps.
 
 They stand for all that a model's restore op, init op and assets would have done.
 """
@@ -34,10 +34,11 @@ async def take_snapshot(
     call = await runtime.instantiate(_Handles(function, handles), target=str(host))
     try:
         variables = [handle.item() for handle in await call()]
-        if runtime.workers:
-            variables = [*await runtime.workers.copies(variables)]
-        # With no checkpoint between the reads. A variable is copied only by its next write.
-        captured = with_locks(variables, _capture_all, variables, handles.values())
+        async with runtime.runs.isolation.reading():
+            if runtime.workers:
+                variables = [*await runtime.workers.copies(variables)]
+            # A variable is copied only by its next write.
+            captured = with_locks(variables, _capture_all, variables, handles.values())
     finally:
         await call.release()
     return {key: captured[variable] for key, variable in zip(handles, variables, strict=True)}
@@ -56,7 +57,7 @@ def _capture_all(
 def _capture(variable: Variable | Table, handle: Node) -> Captured:
     if isinstance(variable, Table):
         is_unfilled = isinstance(variable, FixedTable) and not variable.is_filled
-        return Captured(handle, () if is_unfilled else variable.export())
+        return Captured(handle, () if is_unfilled else variable.seen().export())
     if not variable.is_initialized:
         return Captured(handle)
     value = variable.read(keep=False)

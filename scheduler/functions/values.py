@@ -10,8 +10,6 @@ from numpy.typing import NDArray
 from devices import dtypes
 from devices.dtypes import DType, Opaque, name_of
 from devices.errors import invalid
-from devices.kernels.variables import Variable
-from devices.locks import with_locks
 from devices.shapes import UNKNOWN_SHAPE, Shape
 
 
@@ -150,14 +148,11 @@ def _strings(value: Any) -> NDArray[Any]:
     return array
 
 
-def hand_over(results: Sequence[Any], types: Sequence[DType], args: Sequence[Any]) -> list[Any]:
+def hand_over(results: Sequence[Any], args: Sequence[Any]) -> list[Any]:
     """Results as arrays that are the caller's alone."""
     taken = set(map(id, args))
     arrays = []
-    for value, dtype in zip(results, types, strict=True):
-        if type(value) is Variable and dtype != dtypes.RESOURCE:
-            # A reference shows the value that the whole run left. Another may be writing to it.
-            value = with_locks((value,), value.read)
+    for value in results:
         # The runtime's own arrays, constants and variables, are read-only.
         is_free = type(value) is np.ndarray and value.base is None and value.flags.writeable
         arrays.append(value if is_free and id(value) not in taken else np.array(value, order="C"))

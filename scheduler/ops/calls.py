@@ -137,6 +137,16 @@ def while_(
             yield
 
 
+def polling(callee: Callee) -> Callee:
+    """Have each iteration of a loop see the steps that other calls have made since the last."""
+
+    def call(run: Run, *args: Any) -> Waits[Sequence[Any]]:
+        yield from run.poll()
+        return (yield from callee(run, *args))
+
+    return call
+
+
 @kernel("ToBool", shaped_by="")
 def to_bool(input: Tensor[T], /) -> Tensor[np.bool_]:
     return np.bool_(is_true(input))

@@ -40,3 +40,6 @@ class Run(Protocol):
 
     def pace(self, key: Key, value: Any) -> Await | None:
         """What to wait for after sending a value, if its receivers are far behind."""
+
+    def poll(self) -> Steps:
+        """Catch up with the steps that other calls have made."""

@@ -14,6 +14,7 @@ from scheduler.ops.weights import DERIVE, READ_WEIGHT, WEIGHT_VALUE
 from scheduler.passes.colocate import is_handle, is_reference
 from scheduler.passes.editing import Editor
 from scheduler.passes.liveness import possibly_dead
+from scheduler.passes.polling import polls_of
 
 MIN_WEIGHT_SIZE = 1_024  # What is made of smaller constants alone, folding has refused.
 
@@ -61,7 +62,7 @@ def may_write(graph: Graph) -> bool:
 
 def _is_harmless(node: Node) -> bool:
     if node.schema.waits:
-        return any(callees(node)) and node.op != "RemoteCall"
+        return any(callees(node)) and node.op != "RemoteCall" and not polls_of(node)
     is_a_draw = "seed" in node.attrs and not node.schema.name.startswith("Stateful")
     is_plain = node.schema is ARG or node.op == "Assert" or is_handle(node) or _only_reads(node)
     return not node.schema.stateful or is_a_draw or is_plain

@@ -5,6 +5,9 @@ from functools import partial
 from typing import Any, NoReturn, TypeVar
 from weakref import WeakKeyDictionary
 
+from attrs import evolve
+
+from devices import transactions
 from devices.device_set import DeviceSet
 from devices.errors import Code, Error
 from devices.names import ANYWHERE
@@ -90,13 +93,15 @@ class Builder:
 
         def compile_step(step: Subgraph, _: Request) -> Program:
             environment = self._environment(lambda _: state, provisional=True)
-            return environment.compile(step.body(), Site(self._devices.default.name))
+            program = environment.compile(step.body(), Site(self._devices.default.name))
+            return evolve(program, access=None)  # No call can use this state until it is set up.
 
         async with state.setting_up:
             for subgraph, step in model.setup[state.setup_steps_done :]:
                 stage = (state, step)  # After an unload there is another state to restore.
                 program = await self._in_time(cause, partial(compile_step, subgraph), stage)
-                await self._runs.execute(program, list(step.feeds.values()))
+                with transactions.apart():
+                    await self._runs.execute(program, list(step.feeds.values()))
                 state.setup_steps_done += 1
 
     async def _in_time(

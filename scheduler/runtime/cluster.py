@@ -9,6 +9,7 @@ from devices.device_set import DeviceSet
 from devices.timeslice import Timeslice
 from scheduler.background import Background
 from scheduler.runtime.environment import Environment, StateOf
+from scheduler.runtime.isolation import RemoteState
 
 
 class Workers(Protocol):
@@ -17,6 +18,9 @@ class Workers(Protocol):
     @property
     def remote_devices(self) -> Sequence[Device]:
         """They join the runtime's own, and nodes are placed on them as on any other."""
+
+    @property
+    def transactions(self) -> RemoteState: ...
 
     def environment(
         self,

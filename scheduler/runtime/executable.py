@@ -56,6 +56,4 @@ class Executable:
 
     async def call_flat(self, tensors: Sequence[Any]) -> Any:
         results = await self.execute(tensors)
-        return self.concrete.unflatten(
-            hand_over(results, self.concrete.body.output_dtypes, tensors)
-        )
+        return self.concrete.unflatten(hand_over(results, tensors))

@@ -217,6 +217,7 @@ async def open_process_runtime(
         if cluster:
             workers = await undo.enter_async_context(cluster.open(devices, timeslice))
             devices = DeviceSet([*devices, *workers.remote_devices])
+            runs.isolation.remote = workers.transactions
         runtime = Runtime(devices, runs, background, workers)
         undo.push_async_callback(runtime.close)
         yield runtime

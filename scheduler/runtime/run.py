@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import trio
 
+from devices import transactions
 from devices.device import Device
 from devices.errors import Code, Error
 from devices.timeslice import Timeslice
@@ -17,6 +18,7 @@ from scheduler.compiler.program import Program
 from scheduler.graph.nodes import Node
 from scheduler.ops.protocol import Await, Steps
 from scheduler.runtime.failures import explain, never_finishes, sole_exception, waiting_node
+from scheduler.runtime.isolation import Call
 from scheduler.runtime.pacing import Pacer
 from scheduler.runtime.strand import Strand
 from scheduler.runtime.watching import WatchedTable, Watcher
@@ -136,6 +138,10 @@ class Run:
             return None
         self._pacer = self._pacer or Pacer(self.rendezvous, self._timeslice.length)
         return self._pacer.pause(key, value, lambda: self._active)
+
+    def poll(self) -> Steps:
+        if isinstance(call := transactions.current.get(), Call) and call.has_news:
+            yield Await(call.poll)
 
     def abort(self, failure: BaseException) -> None:
         """End the run, and have its caller raise `failure`. The first failure stands."""

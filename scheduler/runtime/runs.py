@@ -12,6 +12,7 @@ from devices.timeslice import Timeslice
 from scheduler.background import closed_runtime
 from scheduler.compiler.program import Program
 from scheduler.runtime import forks
+from scheduler.runtime.isolation import Call, Isolation
 from scheduler.runtime.run import Run, enclosing_runs
 from scheduler.runtime.simulated_run import SimulatedRun
 from scheduler.runtime.statistics import RunStatistics, describe
@@ -31,6 +32,7 @@ class Runs:
         self._waiting = trio.lowlevel.ParkingLot()
         self._in_flight: dict[Run, float] = {}  # With the time at which each started.
         self._now = trio.lowlevel.current_clock().current_time
+        self.isolation = Isolation()
         self.is_closed = False
         self._fork = forks.current
 
@@ -52,7 +54,7 @@ class Runs:
         self.require_open()
         await trio.lowlevel.checkpoint_if_cancelled()
         watcher = watch(program) if (watch := make_watcher.get()) else None
-        has_slot, run = False, None
+        has_slot, run, call, is_kept = False, None, None, False
         try:
             # An op that calls the runtime uses its own run's slot, or the two could wait for ever.
             if self._in_flight.keys().isdisjoint(enclosing_runs.get()):
@@ -66,12 +68,24 @@ class Runs:
                     has_slot = True
                     await trio.lowlevel.checkpoint_if_cancelled()
                     self.require_open()
+            if program.access:
+                call = Call(self.isolation, program.access)
+                if not self.isolation.begin_at_once(call):
+                    await self.isolation.begin(call)
+                    self.require_open()
             run = (make_run or self.kind)(program, self._timeslice, watcher)
             self._in_flight[run] = self._now()
             if watcher:
                 watcher.started(run)
-            return await run.execute(args)
+            results = await run.execute(args)
+            is_kept = True
+            return call.with_references_read(results) if call else results
+        except Exception as failure:  # As in Python, the writes made before it stand.
+            is_kept = not (isinstance(failure, Error) and failure.code is Code.CANCELLED)
+            raise
         finally:
+            if call:
+                self.isolation.end(call, is_kept=is_kept)
             if run:
                 del self._in_flight[run]
                 program.last_call.records = run.fallbacks

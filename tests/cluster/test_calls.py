@@ -158,7 +158,7 @@ def test_a_variable_that_native_code_has_read_can_be_sent():
     variable.assign(ONE)
     variable.read_weight(ONE.dtype, scheduler.Code.NOT_FOUND)
     copy = Packer().pack(variable).unpack(None)
-    copy.writable()[...] += 1
+    copy.writable(...)[...] += 1
     assert (variable.read(), copy.read()) == (ONE, ONE + 1)
 
 

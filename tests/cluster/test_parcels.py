@@ -73,7 +73,7 @@ def test_the_copy_of_a_variable_can_be_updated_in_place():
     variable = Variable()
     variable.adopt(np.zeros(3))
     copy = sent(variable)
-    copy.writable()[0] = 1
+    copy.writable(0)[0] = 1
     assert (copy.read().tolist(), variable.read().tolist()) == ([1, 0, 0], [0, 0, 0])
 
 

@@ -17,7 +17,7 @@ ROUNDS = 4
 
 
 @on_each_kind(interruptions(), endless=True)
-async def test_5_each_variable_update_is_whole_or_absent(point, how):
+async def test_11_an_endless_step_that_is_cancelled_leaves_nothing(point, how):
     g, journal = Graph(), Journal()
     v = g.variable("v", INT32)
     g.on_load(g.AssignVariableOp(v, 0 * ONES))
@@ -38,7 +38,7 @@ async def test_5_each_variable_update_is_whole_or_absent(point, how):
             await point.call(journal, call)
         await passes(5)
         (counts,) = await runtime.run(model.subgraph([], [value]))
-    assert set(counts) in ({len(journal.entries)}, {len(journal.entries) - 1})
+    assert set(counts) == {0}
 
 
 def add_and_look(scope, handle, in_place, **where):

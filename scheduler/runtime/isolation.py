@@ -1,0 +1,255 @@
+"""Whose turn it is to write, and which readers must go on seeing the state before a step.
+
+Steps on the same variables take turns, in order of arrival. A call that only reads takes no turn:
+`devices.transactions` keeps for it the values that there were when it began.
+
+    waiting ──> running ──> ending ──> over
+                   │ ^
+                   └─┘ a loop that polls lets in the step that it is waiting for
+
+A step is ending only on a cluster, while its workers commit it or roll it back.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, Protocol
+
+import trio
+
+from devices.errors import Code, Error
+from devices.kernels.variables import Variable
+from devices.locks import with_locks
+from devices.transactions import Transaction, current
+from scheduler.passes.access import ANY, Access, overlap
+
+
+class Call(Transaction):
+    """The caller's side of a transaction. It is the current one from its making to its end."""
+
+    is_behind = False  # A step has committed what it does not see.
+    is_awaited = False  # A step that it polls for may be waiting for it.
+    is_ending = False  # Or committing so far, to let another step in.
+    turn: trio.Event
+    arrival: int
+
+    def __init__(self, isolation: "Isolation", access: Access) -> None:
+        super().__init__(bool(access.writes))
+        self.access = access
+        self._isolation = isolation
+        self._outer = current.get()  # That of the call whose op made this one.
+        self.token = current.set(self)
+
+    @property
+    def enclosing(self) -> Iterator["Call"]:
+        outer = self._outer
+        while isinstance(outer, Call) and not outer.is_over:
+            yield outer
+            outer = outer._outer
+
+    @property
+    def has_news(self) -> bool:
+        return self.is_behind or self.is_awaited
+
+    async def poll(self) -> None:
+        await self._isolation.poll(self)
+
+    def with_references_read(self, results: Sequence[Any]) -> Sequence[Any]:
+        """A reference shows the value that the whole run left."""
+        if self.access.references:
+            results = list(results)
+            for position in self.access.references:
+                if isinstance(value := results[position], Variable):
+                    results[position] = with_locks((value,), value.read)
+        return results
+
+
+class RemoteState(Protocol):
+    """The parts of transactions that are in other processes."""
+
+    def reaches(self, call: Call) -> bool: ...
+
+    def start(self, work: Callable[..., Awaitable[None]], *args: Any) -> None:
+        """Run it in a task that no caller's cancellation stops."""
+
+    async def settle(self, step: Call, readers: Sequence[Call] | None) -> None:
+        """Commit, and keep the old values for `readers`. With None, roll back."""
+
+    async def catch_up(self, call: Call) -> None: ...
+
+    def forget(self, call: Call) -> None: ...
+
+
+class Isolation:
+    """One runtime's calls that use variables or tables. It lives on the loop."""
+
+    def __init__(self) -> None:
+        self.remote: RemoteState | None = None
+        self._open: set[Call] = set()  # Those that have begun to read.
+        self._steps: set[Call] = set()  # Those that have their turn.
+        self._lines: dict[Hashable, deque[Call]] = {}  # Only the first of each can be next.
+        self._arrivals = itertools.count()
+        # While workers hear of a commit, some have the old values and some the new.
+        self._committing: set[Call] = set()
+        self._catching_up: set[Call] = set()
+        self._changed = trio.lowlevel.ParkingLot()
+
+    def begin_at_once(self, call: Call) -> bool:
+        if self._committing or (call.is_step and (self._steps or self._lines)):
+            return False
+        self._open.add(call)
+        if call.is_step:
+            self._steps.add(call)
+        return True
+
+    async def begin(self, call: Call) -> None:
+        if call.is_step:
+            await self._take_turn(call)
+        await self._wait_for_commits(call)
+        self._open.add(call)
+
+    def end(self, call: Call, *, is_kept: bool) -> None:
+        """Also for a call that has not begun."""
+        current.reset(call.token)
+        call.is_over = True
+        self._open.discard(call)
+        if call.outdated:
+            call.catch_up()
+        if call not in self._steps:
+            call.roll_back()  # What it wrote while it let another step in.
+            if self.remote:
+                self.remote.forget(call)
+        elif not call.is_ending:
+            self._give_up_turn(call, is_kept=is_kept)
+
+    @asynccontextmanager
+    async def reading(self) -> AsyncIterator[None]:
+        """Within the block, every variable keeps the value that it has at the start."""
+        call = Call(self, Access(frozenset({ANY})))
+        try:
+            await self.begin(call)
+            yield
+        finally:
+            self.end(call, is_kept=False)
+
+    async def poll(self, call: Call) -> None:
+        if call.is_awaited and call in self._steps and not call.is_ending:
+            call.is_awaited = False
+            if any(_waits_for(call, waiter) for waiter in self._first_in_line()):
+                self._give_up_turn(call, is_kept=True)
+                while call in self._steps:
+                    await self._changed.park()
+                await self._take_turn(call)
+        await self._wait_for_commits(call)
+        call.is_behind = False
+        call.catch_up()
+        if self.remote:
+            self._catching_up.add(call)
+            try:
+                await self.remote.catch_up(call)
+            finally:
+                self._catching_up.discard(call)
+                self._changed.unpark_all()
+
+    # Turns.
+
+    async def _take_turn(self, step: Call) -> None:
+        self._refuse_deadlock(step)
+        step.turn, step.arrival = trio.Event(), next(self._arrivals)
+        key = step if any(step.enclosing) else step.access
+        self._lines.setdefault(key, deque()).append(step)
+        try:
+            self._give_turns()
+            await step.turn.wait()
+        finally:
+            if not step.turn.is_set():
+                self._leave_line(key, step)
+                self._give_turns()
+
+    def _first_in_line(self) -> list[Call]:
+        return sorted((line[0] for line in self._lines.values()), key=lambda step: step.arrival)
+
+    def _leave_line(self, key: Hashable, step: Call) -> None:
+        self._lines[key].remove(step)
+        if not self._lines[key]:
+            del self._lines[key]
+
+    def _give_turns(self) -> None:
+        passed: list[Call] = []
+        for step in self._first_in_line():
+            # An op's call can't wait behind those that may be waiting for that op's own step.
+            is_nested = step in self._lines
+            rivals = self._steps if is_nested else [*self._steps, *passed]
+            if any(step.access.excludes(rival.access) for rival in rivals):
+                passed.append(step)
+            else:
+                self._leave_line(step if is_nested else step.access, step)
+                self._steps.add(step)
+                step.turn.set()
+        for step in self._steps if passed else ():
+            step.is_awaited = any(_waits_for(step, waiter) for waiter in passed)
+
+    def _refuse_deadlock(self, step: Call) -> None:
+        """A step waits for the calls that its ops make, and those may be waiting for turns."""
+        enclosing, waiters = set(step.enclosing), [step]
+        for waiter in waiters if enclosing else ():  # Which grows.
+            holders = {other for other in self._steps if other.access.excludes(waiter.access)}
+            if holders & enclosing:
+                raise Error(
+                    Code.FAILED_PRECONDITION,
+                    "An op's call to the runtime would wait for ever: it needs a turn at variables "
+                    "that the op's own call holds up. Make the write in the traced function "
+                    "itself, or once its call has returned.",
+                )
+            inner = (w for w in self._first_in_line() if not holders.isdisjoint(w.enclosing))
+            waiters += [w for w in inner if w not in waiters]
+
+    # Commits.
+
+    def _give_up_turn(self, step: Call, *, is_kept: bool) -> None:
+        if self.remote and self.remote.reaches(step):
+            step.is_ending = True
+            if is_kept:
+                self._committing.add(step)
+            self.remote.start(self._settle_everywhere, self.remote, step, is_kept)
+        else:
+            self._settle(step, self._readers_of(step) if is_kept else None)
+
+    async def _settle_everywhere(self, remote: RemoteState, step: Call, is_kept: bool) -> None:
+        while any(overlap(step.access.writes, call.access.uses) for call in self._catching_up):
+            await self._changed.park()
+        readers = self._readers_of(step) if is_kept else None
+        await remote.settle(step, readers)
+        self._committing.discard(step)
+        self._settle(step, readers)
+
+    def _settle(self, step: Call, readers: Sequence[Call] | None) -> None:
+        if readers is None:
+            step.roll_back()
+        else:
+            step.commit(readers)
+        self._steps.remove(step)
+        step.is_ending = False
+        if self.remote and step.is_over:
+            self.remote.forget(step)
+        if self._lines:
+            self._give_turns()
+        if self._changed:
+            self._changed.unpark_all()
+
+    def _readers_of(self, step: Call) -> list[Call]:
+        """As in Python, a call sees what its own op has done, if it has missed nothing else."""
+        spared = {step, *(call for call in step.enclosing if not call.is_behind)}
+        readers = [c for c in self._open - spared if overlap(step.access.writes, c.access.uses)]
+        for reader in readers:
+            reader.is_behind = True
+        return readers
+
+    async def _wait_for_commits(self, call: Call) -> None:
+        while any(overlap(step.access.writes, call.access.uses) for step in self._committing):
+            await self._changed.park()
+
+
+def _waits_for(poller: Call, step: Call) -> bool:
+    return step.access != poller.access and overlap(step.access.writes, poller.access.polls)
