@@ -24,6 +24,7 @@ _LAZY = {
     "make_examples": "scheduler.formats.examples.making",
     "op": "scheduler.tracing.op",
     "partition": "scheduler.export.partitioned",
+    "random": "scheduler.tracing.random",
     "trace": "scheduler.timeline",
     "while_loop": "scheduler.tracing.control",
 }
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from scheduler.tracing.function import function
     from scheduler.tracing.grad import grad
     from scheduler.tracing.op import op
+    from scheduler.tracing.random import random
     from scheduler.tracing.variable import Variable
 else:
 
@@ -77,6 +79,7 @@ __all__ = [
     "open_blocking_runtime",
     "open_runtime",
     "partition",
+    "random",
     "trace",
     "while_loop",
 ]

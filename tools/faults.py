@@ -7,7 +7,7 @@ from attrs import frozen
 RUN, RUNS = "scheduler/runtime/run.py", "scheduler/runtime/runs.py"
 THREADED, SIMULATED = "scheduler/runtime/threaded_run.py", "scheduler/runtime/simulated_run.py"
 VALUES = "scheduler/functions/values.py"
-ISOLATION, TRANSACTIONS = "scheduler/runtime/isolation.py", "devices/transactions.py"
+ISOLATION = "scheduler/runtime/isolation.py"
 
 
 @frozen
@@ -103,5 +103,28 @@ FAULTS = [
     Fault(10, "simulated", "a folder whose name starts with the model's counts as inside",
           "devices/kernels/context.py",
           "resolved.is_relative_to(folder)", "str(resolved).startswith(str(folder))"),
+
+    Fault(11, "plain", "steps do not take turns", ISOLATION,
+          "if any(step.access.excludes(rival.access) for rival in rivals):", "if False:"),
+    Fault(11, "threaded", "a cancelled step's writes stand", RUNS,
+          "self.isolation.end(call, is_kept=is_kept)", "self.isolation.end(call, is_kept=True)"),
+    Fault(11, "simulated", "a reader sees a step that commits while it runs", ISOLATION,
+          "step.commit(readers)", "step.commit(())"),
+    Fault(11, "mixed", "a scatter keeps no record of the rows that it changes",
+          "devices/kernels/variables.py", "self.before_changing(partial(self._saved, part))",
+          "pass"),
+    Fault(11, "plain", "a loop that polls never catches up", "scheduler/ops/calls.py",
+          "yield from run.poll()", "pass"),
+
+    Fault(12, "plain", "an op whose result is unused is no barrier", "scheduler/tracing/effects.py",
+          "if is_unused or node.name in fences", "if node.name in fences"),
+    Fault(12, "threaded", "plain ops run in the order in which results are needed",
+          "scheduler/passes/order.py", "if len(held) < 2:", "if held or not held:"),
+
+    Fault(13, "plain", "a guard does not look at plain values", "scheduler/tracing/leaves.py",
+          'place.require("{0} is {1}[0] or {1}[1]({0}, {1}[0])", (value, are_same))', "pass"),
+    Fault(13, "simulated", "a guard does not look at a container's length",
+          "scheduler/tracing/captures.py", "if test := holders.test_of_keys(cls, found):",
+          "if test := None:"),
 ]
 # fmt: on

@@ -49,7 +49,7 @@ def caught_by(copy: Path, fault: Fault) -> str | None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("promises", nargs="*", type=int, help="their numbers; all by default")
-    promises = parser.parse_args().promises or range(1, 11)
+    promises = parser.parse_args().promises or {fault.promise for fault in FAULTS}
     if unknown := set(promises) - {fault.promise for fault in FAULTS}:
         parser.error(f"there is no fault for promise {min(unknown)}")
     faults, survivors = [fault for fault in FAULTS if fault.promise in promises], 0

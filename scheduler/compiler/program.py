@@ -1,6 +1,6 @@
 """The way from a function's body to a program: optimize, place, partition, outline, write."""
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
@@ -27,11 +27,12 @@ from scheduler.ops.protocol import Steps
 from scheduler.ops.regions import NativeCode
 from scheduler.ops.structure import ARG, RETURN
 from scheduler.ops.transfers import RECV_EDGE, SEND_EDGE
-from scheduler.ops.user import SYNC_OP
+from scheduler.ops.user import POSITION, SYNC_OP
 from scheduler.passes.access import Access, access_of
 from scheduler.passes.deadlock import doomed_recvs
 from scheduler.passes.liveness import possibly_dead
 from scheduler.passes.optimize import optimize
+from scheduler.passes.order import order_plain_ops
 from scheduler.passes.partition import partition
 from scheduler.passes.place import AUTO, Homes, Placement, Site, place
 from scheduler.passes.polling import polls_of
@@ -77,6 +78,8 @@ class Program:
 
 
 def compile_program(body: Body, site: Site, linker: "ProgramLinker") -> Program:
+    nodes = (node for graph in reachable(body.graph) for node in graph.nodes)
+    linker.has_plain_ops = any(POSITION in node.attrs for node in nodes)
     entry, code = linker.link(body, site)
     if linker.for_gpus:
         code = linker.for_gpus.for_callers(code, site.device)
@@ -123,6 +126,7 @@ class ProgramLinker(Linker):
         self.for_gpus = gpu_compiler(environment.devices)
         self.optimized: dict[Body, Graph] = {}
         self.placed: list[Graph] = []
+        self.has_plain_ops = False
         self._has_threads = self.devices.has_threads
         # Weights may be moved to a loop only if that can't send them to another memory.
         self._is_all_native = all(self._is_native(d.name) and not d.is_remote for d in self.devices)
@@ -149,6 +153,8 @@ class ProgramLinker(Linker):
         if function.body in self._finished:
             return function.graph
         graph = self.for_gpus.with_downloads(function.graph) if self.for_gpus else function.graph
+        if self.has_plain_ops:
+            graph = order_plain_ops(graph, partial(self._inner_nodes, caller=graph))
         graph = partition(read_first(graph) if self._is_all_native else graph)
         names = {node.device for node in graph.nodes if node.device}
         overlaps = len(names) > 1 and not all(self.devices[name].takes_turns for name in names)
@@ -169,6 +175,17 @@ class ProgramLinker(Linker):
         left = [n for n in graph.nodes if n.device and self._is_native(n.device) and _is_kernel(n)]
         self.fallbacks[function.body] = fallbacks_of(left, lambda node: _why_inline(node, dead))
         return graph
+
+    def _inner_nodes(self, call: Node, caller: Graph) -> Iterator[Node]:
+        """All that a call may run, placed. A RemoteCall's callee is placed only by its run."""
+        pending, seen = [(call, caller)], set()
+        while pending:
+            node, graph = pending.pop()
+            for body in callees(node) if node.op != "RemoteCall" else ():
+                if (callee := self.callee(body, node, graph)) not in seen:
+                    seen.add(callee)
+                    pending += ((inner, callee.graph) for inner in callee.graph.nodes)
+                    yield from callee.graph.nodes
 
     def as_written(self, strands: list[list[Node]], graph: Graph) -> list[list[Node]]:
         if self._has_threads:

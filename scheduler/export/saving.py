@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import trio
@@ -47,7 +48,9 @@ async def save(
 ) -> None:
     runtime.runs.require_open()
     folder = destination(path)
-    function, attrs = fix_types(function, args, kwargs, {})
+    fixing = runtime.background.start(partial(fix_types, function, args, kwargs, {}))
+    await fixing.wait()
+    function, attrs = fixing.result()
     host = runtime.devices.default
     request = host.name if function.runs_at_target else ANYWHERE
     interface, handles = await trio.to_thread.run_sync(

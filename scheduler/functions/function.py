@@ -39,6 +39,7 @@ class Function(ABC):
     models: "Sequence[Model]" = ()  # Those whose state it may use.
     # Whether the resources that it names are its target's own, as a RemoteCall's are.
     runs_at_target = False
+    is_retired = False  # No call will select it again, so its handles may go.
 
     @property
     @abstractmethod
@@ -79,22 +80,34 @@ class Function(ABC):
 class Polymorphic(Function):
     """A function that has a graph for each set of argument types, such as one traced from NumPy."""
 
+    has_examples = False
+
+    def for_its_examples(self) -> Function:
+        """What `instantiate` compiles ahead of any call. Finding it may be slow."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def find(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], *, exact: bool = False
+    ) -> tuple[Function, list[Any]] | None:
+        """As `select`, if that needs no new graph. It is quick."""
+
     @abstractmethod
     def select(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], *, exact: bool = False
     ) -> tuple[Function, list[Any]]:
-        """The function of fixed types that serves this call, and the call's flat tensors.
+        """The function of fixed types that serves this call, and its flat tensors. It may be slow.
 
         Unless it is to be `exact`, it may leave open the sizes that have varied.
         """
 
     @abstractmethod
     def fixed_to(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Function:
-        """The function of fixed types for these examples, of which any may be a Spec."""
+        """For export: the graph for these examples or Specs, with all that it captures now."""
 
     @abstractmethod
-    def for_examples(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Function:
-        """As `fixed_to`, but it takes its arguments as this function does, and not as leaves."""
+    def for_examples(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Polymorphic":
+        """The function that takes only arguments like these examples or Specs."""
 
     def concrete(self, attrs: Attrs) -> Concrete:
         raise invalid(f"{self.name!r} has no graph until it is given example arguments.")

@@ -19,6 +19,9 @@ from scheduler.ops.structure import internal
 Tin = TypeVar("Tin")
 Tout = TypeVar("Tout")
 
+# The attr that says where a plain op stands among those that a trace wrote.
+POSITION = "_position"
+
 Work = Callable[[], Awaitable[Any]]
 
 # Set by a caller whose event loop is not trio's: how to await something on that loop.

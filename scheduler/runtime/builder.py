@@ -54,7 +54,7 @@ class Builder:
         if any(self._states.get(model) is not state for model, state in states.items()):
             return await self.for_device(request)  # A model was unloaded meanwhile.
         compiled = Compiled(program, environment.regions)
-        return Executable(concrete, execute, frozenset(states), compiled)
+        return Executable(request.function, concrete, execute, frozenset(states), compiled)
 
     async def for_no_device(self, request: Request) -> Executable:
         def build(request: Request) -> Concrete:
@@ -62,7 +62,8 @@ class Builder:
             optimize(concrete.body.graph)
             return concrete
 
-        return Executable(await self._in_time(request, build), _cannot_run, _models(request))
+        concrete = await self._in_time(request, build)
+        return Executable(request.function, concrete, _cannot_run, _models(request))
 
     def forget(self, model: ModelDef) -> None:
         self._states.pop(model, None)

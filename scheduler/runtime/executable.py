@@ -43,6 +43,7 @@ class Compiled:
 
 @frozen(eq=False)
 class Executable:
+    function: Function
     concrete: Concrete
     execute: Execute
     models: frozenset[ModelDef]  # Unloading any of these removes it.

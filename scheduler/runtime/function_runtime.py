@@ -12,6 +12,7 @@ from scheduler.compiler.fallbacks import Fallback
 from scheduler.functions.function import Function, Polymorphic
 from scheduler.passes.place import AUTO, Placement
 from scheduler.runtime.executable import Compiled, Request
+from scheduler.runtime.variants import Variants
 
 if TYPE_CHECKING:
     from scheduler.plans import Plan
@@ -119,6 +120,12 @@ class FunctionRuntime:
         request = self._request(function, attrs or {}, target, placement, bool(jit))
         await trio.lowlevel.checkpoint()
         handle = await self.acquire(request)
+        if isinstance(variants := self._process.handles[handle], Variants):
+            try:
+                await variants.prepare()
+            except BaseException:
+                await self._process.drop(handle)
+                raise
         return Instance(self._process, handle, function.name)
 
     async def run(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -109,6 +109,9 @@ class Runtime:
             )
         self.builder.forget(model.definition)
         await self._remove(h for h in self.handles if model.definition in self.handles[h].models)
+        for handle, held in [(handle, self.handles[handle]) for handle in self.handles]:
+            if isinstance(held, Variants) and held.forget(model.definition):
+                await self.held_for_run.drop(handle)
         await trio.lowlevel.checkpoint()
 
     def statistics(self) -> RuntimeStatistics:

@@ -2,12 +2,15 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 import trio
 from attrs import evolve
 
-from scheduler.functions.function import Polymorphic
+from scheduler.background import Job
+from scheduler.functions.function import Function, Polymorphic
 from scheduler.graph.definitions import ModelDef
 from scheduler.passes.place import AUTO
 from scheduler.runtime.executable import Compiled, Executable, Request
@@ -46,6 +49,19 @@ class HandleCache:
                 await self._process.drop(self._held.popitem(last=False)[0])
         return executable
 
+    async def drop(self, handle: int) -> None:
+        if handle in self._held:
+            del self._held[handle]
+            await self._process.drop(handle)
+
+    async def drop_retired(self) -> None:
+        for handle in [*filter(self._is_spent, self._held)]:
+            await self.drop(handle)
+
+    def _is_spent(self, handle: int) -> bool:
+        handles = self._process.handles
+        return handle not in handles or handles[handle].function.is_retired
+
     async def free(self) -> None:
         self._is_freed = True
         while self._held:
@@ -55,22 +71,69 @@ class HandleCache:
 class Variants:
     """What a polymorphic function's handle stands for: a handle for each of its recent types."""
 
-    models: frozenset[ModelDef] = frozenset()
-
     def __init__(self, process: "Runtime", request: Request, function: Polymorphic) -> None:
         self._request = request
-        self._function = function
+        self.function = function
         self._needs_sizes = request.placement == AUTO  # It weighs kernels and transfers by them.
+        self._background = process.background
         self._cache = HandleCache(process, MAX_VARIANTS)
-        self.compiled: Compiled | None = None  # That of the latest call.
+        self._selecting: Job[tuple[Function, list[Any]]] | None = None
+        self._latest: Executable | None = None
+        self._used: WeakSet[ModelDef] = WeakSet()
         self.free = self._cache.free
 
+    @property
+    def compiled(self) -> Compiled | None:
+        """That of the latest call."""
+        return self._latest.compiled if self._latest else None
+
+    @property
+    def models(self) -> frozenset[ModelDef]:
+        """Unloading one of these removes it. Without examples, its next call starts afresh."""
+        return frozenset(self._used if self.function.has_examples else ())
+
+    def forget(self, model: ModelDef) -> bool:
+        """Let go of a model that is being unloaded. Return whether a call had used it."""
+        if has_used := model in self._used:
+            self._latest = None
+            self._used.remove(model)
+        return has_used
+
+    async def prepare(self) -> None:
+        """Compile for the function's examples, if it has any."""
+        if self.function.has_examples:
+            job = self._background.start(self.function.for_its_examples)
+            await job.wait()
+            await self._executable(job.result())
+
     async def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        function, tensors = self._function.select(args, kwargs, exact=self._needs_sizes)
-        key = self._request.key_for(function)
-        variant = self._cache.find(key) or await self._cache.add(
-            evolve(self._request, function=function)
-        )
-        assert isinstance(variant, Executable)
-        self.compiled = variant.compiled
+        found = self.function.find(args, kwargs, exact=self._needs_sizes)
+        function, tensors = found or await self._select(args, kwargs)
+        if (variant := self._latest) is None or variant.function is not function:
+            variant = await self._executable(function)
         return await variant.call_flat(tensors)
+
+    async def _select(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Function, list[Any]]:
+        """On a thread, and one at a time. A cancelled wait leaves its trace for later calls."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        while (job := self._selecting) and not job.is_done:
+            await job.wait()
+            if found := self.function.find(args, kwargs, exact=self._needs_sizes):
+                return found
+        select = partial(self.function.select, args, kwargs, exact=self._needs_sizes)
+        job = self._selecting = self._background.start(select)
+        await job.wait()
+        if self._selecting is job:
+            self._selecting = None  # It holds this call's tensors.
+        return job.result()
+
+    async def _executable(self, function: Function) -> Executable:
+        if (variant := self._cache.find(self._request.key_for(function))) is None:
+            await self._cache.drop_retired()
+            variant = await self._cache.add(evolve(self._request, function=function))
+        assert isinstance(variant, Executable)
+        self._latest = variant
+        self._used |= variant.models
+        return variant

@@ -1,22 +1,21 @@
 """What a version offers under a signature's name: part of a model, or the user's function."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from attrs import evolve, field, frozen
+from attrs import field, frozen
 from numpy.typing import NDArray
 
 from devices.errors import invalid
 from devices.kernels import find_op
 from devices.kernels.schema import Op
-from scheduler.functions.function import Concrete, Function, by_keyword
+from scheduler.functions.function import Function
 from scheduler.functions.model import Model
 from scheduler.functions.signature import UncheckedSignature
 from scheduler.functions.survey import Survey
 from scheduler.functions.values import Spec
-from scheduler.graph.attributes import Attrs
 from scheduler.graph.graph import reachable
 from scheduler.ops.structure import READERS
 
@@ -76,32 +75,19 @@ class Endpoint:
 
     def offer(self) -> Offer:
         """Trace the function, once for every size that its Specs leave open."""
-        traced = self._function.fixed_to((), self._inputs)
-        function = _ByName(traced, traced.inputs, traced.output_names)
-        body = function.concrete({}).body
-        outputs = dict(zip(traced.output_names, map(Spec, body.output_dtypes), strict=True))
+        from scheduler.tracing import trees
+        from scheduler.tracing.function import function
+
+        served = self._function
+        traced: Any = served.for_examples((), self._inputs).for_its_examples()
+        names = tuple(traced.output_names)
+
+        def by_name(**inputs: Any) -> dict[str, Any]:
+            return dict(zip(names, trees.flatten(served(**inputs))[0], strict=True))
+
+        by_name.__name__ = served.name
+        endpoint = function(by_name).for_examples((), traced.inputs)
+        body = traced.concrete({}).body
+        outputs = dict(zip(names, map(Spec, body.output_dtypes), strict=True))
         ops = (node.schema for graph in reachable(body.graph) for node in graph.nodes)
-        return Offer(traced.inputs, outputs, lambda _: function, _has_effects(ops))
-
-
-class _ByName(Function):
-    """A trace, called as a signature is."""
-
-    def __init__(self, traced: Function, inputs: Mapping[str, Spec], outputs: list[str]) -> None:
-        self.name, self.models, self._traced = traced.name, traced.models, traced
-        self._concrete = evolve(
-            traced.concrete({}),
-            flatten=by_keyword(self.name, inputs),
-            unflatten=lambda results: dict(zip(outputs, results, strict=True)),
-        )
-
-    @property
-    def identity(self) -> Hashable:
-        return self
-
-    @property
-    def size(self) -> int:
-        return self._traced.size
-
-    def concrete(self, attrs: Attrs) -> Concrete:
-        return self._concrete
+        return Offer(traced.inputs, outputs, lambda _: endpoint, _has_effects(ops))

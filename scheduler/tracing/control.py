@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import CellType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,13 +14,17 @@ from devices.dtypes import BOOL, DType
 from devices.errors import Error
 from scheduler.functions.values import Spec
 from scheduler.graph.nodes import Node, Output
+from scheduler.passes.polling import polls_of
 from scheduler.tracing import trees
 from scheduler.tracing.direct import by_value
 from scheduler.tracing.function import name_of_callable
+from scheduler.tracing.holders import are_same, contents
 from scheduler.tracing.scope import (
     Scope,
+    call_users,
     current_scope,
     entered,
+    final_refusal,
     located,
     refusal,
     this_thread,
@@ -32,7 +37,7 @@ from scheduler.tracing.tensors import (
     may_be_equal,
     parameter,
 )
-from scheduler.tracing.tracer import Dims, Form, Tracer, lowering
+from scheduler.tracing.tracer import Dims, Form, Tracer, lowered
 from scheduler.tracing.views import local_copy, output_of
 
 _OBEYS_DEVICES: dict[str, Any] = {"_lower_using_switch_merge": True}
@@ -55,10 +60,12 @@ def device(name: str | Device) -> Iterator[None]:
     outer = scope.device
     scope.device = evolve(spec, type=spec.type and spec.type.upper()).filled_from(outer)
     scope.trace.named_devices.setdefault(scope.device, users_line() or "")
+    scope.trace.harmless_blocks += 1
     try:
         yield
     finally:
         scope.device = outer
+        scope.trace.harmless_blocks -= 1
 
 
 def cond(
@@ -106,7 +113,9 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], state: An
     initial = [as_tracer(leaf) for leaf in leaves]
     step, outputs, types = _settled_body(body, structure, list(map(_Type.of, initial)))
     with entered(_inner_scope(cond)) as test:
-        go_on = output_of(_truth(cond(_state(structure, types)), "while_loop's condition"))
+        go_on = output_of(
+            _truth(_traced_once(cond, _state(structure, types)), "while_loop's condition")
+        )
     captured = step.captures | test.captures
     scope = current_scope()
     node = add_call(
@@ -127,7 +136,7 @@ def _settled_body(
     """Trace until the state's types hold: a Python number takes the dtype that the body gives."""
     while True:
         with entered(_inner_scope(body)) as step:
-            returned = trees.map_leaves(_local, body(_state(structure, types)))
+            returned = trees.map_leaves(_local, _traced_once(body, _state(structure, types)))
         leaves = _leaves_like(structure, returned, "while_loop's body", "the state is")
         joined = []
         for path, type_, leaf in zip(trees.paths(structure), types, leaves, strict=True):
@@ -163,7 +172,7 @@ class _Type(NamedTuple):
         return None
 
     def _adapts_to(self, other: "_Type") -> bool:
-        if not self.form or other.dtype not in NUMERIC:
+        if not self.form or not {self.dtype, other.dtype} <= NUMERIC:
             return False
         kind = {"u": "i", "V": "f"}.get(other.dtype.kind, other.dtype.kind)
         if other.form and kind == self.dtype.kind:
@@ -179,7 +188,7 @@ def add_call(
     is_stateful = any(node.schema.stateful for s in scopes for node in s.nodes.values())
     models = [model for inner in scopes for model in inner.last_uses]
     node = scope.add_in_order(models, ops[0] if is_stateful else ops[1], inputs, **attrs)
-    if any(inner.targets for inner in scopes):
+    if any(inner.targets for inner in scopes) or polls_of(node):
         scope.targets.append(node.name)
     return node
 
@@ -203,7 +212,29 @@ def _inner_scope(function: Callable[..., Any]) -> Scope:
 
 def _branch(function: Callable[..., Any], operands: Sequence[Any]) -> tuple[Scope, Any]:
     with entered(_inner_scope(function)) as scope:
-        return scope, trees.map_leaves(_local, function(*trees.map_leaves(passed_in, operands)))
+        returned = _traced_once(function, *trees.map_leaves(passed_in, operands))
+        return scope, trees.map_leaves(_local, returned)
+
+
+def _traced_once(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a branch or a body, whose Python runs once however often the run takes it."""
+    names = getattr(getattr(function, "__code__", None), "co_freevars", ())
+    cells = dict(zip(names, getattr(function, "__closure__", None) or (), strict=False))
+    before = {name: _shallow_state(cell) for name, cell in cells.items()}
+    returned = call_users(function, *args)
+    for name, cell in cells.items():
+        now = _shallow_state(cell)
+        if len(now) != len(before[name]) or not all(map(are_same, now, before[name])):
+            raise final_refusal(
+                f"A branch or a loop's body changes `{name}`, which would happen once, as it is "
+                "traced. Return the new value from it, or use a scheduler.Variable."
+            )
+    return returned
+
+
+def _shallow_state(cell: CellType) -> list[Any]:
+    held = contents(cell).get(None)
+    return [held, *(contents(held).values() if type(held) in (list, dict, set) else ())]
 
 
 def _state(structure: trees.Structure, types: Sequence[_Type]) -> Any:
@@ -235,7 +266,7 @@ def _leaves_like(structure: trees.Structure, tree: Any, who: str, model: str) ->
 def _outputs(scope: Scope, leaves: Sequence[Tracer], types: Sequence[_Type]) -> list[Output]:
     with entered(scope):
         pairs = zip(leaves, types, strict=True)
-        return [output_of(lowering().convert(leaf, type_.dtype)) for leaf, type_ in pairs]
+        return [output_of(lowered("convert", leaf, type_.dtype)) for leaf, type_ in pairs]
 
 
 def _results(node: Node, types: Sequence[_Type]) -> list[Tracer]:

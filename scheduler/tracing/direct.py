@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from scheduler.tracing import trees
+from scheduler.tracing.arguments import Containers, lost_write
+from scheduler.tracing.leaves import have_same_contents
 from scheduler.tracing.scope import this_thread
 
 
@@ -15,12 +17,20 @@ def call_directly(
     """As in a run, the outermost function works on copies of the caller's arrays."""
     if this_thread.is_direct:
         return function(*args, **kwargs)
-    args, kwargs = trees.map_leaves(_copy, (tuple(args), dict(kwargs)))
+    theirs = trees.flatten((tuple(args), dict(kwargs)))[0]
+    args, kwargs = copied = trees.map_leaves(_copy, (tuple(args), dict(kwargs)))
+    ours, containers = trees.flatten(copied)[0], Containers((*args, *kwargs.values()))
     this_thread.is_direct = True
     try:
-        return function(*args, **kwargs)
+        returned = function(*args, **kwargs)
     finally:
         this_thread.is_direct = False
+    kept = set(map(id, trees.flatten(returned)[0]))
+    copies = (pair for pair in zip(ours, theirs, strict=True) if isinstance(pair[0], np.ndarray))
+    if any(id(copy) not in kept and not have_same_contents(copy, own) for copy, own in copies):
+        raise lost_write("An argument", None)
+    containers.refuse_lost_writes(returned, None)
+    return returned
 
 
 def by_value(tree: Any) -> Any:

@@ -1,44 +1,39 @@
-"""`@scheduler.function`: a NumPy function, and its graph for each set of argument types."""
+"""`@scheduler.function`: a NumPy function, and the trace that serves each call of it."""
 
 import inspect
 import itertools
-import threading
-import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import nullcontext
-from functools import cache, cached_property, partial, update_wrapper
+from contextlib import suppress
+from functools import cached_property, partial, update_wrapper
 from types import MethodType
 from typing import Any
 
 import numpy as np
-from attrs import evolve
 
-from devices.dtypes import INT64
-from devices.errors import Code, Error, invalid
-from scheduler.functions.function import Concrete, Function, Polymorphic, by_position
+from devices.errors import Error, invalid
+from scheduler.functions.function import Polymorphic
 from scheduler.functions.values import Spec
-from scheduler.graph.attributes import Attrs
-from scheduler.graph.graph import Body, reachable
-from scheduler.graph.names import Namer
 from scheduler.tracing import trees
-from scheduler.tracing.closures import Snapshot, original
+from scheduler.tracing.attempt import Subject, trace_faithfully
 from scheduler.tracing.direct import call_directly
+from scheduler.tracing.holders import Wrapper, is_value
 from scheduler.tracing.open_axes import OpenAxes, Types, family_of
-from scheduler.tracing.scope import Scope, Trace, entered, this_thread
-from scheduler.tracing.tensors import NUMERIC, WEAK_DTYPES, as_tensor, constant, parameter
-from scheduler.tracing.tracer import Form, Tracer
+from scheduler.tracing.scope import call_users, this_thread
+from scheduler.tracing.tensors import NUMERIC, WEAK_DTYPES, as_tensor
+from scheduler.tracing.tracer import Tracer
+from scheduler.tracing.traces import MAX_TRACES, Traced, Traces, joined_paths, traces_of
 from scheduler.tracing.views import output_of
 
-MAX_TRACES = 64
+Selected = tuple[Traced, list[Any]]
 
-_ticks = itertools.count()
+_PLAIN = frozenset({*WEAK_DTYPES, str, bytes})
 
 
 def function(python_function: Callable[..., Any], /) -> "TracedFunction":
     """Make NumPy code a function that a runtime can place, partition and run.
 
     It is traced for each structure, dtypes and shapes of its arguments, until an axis whose size
-    varies can be left open. An array that it closes over is copied at the first trace.
+    varies can be left open. A call gives what the code gives undecorated, or raises an Error.
     """
     if isinstance(python_function, TracedFunction):
         return python_function
@@ -61,76 +56,7 @@ def name_of_callable(given: Any) -> str:
     return str(getattr(given, "__name__", None) or getattr(given, "name", type(given).__name__))
 
 
-class Traced(Function):
-    """One trace: a function of fixed types, whose inputs are the arguments' leaves."""
-
-    def __init__(
-        self,
-        body: Body,
-        inputs: Mapping[str, Spec],
-        results: trees.Structure,
-        trace: Trace,
-        written: Sequence[int],
-    ) -> None:
-        self.name = body.name
-        self.models = tuple(trace.models)
-        self.inputs = inputs
-        self.output_names = _output_names(results)
-        self.written = written  # The positions of the inputs that it changes in place.
-        self.last_use = 0
-        flatten = by_position(body.name, [*inputs.items()])
-        unflatten = partial(trees.unflatten, results)
-        shapes = [spec.partial_shape for spec in inputs.values()]
-        self._concrete = Concrete(body, flatten, unflatten, trace.named_devices, shapes)
-        self._size = trace.size
-        self._is_doubtful = trace.is_doubtful
-
-    @cached_property
-    def serves_any_size(self) -> bool:
-        """Whether, for its open axes, it does what a trace for each of their sizes would."""
-        return not (self._is_doubtful or _may_overflow(self._concrete.body))
-
-    @property
-    def identity(self) -> Hashable:
-        return self
-
-    @property
-    def size(self) -> int:
-        return self._size
-
-    def concrete(self, attrs: Attrs) -> Concrete:
-        return self._concrete
-
-
-class Traces:
-    """What lasts from one call of a function to the next. It doesn't refer to the function."""
-
-    def __init__(self) -> None:
-        self.by_types: dict[Hashable, Traced] = {}
-        self.families: dict[Hashable, OpenAxes] = {}
-        self.snapshot = Snapshot()
-        self.lock = threading.RLock()
-        # A function made in a trace sees that trace's arrays, which may be rebound to tracers.
-        self.birthplace = weakref.ref(this_thread.scope.trace) if this_thread.scope else None
-
-
-_traces_by_owner: dict[int, tuple[Any, dict[Hashable, Traces]]] = {}
-
-
-def traces_of(owner: Any, key: Hashable) -> Traces:
-    """Traces that last as long as `owner`, which is left untouched and needn't be hashable."""
-    if (entry := _traces_by_owner.get(id(owner))) is None:
-        try:
-            keeper = weakref.finalize(owner, _traces_by_owner.pop, id(owner), None)
-        except TypeError:  # Nothing can tell when it goes, so it stays.
-            keeper = owner
-        entry = _traces_by_owner.setdefault(id(owner), (keeper, {}))
-    if key not in entry[1]:
-        entry[1].setdefault(key, Traces()).birthplace = None
-    return entry[1][key]
-
-
-class TracedFunction(Polymorphic):
+class TracedFunction(Polymorphic, Wrapper):
     def __init__(self, python_function: Callable[..., Any], traces: Traces) -> None:
         update_wrapper(self, python_function, updated=())
         self.name = name_of_callable(python_function)
@@ -150,30 +76,33 @@ class TracedFunction(Polymorphic):
     def __get__(self, instance: Any, owner: type | None = None) -> "TracedFunction":
         if instance is None:
             return self
-        instance = original(instance)
-        return self.bound(MethodType(self.python_function, instance), traces_of(instance, self))
+        traces = Traces() if this_thread.scope else traces_of(instance, self)
+        return self.around(MethodType(self.python_function, instance), traces)
 
-    def bound(self, method: MethodType, traces: Traces) -> "TracedFunction":
-        return TracedFunction(method, traces)
+    def around(
+        self, function: Callable[..., Any], traces: Traces | None = None
+    ) -> "TracedFunction":
+        return TracedFunction(function, traces or Traces())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """In a trace, trace through. Outside any, run as plain NumPy."""
         if this_thread.scope is None:
             return call_directly(partial(self.apply, self.python_function), args, kwargs)
-        birthplace = self.traces.birthplace
-        is_local = birthplace is not None and birthplace() is this_thread.scope.trace
-        applied = nullcontext if is_local else self.traces.snapshot.applied_to
-        with applied(self.python_function) as stand_in:
-            return self.apply(stand_in, *args, **kwargs)
+        return self.apply(self.python_function, *args, **kwargs)
 
     def apply(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
+        if this_thread.scope is None:
+            return function(*args, **kwargs)
+        return call_users(function, *args, **kwargs)
 
     def fixed_to(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
-        return self.select(args, kwargs, exact=True, takes_specs=True)[0]
+        leaves, types = self.described(args, kwargs, takes_specs=True)
+        traced, tensors = self._trace(types, leaves, is_for_export=True)
+        traced.freeze(tensors)
+        return traced
 
-    def for_examples(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Function:
-        return _ForExamples(self, self.fixed_to(args, kwargs), self.flatten(args, kwargs)[1])
+    def for_examples(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Polymorphic:
+        return _ForExamples(self, *self.described(args, kwargs, takes_specs=True))
 
     def flatten(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -183,42 +112,60 @@ class TracedFunction(Polymorphic):
             args, kwargs = bound.args, bound.kwargs
         return trees.flatten((*args, kwargs or None))
 
-    def select(
-        self,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        *,
-        exact: bool = False,
-        takes_specs: bool = False,
-    ) -> tuple[Traced, list[Any]]:
-        tensors, structure = self.flatten(args, kwargs)
-        key = [structure]
-        for position, leaf in enumerate(tensors):
-            if (type(leaf) is np.ndarray and leaf.dtype in NUMERIC) or (
-                takes_specs and isinstance(leaf, Spec)
-            ):
-                key.append((leaf.dtype, leaf.shape))
+    def described(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], *, takes_specs: bool = False
+    ) -> tuple[list[Any], Types]:
+        """A call's leaves, with its arrays as tensors, and their types."""
+        leaves, structure = self.flatten(args, kwargs)
+        types = [structure]
+        for position, leaf in enumerate(leaves):
+            cls = type(leaf)
+            if (cls is np.ndarray and leaf.dtype in NUMERIC) or (takes_specs and cls is Spec):
+                types.append((leaf.dtype, leaf.shape))
+            elif cls in _PLAIN or is_value(leaf) or isinstance(leaf, type):
+                types.append(cls)
             else:
-                tensor = tensors[position] = self._as_tensor(leaf, position, args, kwargs)
-                is_weak = type(leaf) in WEAK_DTYPES
-                key.append(type(leaf) if is_weak else (tensor.dtype, tensor.shape))
-        types = tuple(key)
-        if (traced := self.traces.by_types.get(types)) is None:
-            with self.traces.lock:
-                names = cache(partial(self._names, args, kwargs))
-                traced = self._find(types if exact else self._widened(types, names), names)
-        traced.last_use = next(_ticks)
-        if traced.written:
-            _refuse_shared_memory(traced, tensors)
-        return traced, tensors
+                tensor = leaves[position] = self._as_tensor(leaf, structure, position)
+                types.append((tensor.dtype, tensor.shape))
+        return leaves, tuple(types)
 
-    def _as_tensor(self, leaf: Any, position: int, args: Any, kwargs: Any) -> Any:
-        try:
-            return as_tensor(leaf, "An argument")
-        except Error:
-            if isinstance(leaf, Tracer):
-                output_of(leaf)  # Which says that it has outlived its trace.
-        return as_tensor(leaf, f"Argument {self._names(args, kwargs)[position]!r} of {self.name!r}")
+    def _as_tensor(self, leaf: Any, structure: trees.Structure, position: int) -> Any:
+        if type(leaf) is Tracer:
+            output_of(leaf)  # Which says that it has outlived its trace.
+        if type(leaf) in (np.ndarray, np.memmap):
+            with suppress(Error):  # Finding the argument's name takes long.
+                return as_tensor(leaf, "An argument")
+        name = f"Argument {self.names(structure)[position]!r} of {self.name!r}"
+        as_tensor(leaf, name)
+        raise invalid(
+            f"{name} is a {type(leaf).__name__}, whose methods may not do what an array's do. "
+            "Pass np.asarray() of it."
+        )
+
+    def find(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], *, exact: bool = False
+    ) -> Selected | None:
+        leaves, types = self.described(args, kwargs)
+        traces, function = self.traces, self.python_function
+        found = traces.fitting(types, function, leaves)
+        if found is None and not exact and (axes := traces.families.get(family_of(types))):
+            found = traces.fitting(axes.opened(types), function, leaves)
+            return found if found and found[0].serves_any_size else None
+        return found
+
+    def select(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], *, exact: bool = False
+    ) -> Selected:
+        leaves, types = self.described(args, kwargs)
+        found = self.traces.fitting(types, self.python_function, leaves)
+        return found or self.traced_for(types if exact else self._widened(types, leaves), leaves)
+
+    def traced_for(self, types: Types, leaves: Sequence[Any]) -> Selected:
+        if found := self.traces.fitting(types, self.python_function, leaves):
+            return found
+        traced, tensors = self._trace(types, leaves)
+        self.traces.add(traced, self.python_function)
+        return traced.chosen_for(tensors)
 
     @cached_property
     def _signature(self) -> inspect.Signature:
@@ -238,144 +185,114 @@ class TracedFunction(Polymorphic):
         except TypeError as why:
             raise invalid(f"Cannot call {self.name}{self._signature}: {why}.") from None
 
-    def _names(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
+    def names(self, structure: trees.Structure) -> list[str]:
+        """One for each leaf of a call."""
+        *args, kwargs = trees.unflatten(structure, itertools.count())
         named: dict[str, Any] = {}
-        for name, value in self._bind(args, kwargs).arguments.items():
+        for name, value in self._bind(args, kwargs or {}).arguments.items():
             is_rest = self._signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
             named |= value if is_rest else {name: value}
-        return _joined_paths(trees.flatten(named)[1])
+        return joined_paths(trees.flatten(named)[1])
 
-    def _find(self, types: Types, names: Callable[[], list[str]]) -> Traced:
-        known = self.traces.by_types
-        if types not in known:
-            traced = self._trace(types[0], types[1:], names())
-            if len(known) >= MAX_TRACES:
-                del known[min(known, key=lambda key: known[key].last_use)]
-            known[types] = traced
-        return known[types]
-
-    def _widened(self, types: Types, names: Callable[[], list[str]]) -> Types:
+    def _widened(self, types: Types, leaves: Sequence[Any]) -> Types:
         def can_trace(wide: Types) -> bool:
             try:
-                return self._find(wide, names).serves_any_size
+                return self.traced_for(wide, leaves)[0].serves_any_size
             except Exception:  # If it is not for an open size, the next trace raises it again.
                 return False
 
         families, family = self.traces.families, family_of(types)
-        if family not in families:
-            if len(families) >= MAX_TRACES:
-                del families[next(iter(families))]
-            families[family] = OpenAxes(types)
-        return families[family].widen(types, can_trace)
+        if (axes := families.get(family)) is None:
+            latest = list(families.items())[1 - MAX_TRACES :]
+            self.traces.families = dict([*latest, (family, axes := OpenAxes(types))])
+        return axes.widen(types, can_trace)
 
-    def _trace(self, structure: trees.Structure, types: Sequence[Any], names: list[str]) -> Traced:
-        with entered(Scope(self.name)) as scope:
-            scope.trace.defined_at = self._defined_at
-            parameters = list(map(_parameter, names, types))
-            *args, kwargs = trees.unflatten(structure, parameters)
-            leaves, results = trees.flatten(self._call_on_tracers(args, kwargs or {}))
-            if scope.trace.hidden_error:
-                raise scope.trace.hidden_error
-            outputs = [output_of(self._result(leaf)) for leaf in leaves]
-        inputs = {name: tracer.spec for name, tracer in zip(names, parameters, strict=True)}
-        written = [position for position, tracer in enumerate(parameters) if tracer.writes]
-        return Traced(scope.finish(outputs), inputs, results, scope.trace, written)
-
-    def _call_on_tracers(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _trace(self, types: Types, leaves: Sequence[Any], is_for_export: bool = False) -> Selected:
+        structure, *described = types
+        *args, kwargs = trees.unflatten(structure, leaves)
         try:
-            return self(*args, **kwargs)
-        except ValueError as error:  # NumPy's wrapping of a refusal, in `array[i] = tracer`.
-            if isinstance(error.__cause__, Error) and "with a sequence" in str(error):
-                raise error.__cause__.with_traceback(error.__traceback__) from None
-            raise
-        except TypeError:
-            try:
-                self._signature.bind(*args, **kwargs)
-            except TypeError as why:
-                raise invalid(f"Cannot call {self.name}{self._signature}: {why}.") from None
-            raise
-
-    def _result(self, leaf: Any) -> Tracer:
-        try:
-            if isinstance(leaf, Tracer):
-                output_of(leaf)
-                return leaf
-            tracer: Tracer = constant(as_tensor(leaf, "A result"))
-            return tracer
-        except Error as error:  # The line that returned it is no longer on the stack.
-            source = self._defined_at
-            raise Error(error.code, error.message, function=self.name, source=source) from None
+            self._signature.bind(*args, **(kwargs or {}))
+        except TypeError as why:
+            raise invalid(f"Cannot call {self.name}{self._signature}: {why}.") from None
+        subject = Subject(
+            self.name,
+            self._defined_at,
+            self.python_function,
+            self.apply,
+            structure,
+            leaves,
+            [None if isinstance(leaf, type) else Spec(*leaf) for leaf in described],
+            self.names(structure),
+            self.traces.history,
+            is_for_export,
+        )
+        return Traced.of(trace_faithfully(subject), types)
 
 
-class _ForExamples(Function):
-    """One trace, called with arguments as the function itself is."""
+class _ForExamples(Polymorphic):
+    """A function whose arguments are converted to the types of its examples, as a model's are."""
 
-    def __init__(self, function: TracedFunction, traced: Traced, structure: trees.Structure):
-        self.name, self.models = traced.name, traced.models
-        self._function, self._traced, self._structure = function, traced, structure
+    has_examples = True
+
+    def __init__(self, function: TracedFunction, leaves: Sequence[Any], types: Types) -> None:
+        self.name = function.name
+        self._function, self._types = function, types
+        self._specs = [_spec_of(*pair) for pair in zip(leaves, types[1:], strict=True)]
+        self._names = function.names(types[0])
+        self._labels = [f"Input {name!r} of {self.name!r}" for name in self._names]
+        pairs = zip(leaves, self._specs, strict=True)
+        self._examples = [spec if type(leaf) is np.ndarray else leaf for leaf, spec in pairs]
 
     @property
     def identity(self) -> Hashable:
-        return self._traced, self._structure
+        return self._function.traces, self._types
 
-    @property
-    def size(self) -> int:
-        return self._traced.size
+    def find(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], *, exact: bool = False
+    ) -> Selected | None:
+        function = self._function
+        return function.traces.fitting(
+            self._types, function.python_function, self._leaves(args, kwargs)
+        )
 
-    def concrete(self, attrs: Attrs) -> Concrete:
-        return evolve(self._traced.concrete(attrs), flatten=self._flatten)
+    def select(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], *, exact: bool = False
+    ) -> Selected:
+        return self._function.traced_for(self._types, self._leaves(args, kwargs))
 
-    def _flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    def for_its_examples(self) -> Traced:
+        return self._function.traced_for(self._types, self._examples)[0]
+
+    def fixed_to(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
+        return self._function.fixed_to(args, kwargs)
+
+    def for_examples(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Polymorphic:
+        return self._function.for_examples(args, kwargs)
+
+    def _leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         leaves, structure = self._function.flatten(args, kwargs)
-        if structure != self._structure:  # A list may stand for an array, as for a signature.
-            given = trees.unflatten(structure, leaves)
-            if (found := trees.leaves_like(self._structure, given)) is None:
-                wanted = ", ".join(f"{name}: {spec}" for name, spec in self._traced.inputs.items())
+        if structure != self._types[0]:  # A list may stand for an array, as for a signature.
+            found = trees.leaves_like(self._types[0], trees.unflatten(structure, leaves))
+            if found is None:
+                wanted = ", ".join(map("{}: {}".format, self._names, self._specs))
                 raise invalid(f"{self.name!r} was instantiated for other arguments: {wanted}.")
             leaves = found
-        tensors = self._traced.concrete({}).flatten(leaves, {})
-        _refuse_shared_memory(self._traced, tensors)
-        return tensors
+        return [*map(_accepted, leaves, self._types[1:], self._specs, self._labels)]
 
 
-def _may_overflow(body: Body) -> bool:
-    """Python's `2 ** n` is exact for any size, where a graph's integers wrap around."""
-    return any(
-        node.op in ("LeftShift", "Pow")
-        and node.dtypes[0] == INT64
-        and graph[node.inputs[1].node].op != "Const"
-        for graph in reachable(body.graph)
-        for node in graph.nodes
-    )
+def _spec_of(example: Any, described: Any) -> Spec | None:
+    if isinstance(described, tuple):
+        return Spec(*described)
+    is_tensor = described in _PLAIN or isinstance(example, np.number | np.bool_)
+    return Spec(WEAK_DTYPES.get(described, described), ()) if is_tensor else None
 
 
-def _parameter(name: str, described: Any) -> Tracer:
-    if isinstance(described, type):
-        return parameter(name, WEAK_DTYPES[described], (), Form.WEAK)
-    dtype, shape = described
-    tracer = parameter(name, dtype, shape, Form.ARRAY)
-    if not tracer.dims:  # One trace serves 0-d arrays and NumPy scalars, which `+=` tells apart.
-        tracer.read_only = "it is a 0-d argument"
-    return tracer
-
-
-def _refuse_shared_memory(traced: Traced, tensors: Sequence[Any]) -> None:
-    names = list(traced.inputs)
-    for written, (other, tensor) in itertools.product(traced.written, enumerate(tensors)):
-        if other != written and np.shares_memory(tensors[written], tensor):
-            raise Error(
-                Code.UNIMPLEMENTED,
-                f"{traced.name!r} changes {names[written]!r} in place, which shares memory with "
-                f"{names[other]!r} in this call. Pass a copy, or write `x = x + y`.",
-            )
-
-
-def _joined_paths(structure: trees.Structure) -> list[str]:
-    namer = Namer()
-    return [namer.fresh("_".join(map(str, path))) for path in trees.paths(structure)]
-
-
-def _output_names(results: trees.Structure) -> list[str]:
-    if results is not trees.LEAF and issubclass(results[0], dict):
-        return _joined_paths(results)
-    return [f"output_{position}" for position, _ in enumerate(trees.paths(results))]
+def _accepted(leaf: Any, described: Any, spec: Spec | None, label: str) -> Any:
+    if spec is None or type(leaf) is described:
+        if type(leaf) is not described:
+            raise invalid(f"{label} must be a {described.__name__}, not {leaf!r:.80}.")
+        return leaf
+    tensor = spec.accept(leaf, label)
+    if isinstance(described, tuple):
+        return tensor
+    return tensor.item().decode() if described is str else described(tensor.item())

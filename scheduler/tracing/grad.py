@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -11,15 +10,22 @@ from devices.dtypes import FLOATS
 from devices.errors import Error, invalid
 from scheduler.tracing import trees
 from scheduler.tracing.control import add_call, passed_in
-from scheduler.tracing.function import TracedFunction, Traces, require_synchronous, traces_of
-from scheduler.tracing.scope import Scope, current_scope, entered, located, refusal, this_thread
+from scheduler.tracing.function import TracedFunction, require_synchronous
+from scheduler.tracing.scope import (
+    Scope,
+    call_users,
+    current_scope,
+    entered,
+    located,
+    refusal,
+    this_thread,
+)
 from scheduler.tracing.tensors import as_tracer, constant, parameter, tracers_of
 from scheduler.tracing.tracer import Form, Tracer
+from scheduler.tracing.traces import Traces, traces_of
 from scheduler.tracing.views import output_of
 
 Argnums = int | tuple[int, ...]
-
-_gradients = WeakValueDictionary[Traces, "Gradient"]()
 
 
 def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> "Gradient":
@@ -37,7 +43,7 @@ def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> "Gradient":
         traces = traces_of(f.__self__, (f.__func__, numbers))
     else:
         traces = traces_of(f.traces if isinstance(f, TracedFunction) else f, numbers)
-    return _gradients.get(traces) or _gradients.setdefault(traces, Gradient(f, traces, numbers))
+    return Gradient(f, traces, numbers)
 
 
 def _listed(argnums: Argnums) -> tuple[int, ...]:
@@ -51,8 +57,8 @@ class Gradient(TracedFunction):
         self.__name__ = self.name
         self._argnums = argnums
 
-    def bound(self, method: MethodType, traces: Traces) -> TracedFunction:
-        return Gradient(method, traces, self._argnums)
+    def around(self, function: Callable[..., Any], traces: Traces | None = None) -> TracedFunction:
+        return Gradient(function, traces or Traces(), self._argnums)
 
     def apply(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         from scheduler.passes.gradients import gradient  # With all its rules, it is slow to load.
@@ -70,7 +76,9 @@ class Gradient(TracedFunction):
                 given[position] if position in given else trees.map_leaves(_passed_in, argument)
                 for position, argument in enumerate(args)
             ]
-            y = self._scalar(function(*arguments, **trees.map_leaves(_passed_in, kwargs)))
+            y = self._scalar(
+                call_users(function, *arguments, **trees.map_leaves(_passed_in, kwargs))
+            )
             result = output_of(y)
         try:
             body = gradient(inner.finish([result], inner.captures), tuple(range(len(xs))))

@@ -1,351 +1,324 @@
-"""The kinds of object through which a function can reach an array, and how to copy each."""
+"""The kinds of value that a function can capture, and how to look into each and copy it."""
 
+import datetime
+import functools
+import gc
+import inspect
+import logging
+import operator
+import re
 import sys
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator, Set
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from decimal import Decimal
 from enum import Enum
+from fractions import Fraction
 from functools import partial
+from pathlib import PurePath
 from types import (
+    BuiltinFunctionType,
     CellType,
-    CodeType,
+    EllipsisType,
     FunctionType,
+    GenericAlias,
     MemberDescriptorType,
     MethodType,
+    MethodWrapperType,
     ModuleType,
+    NoneType,
     SimpleNamespace,
+    UnionType,
 )
 from typing import Any, NamedTuple, TypeAlias
 
-from attrs import define, field
+import numpy as np
 
+OURS = frozenset({"devices", "rendezvous", "scheduler"})
+EVENT_LOOPS = frozenset({"anyio", "asyncio", "trio"})
+# Their code is trusted to depend on its arguments alone, but for the calls that `observer` refuses.
+LIBRARIES = sys.stdlib_module_names | OURS | EVENT_LOOPS | {"ml_dtypes", "numpy", "scipy"}
+
+# A call of one of these is like a look-up: with the same arguments, it can be made again.
+LOOKUPS = (functools._lru_cache_wrapper, weakref.ref)
+
+_VALUES = (
+    *(NoneType, EllipsisType, int, float, complex, str, bytes, range, Enum, Decimal, Fraction),
+    *(np.number, np.bool_, np.datetime64, np.dtype, PurePath, re.Pattern),
+    *(datetime.date, datetime.time, datetime.timedelta, datetime.tzinfo),
+)
+_STATELESS = (
+    *(np.ufunc, type(np.sum), type(np.s_), type(np.r_), type(np.c_), type(np.mgrid), np.finfo),
+    *(type(np.ogrid), GenericAlias, UnionType, operator.itemgetter, slice),
+    *(BaseException, logging.Logger, logging.LoggerAdapter),
+)
+_CONTAINERS = (OrderedDict, dict, list, deque, set)
+_HEAP_TYPE, _IMMUTABLE = 1 << 9, 1 << 8  # Bits of a class's `__flags__`.
+_BASES_WITHOUT_STATE = frozenset({"abc", "builtins", "collections.abc", "types", "typing"})
+
+
+class Item(NamedTuple):
+    """A container's slot, as opposed to an attribute."""
+
+    key: Any
+
+
+# By an Item, an attribute's name, a descriptor of `__slots__`, or None for a cell's one slot.
 Slots: TypeAlias = dict[Any, Any]
 
-_OPAQUE_PACKAGES = sys.stdlib_module_names | {"devices", "numpy", "rendezvous", "scheduler", "trio"}
 
+class Wrapper:
+    """A callable of ours around the user's function, which a trace must see through."""
 
-@define(eq=False)
-class Namespace:
-    """A module's globals, as opposed to a dict."""
+    python_function: Callable[..., Any]
 
-    names: dict[str, Any]
-
-
-@define(eq=False)
-class Search:
-    """What decides which slots are worth following."""
-
-    package: str  # The traced function's, which is the user's own even if it is installed.
-    namespaces: dict[int, Namespace]
-    names: set[str] = field(factory=set)  # Of globals and attributes, in the code met so far.
-
-    def namespace(self, names: dict[str, Any]) -> Namespace:
-        return self.namespaces.setdefault(id(names), Namespace(names))
-
-    def is_users(self, names: dict[str, Any]) -> bool:
-        """Whether these are the globals of a module that is no library."""
-        package = str(names.get("__name__")).partition(".")[0]
-        is_installed = "-packages" in str(names.get("__file__"))
-        return package not in _OPAQUE_PACKAGES and (package == self.package or not is_installed)
-
-    def attributes(self, cls: type) -> Slots:
-        """Those that the code names, of a class and of its bases, where the user wrote them."""
-        found: Slots = {}
-        for base in reversed(cls.__mro__):
-            module = sys.modules.get(base.__module__)
-            if module is None or self.is_users(vars(module)):
-                found |= _named(vars(base), self.names)
-            else:
-                found = {name: v for name, v in found.items() if name not in vars(base)}
-        return found
-
-
-class Holder:
-    """A kind of object that holds others, each in a slot."""
-
-    follows_names = False  # Whether more of its slots matter as more code is met.
-
-    def slots(self, holder: Any, search: Search) -> Slots:
-        """Those through which the code may reach an array."""
+    def around(self, function: Callable[..., Any]) -> Any:
         raise NotImplementedError
 
 
-class Fixed(Holder):
-    """One that gets its contents as it is made."""
-
-    def rebuilt(self, holder: Any, slots: Slots) -> Any:
-        raise NotImplementedError
+def package_of(module: object) -> str:
+    return str(module).partition(".")[0]
 
 
-class Mutable(Holder):
-    is_container = False  # Whether code may loop over its slots, so that a new one would count.
-
-    def slots(self, holder: Any, search: Search) -> Slots:
-        return self.contents(holder)
-
-    def contents(self, holder: Any) -> Slots:
-        raise NotImplementedError
-
-    def blank(self, holder: Any) -> Any:
-        raise NotImplementedError
-
-    def put(self, holder: Any, key: Any, value: Any) -> None:
-        holder[key] = value
-
-    def remove(self, holder: Any, key: Any) -> None:
-        del holder[key]
+def is_library(value: Any) -> bool:
+    """Of a class or a function. `wraps` changes a function's `__module__`, and not its globals."""
+    if type(value) is FunctionType:
+        return package_of(value.__globals__.get("__name__")) in LIBRARIES
+    owner = getattr(value, "__objclass__", None) or getattr(value, "__self__", None)
+    module = getattr(value, "__module__", None) or getattr(owner, "__module__", "builtins")
+    return package_of(module) in LIBRARIES
 
 
-class _Tuple(Fixed):
-    def slots(self, holder: Any, search: Search) -> Slots:
-        return dict(enumerate(holder))
-
-    def rebuilt(self, holder: Any, slots: Slots) -> Any:
-        return tuple.__new__(type(holder), slots.values())
+def is_bound(value: Any) -> bool:
+    """Whether it is a method with its object."""
+    is_method = issubclass(type(value), MethodType | BuiltinFunctionType | MethodWrapperType)
+    return is_method and not isinstance(value.__self__, ModuleType | NoneType)
 
 
-class _Method(Fixed):
-    def slots(self, holder: Any, search: Search) -> Slots:
-        return {0: holder.__func__, 1: holder.__self__}
-
-    def rebuilt(self, holder: Any, slots: Slots) -> Any:
-        return MethodType(slots[0], slots[1])
-
-
-class _Partial(Fixed):
-    def slots(self, holder: Any, search: Search) -> Slots:
-        return {0: holder.func, 1: holder.args, **holder.keywords}
-
-    def rebuilt(self, holder: Any, slots: Slots) -> Any:
-        return partial(slots.pop(0), *slots.pop(1), **slots)
+def is_value(value: Any) -> bool:
+    """Whether it never changes, and any equal one would do in its place."""
+    if issubclass(type(value), tuple | frozenset):
+        return all(map(is_value, value))
+    return issubclass(type(value), _VALUES)
 
 
-class _Module(Fixed):
-    def slots(self, holder: Any, search: Search) -> Slots:
-        return {0: search.namespace(vars(holder))} if search.is_users(vars(holder)) else {}
-
-    def rebuilt(self, holder: Any, slots: Slots) -> Any:
-        return slots[0]
-
-
-class _Function(Fixed):
-    _PARTS = ("__defaults__", "__kwdefaults__", "__dict__")
-
-    def slots(self, holder: Any, search: Search) -> Slots:
-        cells = zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True)
-        slots: Slots = {part: getattr(holder, part) for part in self._PARTS}
-        slots |= {name: cell for name, cell in cells if name != "__class__"}  # super() needs that.
-        if search.is_users(holder.__globals__):
-            names = set(_names_in(holder.__code__))
-            search.names |= names
-            used = _named(holder.__globals__, names).values()
-            if any(type(v) is not ModuleType or search.is_users(vars(v)) for v in used):
-                slots["__globals__"] = search.namespace(holder.__globals__)
-        return slots
-
-    def rebuilt(self, holder: Any, slots: Slots) -> Any:
-        module = slots.get("__globals__")
-        names = vars(module) if isinstance(module, ModuleType) else holder.__globals__
-        cells = zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True)
-        closure = tuple(slots.get(name, cell) for name, cell in cells)
-        function = FunctionType(holder.__code__, names, holder.__name__, None, closure)
-        for part in (*self._PARTS, "__module__", "__qualname__"):
-            setattr(function, part, slots.get(part, getattr(holder, part)))
-        return function
+def are_same(first: Any, second: Any) -> bool:
+    """Whether one could stand for the other. 1 can't for 1.0, nor 0.0 for -0.0."""
+    if first is second:
+        return True
+    if type(first) is not type(second) or not is_value(first):
+        return False
+    if isinstance(first, tuple):
+        return len(first) == len(second) and all(map(are_same, first, second))
+    is_inexact = isinstance(first, float | complex | np.inexact)
+    return bool(repr(first) == repr(second) if is_inexact else first == second)
 
 
-class _Cell(Mutable):
-    def contents(self, holder: Any) -> Slots:
+def is_stateless(value: Any) -> bool:
+    """Whether a trace can depend on nothing of it but which object it is."""
+    cls = type(value)
+    if package_of(cls.__module__) in OURS:
+        return not cls.__module__.startswith("scheduler.runtime")
+    is_code = inspect.isroutine(value) or inspect.isdatadescriptor(value)
+    is_listed = cls is object or cls.__module__ == "typing" or issubclass(cls, _STATELESS)
+    return is_listed or (is_code and cls not in LOOKUPS)
+
+
+def possible_answers(lookup: Any) -> list[Any]:
+    """All that a weak reference or a cached function may have given."""
+    if isinstance(lookup, weakref.ref):
+        return [lookup()]
+    return [held for held in gc.get_referents(lookup) if held is not vars(lookup)]
+
+
+def container_of(cls: type) -> Any:
+    return next((base for base in _CONTAINERS if issubclass(cls, base)), None)
+
+
+def is_transparent(cls: type) -> bool:
+    """Whether all the state of its instances is in slots that `contents` finds."""
+    if container_of(cls) or issubclass(cls, SimpleNamespace | CellType):
+        return True
+    is_ours = package_of(cls.__module__) in OURS | EVENT_LOOPS
+    return not is_ours and all(map(_is_written_in_python, cls.__mro__[:-1]))
+
+
+def _is_written_in_python(cls: type) -> bool:
+    if cls.__module__ == "typing":  # Generic is written in C, and adds no state.
+        return True
+    is_made_in_c = isinstance(vars(cls).get("__new__"), BuiltinFunctionType)
+    return bool(cls.__flags__ & _HEAP_TYPE) and not (cls.__flags__ & _IMMUTABLE or is_made_in_c)
+
+
+def is_read_by_libraries(cls: type) -> bool:
+    """Whether code that is not observed may use any of its attributes."""
+    return any(is_library(b) and b.__module__ not in _BASES_WITHOUT_STATE for b in cls.__mro__)
+
+
+def contents(holder: Any) -> Slots:
+    cls = type(holder)
+    if cls is CellType:
         with suppress(ValueError):  # It is empty.
-            return {0: holder.cell_contents}
+            return {None: holder.cell_contents}
         return {}
-
-    def blank(self, holder: Any) -> Any:
-        return CellType()
-
-    def put(self, holder: Any, key: Any, value: Any) -> None:
-        holder.cell_contents = value
-
-    def remove(self, holder: Any, key: Any) -> None:
-        del holder.cell_contents
+    slots: Slots = {Item(key): value for key, value in _items(holder)}
+    if cls.__dictoffset__:
+        slots |= vars(holder).copy()
+    for member in _members(cls) if cls is not FunctionType else ():
+        with suppress(AttributeError):
+            slots[member] = member.__get__(holder)
+    return slots
 
 
-class _Dict(Mutable):
-    is_container = True
-
-    def contents(self, holder: Any) -> Slots:
-        return dict(holder)
-
-    def blank(self, holder: Any) -> Any:
-        blank = holder.copy()
-        blank.clear()
-        return blank
+def _items(holder: Any) -> Iterable[tuple[Any, Any]]:
+    """They are copied in one call, since other threads may change them."""
+    if (base := container_of(type(holder))) is None:
+        return ()
+    if issubclass(base, dict):
+        return list(base.items(holder))
+    items = list(base.__iter__(holder))
+    return dict.fromkeys(items).items() if base is set else enumerate(items)
 
 
-class _List(_Dict):
-    def contents(self, holder: Any) -> Slots:
-        return dict(enumerate(holder.copy()))
-
-    def put(self, holder: Any, key: Any, value: Any) -> None:
-        if key < len(holder):
-            holder[key] = value
-        else:
-            holder.append(value)
+def _members(cls: type) -> Iterator[MemberDescriptorType]:
+    for base in cls.__mro__:
+        for name, member in vars(base).items():
+            if isinstance(member, MemberDescriptorType) and name != "__dict__":
+                yield member
 
 
-class _Namespace(Mutable):
-    """Its copy is a module, which serves both as functions' globals and for `module.name`."""
-
-    follows_names = True
-
-    def slots(self, holder: Any, search: Search) -> Slots:
-        return _named(holder.names, search.names)
-
-    def contents(self, holder: Any) -> Slots:
-        return self._names(holder).copy()
-
-    def blank(self, holder: Any) -> Any:
-        return ModuleType(str(holder.names.get("__name__")))
-
-    def put(self, holder: Any, key: Any, value: Any) -> None:
-        self._names(holder)[key] = value
-
-    def remove(self, holder: Any, key: Any) -> None:
-        del self._names(holder)[key]
-
-    def _names(self, holder: Any) -> Slots:
-        return holder.names if isinstance(holder, Namespace) else vars(holder)
+def name_of_slot(slot: Any) -> str | None:
+    """An attribute's."""
+    return slot if type(slot) is str else getattr(slot, "__name__", None)
 
 
-class _Inherited(NamedTuple):
-    """The slot of an attribute that an instance has from its class."""
-
-    name: str
-
-
-class _Instance(Mutable):
-    follows_names = True
-
-    def slots(self, holder: Any, search: Search) -> Slots:
-        own = self.contents(holder)
-        if isinstance(call := getattr(type(holder), "__call__", None), FunctionType):  # noqa: B004
-            search.names.update(_names_in(call.__code__))
-        if not type(holder).__dictoffset__:
-            return own
-        return own | {
-            _Inherited(name): value
-            for name, value in search.attributes(type(holder)).items()
-            if name not in own and (isinstance(value, FunctionType) or _is_data(value))
-        }
-
-    def contents(self, holder: Any) -> Slots:
-        contents: Slots = dict(vars(holder)) if type(holder).__dictoffset__ else {}
-        for base in type(holder).__mro__:
-            for member in vars(base).values() if "__slots__" in vars(base) else ():
-                if isinstance(member, MemberDescriptorType):
-                    with suppress(AttributeError):
-                        contents[member] = member.__get__(holder)
-        return contents
-
-    def blank(self, holder: Any) -> Any:
-        base = SimpleNamespace if isinstance(holder, SimpleNamespace) else object
-        return base.__new__(type(holder))
-
-    def put(self, holder: Any, key: Any, value: Any) -> None:
-        if isinstance(key, MemberDescriptorType):
-            key.__set__(holder, value)
-        elif isinstance(key, _Inherited):
-            is_method = isinstance(value, FunctionType)
-            vars(holder)[key.name] = MethodType(value, holder) if is_method else value
-        else:
-            vars(holder)[key] = value
-
-    def remove(self, holder: Any, key: Any) -> None:
-        if isinstance(key, MemberDescriptorType):
-            key.__delete__(holder)
-        else:
-            del vars(holder)[key]
+def source_of_slot(cls: type, slot: Any) -> tuple[str, Any, str]:
+    """Source that reads it from the holder `{0}`, the value of its `{1}`, and its label."""
+    if type(slot) is Item:
+        label = f"[{slot.key!r}]" if is_value(slot.key) else f"[{object.__repr__(slot.key)}]"
+        if cls in _CONTAINERS:  # A subclass may compute its items.
+            return "{0}[{1}]", slot.key, label
+        return "{1}[0]({0}, {1}[1])", (container_of(cls).__getitem__, slot.key), label
+    if slot is None:
+        return "{0}.cell_contents", None, ""
+    if type(slot) is str:
+        return "{0}.__dict__[{1}]", slot, f".{slot}"
+    return "{1}({0})", slot.__get__, f".{slot.__name__}"
 
 
-class _ClassProxy:
-    """Stands in for a class. A subclass would show in the user's registries."""
-
-    __slots__ = ("__dict__", "_class")
-
-    def __init__(self, cls: type) -> None:
-        self._class = cls
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._class, name)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._class(*args, **kwargs)
-
-    def __instancecheck__(self, instance: Any) -> bool:
-        return isinstance(instance, self._class)
-
-
-class _Class(Mutable):
-    follows_names = True
-
-    def slots(self, holder: Any, search: Search) -> Slots:
-        return {name: v for name, v in search.attributes(holder).items() if _is_data(v)}
-
-    def contents(self, holder: Any) -> Slots:
-        return {name: v for name, v in vars(holder).items() if _is_data(v) and name[:2] != "__"}
-
-    def blank(self, holder: Any) -> Any:
-        return _ClassProxy(holder)
-
-    def put(self, holder: Any, key: Any, value: Any) -> None:
-        setattr(holder, key, value)
-
-    def remove(self, holder: Any, key: Any) -> None:
-        delattr(holder, key)
-
-
-_INSTANCE, _TUPLE, _CLASS = _Instance(), _Tuple(), _Class()
-_KINDS: dict[type, Holder] = {
-    tuple: _TUPLE,
-    MethodType: _Method(),
-    partial: _Partial(),
-    ModuleType: _Module(),
-    FunctionType: _Function(),
-    CellType: _Cell(),
-    Namespace: _Namespace(),
-    SimpleNamespace: _INSTANCE,
-    **dict.fromkeys((dict, OrderedDict, defaultdict), _Dict()),
-    **dict.fromkeys((list, deque), _List()),
-}
-
-
-def kind_of(cls: type) -> Holder | None:
-    """How to look into the instances of a class, if they can be copied without harm."""
-    if cls in _KINDS:
-        return _KINDS[cls]
-    if issubclass(cls, type):
-        return None if issubclass(cls, type(Enum)) else _CLASS
-    if issubclass(cls, tuple):
-        return _TUPLE if hasattr(cls, "_fields") else None
-    is_opaque = cls.__module__.partition(".")[0] in _OPAQUE_PACKAGES
-    if (is_opaque and cls.__module__ != "argparse") or hasattr(cls, "__del__"):
+def test_of_keys(cls: type, slots: Slots) -> tuple[str, Any] | None:
+    """For a guard: that a container has the keys or the length that it has now."""
+    keys = [slot.key for slot in slots if type(slot) is Item]
+    if (base := container_of(cls)) is None:
         return None
-    with suppress(TypeError):  # It has state that only C code knows.
-        object.__new__(cls)
-        return None if issubclass(cls, Enum) else _INSTANCE
-    return None
+    if base is set:
+        return "{0} == {1}", set(keys)
+    if issubclass(base, dict):
+        return "[*{1}[0]({0})] == {1}[1]", (base.__iter__, keys)
+    return "{1}[0]({0}) == {1}[1]", (base.__len__, len(keys))
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+def test_of_items(cls: type, items: Slots) -> tuple[str, Any]:
+    """For a guard: that a container of plain values holds those that it does now."""
+    base = container_of(cls)
+    values = base.values if issubclass(base, dict) else base.__iter__
+    return "[*{1}[0]({0})] == {1}[1]", (values, list(items.values()))
 
 
-def _named(namespace: Any, names: Set[str]) -> Slots:
-    return {name: namespace[name] for name in names if name in namespace}
+def arity(value: partial[Any]) -> tuple[Any, ...]:
+    return len(value.args), *value.keywords
 
 
-def _is_data(value: Any) -> bool:
-    return not hasattr(type(value), "__get__")
+def parts_of(value: Any) -> list[tuple[Any, str, Any, str]]:
+    """What an immutable holder is made of, each part as `source_of_slot` describes a slot."""
+    if isinstance(value, tuple):
+        return [(item, "{0}[{1}]", n, f"[{n}]") for n, item in enumerate(value)]
+    if isinstance(value, partial):
+        return [
+            (value.func, "{0}.func", None, ""),
+            *((arg, "{0}.args[{1}]", n, f".args[{n}]") for n, arg in enumerate(value.args)),
+            *((arg, "{0}.keywords[{1}]", k, f".{k}") for k, arg in value.keywords.items()),
+        ]
+    if isinstance(value, Wrapper):
+        return [(value.python_function, "{0}.python_function", None, "")]
+    parts = [("__self__", "self"), ("__func__", "")]
+    return [
+        (getattr(value, n), f"{{0}}.{n}", None, label) for n, label in parts if hasattr(value, n)
+    ]
+
+
+def rebuilt(value: Any, parts: Sequence[Any]) -> Any:
+    """With these in place of `parts_of(value)`."""
+    if all(new is old for new, (old, *_) in zip(parts, parts_of(value), strict=True)):
+        return value
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), parts)
+    if isinstance(value, partial):
+        count = 1 + len(value.args)
+        return partial(
+            parts[0], *parts[1:count], **dict(zip(value.keywords, parts[count:], strict=True))
+        )
+    if isinstance(value, Wrapper):
+        return value.around(parts[0])
+    if isinstance(value, staticmethod | classmethod):
+        return type(value)(parts[0])
+    if type(value) is MethodType and type(parts[0]) is type(value.__self__):
+        return MethodType(parts[1], parts[0])
+    return partial(_call_method, parts[0], value.__name__)
+
+
+def _call_method(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(owner, name)(*args, **kwargs)
+
+
+def function_like(
+    function: Any, names: dict[str, Any], cells: tuple[CellType, ...], defaults: Mapping[str, Any]
+) -> FunctionType:
+    copy = FunctionType(function.__code__, names, function.__name__, None, cells)
+    for name in ("__module__", "__qualname__", "__doc__", "__defaults__", "__kwdefaults__"):
+        setattr(copy, name, defaults.get(name, getattr(function, name)))
+    vars(copy).update(vars(function))
+    return copy
+
+
+def blank(holder: Any) -> Any:
+    """An object of its class, with nothing in it."""
+    cls = type(holder)
+    if cls is CellType:
+        return CellType()
+    base = container_of(cls) or (SimpleNamespace if issubclass(cls, SimpleNamespace) else object)
+    made = base.__new__(cls)
+    if base is deque:
+        deque.__init__(made, (), holder.maxlen)
+    return made
+
+
+def put(holder: Any, slot: Any, value: Any) -> None:
+    if type(slot) is Item:
+        base = container_of(type(holder))
+        if base is set:
+            set.add(holder, slot.key)
+        elif base in (list, deque) and slot.key >= base.__len__(holder):
+            base.append(holder, value)
+        else:
+            base.__setitem__(holder, slot.key, value)
+    elif slot is None:
+        holder.cell_contents = value
+    elif type(slot) is str:
+        vars(holder)[slot] = value
+    else:
+        slot.__set__(holder, value)
+
+
+def remove(holder: Any, slot: Any) -> None:
+    with suppress(LookupError, AttributeError, ValueError):  # It is gone already.
+        if type(slot) is Item:
+            base = container_of(type(holder))
+            (set.remove if base is set else base.__delitem__)(holder, slot.key)
+        elif slot is None:
+            del holder.cell_contents
+        elif type(slot) is str:
+            del vars(holder)[slot]
+        else:
+            slot.__delete__(holder)

@@ -14,11 +14,17 @@ from devices.dtypes import ARRAYS, FLOAT32, DType
 from devices.errors import Error, invalid
 from devices.kernels import find_op
 from scheduler.functions.values import Spec
-from scheduler.ops.user import ASYNC_OP, SYNC_OP, UserCode, supplied_ops
-from scheduler.tracing import trees
-from scheduler.tracing.closures import original
+from scheduler.ops.user import ASYNC_OP, POSITION, SYNC_OP, UserCode, supplied_ops
+from scheduler.tracing import scalars, trees
 from scheduler.tracing.function import name_of_callable
-from scheduler.tracing.scope import current_scope, located, needs_a_runtime, refusal, this_thread
+from scheduler.tracing.scope import (
+    current_scope,
+    located,
+    needs_a_runtime,
+    ops_of,
+    refusal,
+    this_thread,
+)
 from scheduler.tracing.tensors import as_tensor, as_tracer, tracers_of
 from scheduler.tracing.tracer import Tracer
 from scheduler.tracing.views import output_of
@@ -28,7 +34,7 @@ _TRIAL_SHAPES = (None, *((1,) * rank for rank in (1, 2, 3, 4, 5, 0)))
 
 
 def op(*, returns: Any, name: str | None = None) -> Callable[[Callable[..., Any]], "UserOp"]:
-    """Make a function, async or not, an op that traced functions call with arrays.
+    """Make a function, async or not, an op that traced functions call at each run.
 
     `returns` is a Spec, a tree of Specs, or a function from the arguments' Specs to one.
     With `name`, loaded graphs that have an op of that name use this function for it.
@@ -64,7 +70,7 @@ class UserOp:
     def __get__(self, instance: Any, owner: type | None = None) -> "UserOp":
         if instance is None:
             return self
-        method = MethodType(self.function, original(instance))
+        method = MethodType(self.function, instance)
         return UserOp(method, self._returns, self._given_name)
 
     @cached_property
@@ -81,14 +87,17 @@ class UserOp:
         try:
             leaves, use = self._use(args, kwargs)
             if this_thread.scope is not None:
-                return self._add_node(use, [as_tracer(leaf) for leaf in leaves])
+                return self._add_node(use, leaves)
         except Error as error:
             raise located(error) from None
         if self.is_async:
             raise needs_a_runtime(f"The async op {self.name!r}")
         inputs = [as_tensor(leaf, f"An argument of {self.name!r}") for leaf in leaves]
         structure, _ = use.results(_specs_of(inputs))
-        return trees.unflatten(structure, use.accept(inputs, use.call(inputs)))
+        returned = use.call(leaves)
+        outputs = use.accept(inputs, returned)
+        kinds = map(scalars.kind_of, trees.leaves_like(structure, returned) or ())
+        return trees.unflatten(structure, map(scalars.as_kind, outputs, kinds))
 
     def _use(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], "_Use"]:
         try:
@@ -97,28 +106,49 @@ class UserOp:
             raise refusal(f"Cannot call the op {self.name}{self.signature}: {why}.") from None
         keywords = bound.kwargs
         settings = {
-            name: original(keywords.pop(name))
+            name: keywords.pop(name)
             for name, value in bound.kwargs.items()
             if not any(isinstance(leaf, Tracer | np.ndarray) for leaf in trees.flatten(value)[0])
         }
         leaves, structure = trees.flatten((bound.args, keywords))
-        return leaves, _Use(self, structure, settings)
+        op = self
+        if scope := this_thread.scope:
+            for_the_run = ops_of(scope).for_the_run
+            settings = {name: for_the_run(value) for name, value in settings.items()}
+            parts = for_the_run(self.function), for_the_run(self._returns)
+            op = (
+                self
+                if parts == (self.function, self._returns)
+                else UserOp(*parts, self._given_name)
+            )
+        return leaves, _Use(op, structure, settings)
 
-    def _add_node(self, use: "_Use", inputs: Sequence[Tracer]) -> Any:
+    def _add_node(self, use: "_Use", leaves: Sequence[Any]) -> Any:
+        scope = current_scope()
+        ops_of(scope).require_uncovered(f"The op {self.name!r}")
+        inputs = [as_tracer(leaf) for leaf in leaves]
         structure, specs = results = use.results([tracer.spec for tracer in inputs])
         if all(tracer.is_static for tracer in inputs):
             use.known_results = results
-        scope = current_scope()
+        use.kinds = scalars.Kinds.of(leaves, specs)
+        dynamic = [leaf.kind for leaf in leaves if type(leaf) is Tracer and leaf.kind is not None]
+        added = (scalars.KIND,) * len(use.kinds.reported)
+        position: dict[str, Any] = {} if self.is_async else {POSITION: scope.trace.size}
         node = scope.add(
             ASYNC_OP if self.is_async else SYNC_OP,
-            [*map(output_of, inputs)],
+            [*map(output_of, (*inputs, *dynamic))],
             name=self.name,
             code=use.code(),
-            Tout=use.promise(specs),
+            Tout=(*use.promise(specs), *added),
+            **position,
         )
         scope.nodes[node.name] = evolve(node, op=self._given_name or node.op)
         scope.targets.append(node.name)
-        return trees.unflatten(structure, tracers_of(node, [spec.shape for spec in specs]))
+        ops_of(scope).add(self.name, self.function, node.name)
+        outputs = tracers_of(node, [*(spec.shape for spec in specs), *(() for _ in added)])
+        for number, kind in zip(use.kinds.reported, outputs[len(specs) :], strict=True):
+            outputs[number].kind = kind
+        return trees.unflatten(structure, outputs)
 
     def declared(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """`returns`, for arguments of these Specs. It is given only the keywords that it takes."""
@@ -137,6 +167,7 @@ class _Use:
         self._arguments = arguments
         self._settings = settings
         self._dtypes: tuple[DType, ...] | None = None
+        self.kinds: scalars.Kinds | None = None  # For a traced call. A file's has only arrays.
         self.known_results: tuple[trees.Structure, list[Spec]] | None = None
 
     def code(self) -> UserCode:
@@ -153,6 +184,7 @@ class _Use:
         return _flat_specs(declared, f"`returns` of the op {self._op.name!r}")
 
     def call(self, inputs: Sequence[Any]) -> Any:
+        inputs = self.kinds.arguments(inputs) if self.kinds else inputs
         args, kwargs = trees.unflatten(self._arguments, inputs)
         return self._op.function(*args, **kwargs, **self._settings)
 
@@ -167,7 +199,8 @@ class _Use:
                 f"not {returned!r:.80}."
             )
         label = f"A result of the op {name!r}"
-        return [np.array(s.accept(leaf, label)) for s, leaf in zip(specs, leaves, strict=True)]
+        outputs = [np.array(s.accept(leaf, label)) for s, leaf in zip(specs, leaves, strict=True)]
+        return outputs + self.kinds.report(leaves) if self.kinds else outputs
 
 
 class _Supplied:

@@ -41,16 +41,20 @@ class OpenAxes:
         self._unvaried = dict(_sizes(first))
         self._open: set[Axis] = set()
 
+    def opened(self, types: Types) -> Types:
+        """With the axes open that have been opened so far."""
+        return _opened(types, self._open)
+
     def widen(self, types: Types, can_trace: Callable[[Types], bool]) -> Types:
         """The types to trace this call with. Each axis is tried only when it first varies."""
         varied = {a: size for a, size in _sizes(types) if self._unvaried.get(a, size) != size}
         self._unvaried = {a: size for a, size in self._unvaried.items() if a not in varied}
         if varied and can_trace(_opened(types, self._open | varied.keys())):
-            self._open |= varied.keys()
+            self._open = self._open | varied.keys()
         elif len(sizes := dict.fromkeys(varied.values())) > 1:
             for size in sizes:  # Axes of one size are likely to be one axis, so they go together.
                 axes = {axis for axis in varied if varied[axis] == size}
                 if can_trace(_opened(types, self._open | axes)):
-                    self._open |= axes
+                    self._open = self._open | axes
         wide = _opened(types, self._open)
         return wide if self._open and can_trace(wide) else types

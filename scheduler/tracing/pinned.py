@@ -1,4 +1,4 @@
-"""A function's own copy of an array that it closes over."""
+"""A captured array as a constant: read-only, and able to take traced indices."""
 
 from typing import Any
 
@@ -6,20 +6,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scheduler.tracing import trees
-from scheduler.tracing.tracer import Tracer, lowering
+from scheduler.tracing.tracer import Tracer, lowered
 
 
 class Closed(np.ndarray[Any, Any]):
     """An ndarray that also takes tracers where NumPy has no protocol, as in `table[ids]`."""
 
-    is_pin = False
-
     def __getitem__(self, key: Any) -> Any:
-        return lowering().get_item(self, key) if _is_traced(key) else super().__getitem__(key)
+        return lowered("get_item", self, key) if _is_traced(key) else super().__getitem__(key)
 
     def take(self, indices: Any, axis: Any = None, out: Any = None, mode: Any = "raise") -> Any:
         if _is_traced(indices):
-            return lowering().call(np.take, (self, indices, axis), {"out": out, "mode": mode})
+            return lowered("call", np.take, (self, indices, axis), {"out": out, "mode": mode})
         return super().take(indices, axis, out, mode)
 
     def searchsorted(self, v: Any, side: Any = "left", sorter: Any = None) -> Any:
@@ -39,19 +37,20 @@ def _is_traced(key: Any) -> bool:
 
 
 def pin(array: NDArray[Any]) -> NDArray[Any]:
-    """A copy that nothing can change."""
-    if is_pinned(array):
-        return array
-    is_plain = type(array) in (np.ndarray, np.memmap)
-    copy = (array.view(Closed) if is_plain else array).copy("K")
-    if isinstance(copy, Closed):
-        copy.is_pin = True
-    copy.flags.writeable = False
-    return copy
+    """The array if nothing can change it, and otherwise such a copy."""
+    if not is_frozen(array):
+        array = array.copy("K")
+        array.flags.writeable = False
+    return array.view(Closed) if type(array) in (np.ndarray, np.memmap) else array
 
 
-def is_pinned(array: Any) -> bool:
-    """Whether an array is such a copy, or a view of one."""
-    while isinstance(array, np.ndarray) and array.base is not None:
+def is_frozen(array: Any) -> bool:
+    """Whether it is read-only, and is no view of memory that something else may write."""
+    while isinstance(array, np.ndarray):
+        if array.flags.writeable:
+            return False
         array = array.base
-    return isinstance(array, Closed) and array.is_pin
+    try:
+        return array is None or memoryview(array).readonly
+    except TypeError:  # It belongs to another library's array.
+        return False

@@ -2,10 +2,11 @@
 
 import sys
 import threading
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+import traceback
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from attrs import define, evolve, field
 
@@ -20,12 +21,20 @@ from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Origin, Output
 from scheduler.graph.order import stable_order
 from scheduler.ops.structure import make_arg, make_node, make_return
+from scheduler.tracing.effects import in_written_order
+from scheduler.tracing.holders import LIBRARIES
+
+if TYPE_CHECKING:
+    from scheduler.tracing.observer import Observer
+    from scheduler.tracing.op_calls import OpCalls
+    from scheduler.tracing.tracer import Tracer
+
+MAX_NODES = 1_000_000  # A Python loop that never ends would otherwise take all memory.
 
 # A tensor of some scope.
 Source: TypeAlias = tuple["Scope", Output]
 
-_NOT_THE_USERS = frozenset({"contextlib", "numpy", "scheduler", "scipy"})
-_TASK_STARTERS = frozenset({"outcome", "trio"})
+_NOT_THE_USERS = LIBRARIES | {"outcome"}
 
 
 @define(eq=False)
@@ -37,9 +46,16 @@ class Trace:
     models: dict[Model, None] = field(factory=dict)
     callees: dict[Hashable, Concrete] = field(factory=dict)  # Loaded models' functions.
     size: int = 0  # A bound on its nodes, and on its callees'.
-    hidden_error: Error | None = None  # One that NumPy caught, and answered in spite of.
-    # Whether the code may have acted otherwise with an int in place of a traced number.
-    is_doubtful: bool = False
+    log: list[Node] = field(factory=list)  # Of all its scopes, to compare with another trace's.
+    # While the user's code runs.
+    observer: "Observer | None" = None
+    ops: "OpCalls | None" = None
+    harmless_blocks: int = 0  # Those `with` blocks around it that need not cover an op.
+    # The first refusal, which stands even if the code catches it, and the tracers that led to any.
+    refusal: Error | None = None
+    suspects: "list[Tracer]" = field(factory=list)
+    is_final: bool = False  # It would be refused with real values too.
+    wanted: "list[Tracer]" = field(factory=list)  # These should be real values if they can be.
 
 
 class Scope:
@@ -59,6 +75,7 @@ class Scope:
         self.captures: dict[Source, Output] = {}
         self.last_uses: dict[Model, str] = {}  # The node that last used each model's state.
         self.targets: list[str] = []
+        self.fences: set[str] = set()  # Ops that write what the nodes before them may read.
         self._parameters: list[str] = []
         self._namer = Namer()
 
@@ -88,12 +105,17 @@ class Scope:
         name = self._namer.fresh(name or (op if isinstance(op, str) else op.name))
         dtypes = [self.nodes[node].dtypes[slot] for node, slot in inputs]
         self.trace.size += 1
+        if len(self.trace.log) >= MAX_NODES:
+            raise final_refusal(
+                f"The trace has {MAX_NODES:,} operations. Write its loop with scheduler.while_loop."
+            )
         self.nodes[name] = evolve(
             make_node(name, op, inputs, dtypes, **attrs),
             control_inputs=tuple(after),
             device=ANYWHERE if op == "Const" else self.device,
             origin=Origin(model.definition if model else None, self.name, name, users_line()),
         )
+        self.trace.log.append(self.nodes[name])
         return self.nodes[name]
 
     def add_in_order(
@@ -124,13 +146,24 @@ class Scope:
         """The body, which takes the `captured` tensors after its own parameters."""
         parameters = (*self._parameters, *(self.reach(source).node for source in captured))
         end = make_return(self._namer.fresh("return"), results, self.targets, Code.INTERNAL)
-        return Body.of(stable_order(Graph(self.name, (*self.nodes.values(), end), parameters)))
+        nodes = {name: self.nodes[name] for name in parameters}
+        ordered = in_written_order(self.nodes, results, {*self.targets}, self.fences)
+        nodes |= {node.name: node for node in ordered}
+        return Body.of(stable_order(Graph(self.name, (*nodes.values(), end), parameters)))
+
+    def drop_unused(self, parameters: Iterable[str], results: Sequence[Output]) -> list[str]:
+        """Remove those of these parameters that nothing reads. Return all that are left."""
+        read = {value.node for node in self.nodes.values() for value in node.inputs}
+        unused = set(parameters) - read - {value.node for value in results}
+        self._parameters = [name for name in self._parameters if name not in unused]
+        return self._parameters
 
 
 class _ThisThread(threading.local):
     """Not a ContextVar: tracing never waits, and no task or run should inherit a trace."""
 
     scope: Scope | None = None
+    is_lowering = False  # Whether it is our code that is using tracers, and not the user's.
     is_direct = False  # Whether a traced function is running as plain NumPy.
 
 
@@ -170,13 +203,33 @@ def needs_a_runtime(what: str) -> Error:
     )
 
 
+def call_users(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call the user's code from ours, in a trace, which must see what that code reads."""
+    observer = current_scope().trace.observer
+    assert observer is not None
+    return observer.call(function, *args, **kwargs)
+
+
+def ops_of(scope: Scope) -> "OpCalls":
+    assert scope.trace.ops is not None
+    return scope.trace.ops
+
+
 def users_line() -> str | None:
-    frame: FrameType = sys._getframe(1)
-    while frame.f_back and package_of(frame) in _NOT_THE_USERS:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and package_of(frame) in _NOT_THE_USERS:
+        if frame.f_globals.get("__name__") == "scheduler.tracing.attempt":
+            break  # Whatever called for the trace is not in the function.
         frame = frame.f_back
-    if package_of(frame) in _TASK_STARTERS:  # The user's call is on another thread.
+    if frame is None or package_of(frame) in _NOT_THE_USERS:
         return this_thread.scope.trace.defined_at if this_thread.scope else None
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def users_line_in(error: BaseException) -> str | None:
+    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+    own = ((f, line) for f, line in frames if package_of(f) not in _NOT_THE_USERS)
+    return next((f"{frame.f_code.co_filename}:{line}" for frame, line in own), None)
 
 
 def package_of(frame: FrameType) -> str:
@@ -185,9 +238,14 @@ def package_of(frame: FrameType) -> str:
 
 def refusal(message: str, code: Code = Code.INVALID_ARGUMENT) -> Error:
     """An error about the line of the user's that is running."""
-    if this_thread.scope:  # The function may yet catch it.
-        this_thread.scope.trace.is_doubtful = True
     return located(Error(code, message))
+
+
+def final_refusal(message: str, source: str | None = None) -> Error:
+    """One that no constant in a tracer's place would avoid."""
+    if this_thread.scope:
+        this_thread.scope.trace.is_final = True
+    return located(Error(Code.INVALID_ARGUMENT, message, source=source))
 
 
 def unsupported(message: str) -> Error:
@@ -195,4 +253,8 @@ def unsupported(message: str) -> Error:
 
 
 def located(error: Error) -> Error:
-    return error.at(function=this_thread.scope and this_thread.scope.name, source=users_line())
+    scope = this_thread.scope
+    error = error.at(function=scope and scope.name, source=users_line())
+    if scope:
+        scope.trace.refusal = scope.trace.refusal or error
+    return error

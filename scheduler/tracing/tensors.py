@@ -14,13 +14,17 @@ from scheduler.functions.values import Spec, as_dtype
 from scheduler.graph.attributes import fingerprint
 from scheduler.graph.nodes import Node
 from scheduler.tracing import trees
-from scheduler.tracing.pinned import is_pinned
+from scheduler.tracing.pinned import is_frozen
 from scheduler.tracing.scope import current_scope, located
 from scheduler.tracing.tracer import Dims, Form, Tracer
 from scheduler.tracing.views import output_of
 
 NUMERIC = NUMBERS | {BOOL}
 WEAK_DTYPES: dict[type, DType] = {bool: BOOL, int: INT64, float: FLOAT64, complex: COMPLEX128}
+
+# Python's integers are kept below this. It leaves room for 2**44 small steps that are unchecked.
+MAX_INTEGER = 2**63 - 2**52
+MAX_UNCHECKED_STEP = 2**8
 
 _SMALL_BYTES = 256
 _SHARED_BYTES = 1 << 16
@@ -51,10 +55,10 @@ def constant(array: NDArray[Any], form: Form | None = None) -> Any:
     key: Hashable = object()
     if array.nbytes <= _SMALL_BYTES:
         key = fingerprint(array)
-    elif is_pinned(array):  # The node keeps its memory alive.
+    elif is_frozen(array):  # The node keeps its memory alive.
         key = (array.ctypes.data, array.dtype, array.shape, array.strides)
     if key not in scope.shared:
-        value = np.asarray(array) if is_pinned(array) else _frozen(array)
+        value = np.asarray(array) if is_frozen(array) else _frozen(array)
         value.flags.writeable = False
         scope.shared[key] = scope.add("Const", [], value=value, dtype=value.dtype).outputs[0]
     return Tracer(scope, scope.shared[key], array.dtype, array.shape, form)
@@ -79,7 +83,7 @@ def as_tracer(value: Any) -> Any:
         array = as_tensor(value, "An operand")
     except Error as error:
         raise located(error) from None
-    tracer = constant(array, Form.WEAK if type(value) in WEAK_DTYPES else None)
+    tracer = constant(array, Form.WEAK if type(value) in (str, *WEAK_DTYPES) else None)
     tracer.read_only = "it is a NumPy array's memory; np.array(a, like=x) makes a copy"
     return tracer
 

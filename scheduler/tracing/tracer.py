@@ -5,17 +5,18 @@ from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from functools import cache
 from importlib import import_module
-from inspect import unwrap
-from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from devices.dtypes import DType
+from devices.dtypes import STRING, DType
 from devices.errors import Code, Error
+from scheduler.background import checkpoint
 from scheduler.functions.values import Spec, Symbolic
 from scheduler.graph.nodes import Output
-from scheduler.tracing.scope import Scope, package_of, refusal, users_line
+from scheduler.tracing import trees
+from scheduler.tracing.holders import OURS
+from scheduler.tracing.scope import Scope, package_of, refusal, this_thread, users_line
 
 if TYPE_CHECKING:
     from scheduler.tracing.views import View
@@ -23,8 +24,7 @@ if TYPE_CHECKING:
 # None stands for a size that depends on data, or for an unknown rank.
 Dims: TypeAlias = tuple[int | None, ...] | None
 
-# These answer False for lists that they fail to convert to arrays.
-_HIDERS_OF_ERRORS = frozenset(unwrap(f).__code__ for f in (np.array_equal, np.array_equiv))
+_PYTHON_CLASSES: dict[str, type] = {"b": bool, "i": int, "f": float, "c": complex, "O": str}
 
 
 class Form(Enum):
@@ -39,28 +39,64 @@ class NoSuchAttribute(Error, AttributeError):
     """Both, so that `hasattr` works on a tracer."""
 
 
+class NoLength(Error, TypeError):
+    """Both, so that `np.iterable` works on a tracer."""
+
+
 @cache
 def lowering() -> Any:
     return import_module("scheduler.tracing.lowering")
 
 
+def lowered(name: str, /, *args: Any) -> Any:
+    """Call a function of `lowering`. If it fails, the tracers that it was given are suspects."""
+    if this_thread.is_lowering or (scope := this_thread.scope) is None:
+        return getattr(lowering(), name)(*args)
+    hook = sys.getprofile()
+    sys.setprofile(None)  # The observer would make this three times as slow, and ignore it all.
+    this_thread.is_lowering = True
+    try:
+        checkpoint()
+        return getattr(lowering(), name)(*args)
+    except Error:
+        scope.trace.suspects += _tracers_in(args)
+        raise
+    finally:
+        this_thread.is_lowering = False
+        sys.setprofile(hook)
+
+
+def _tracers_in(tree: Any) -> Iterator["Tracer"]:
+    for leaf in trees.flatten(tree)[0]:
+        if type(leaf) is slice:
+            yield from _tracers_in((leaf.start, leaf.stop, leaf.step))
+        elif type(leaf) is Tracer:
+            yield leaf
+
+
 def _operator(ufunc: np.ufunc) -> Callable[..., Any]:
-    return lambda *operands: lowering().operate(ufunc, *operands)
+    return lambda *operands: lowered("operate", ufunc, not this_thread.is_lowering, *operands)
 
 
 def _operators(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
     """`x + y`, `y + x` and `x += y`."""
-    return (
-        _operator(ufunc),
-        lambda self, other: lowering().operate(ufunc, other, self),
-        lambda self, other: lowering().operate_in_place(ufunc, self, other),
-    )
+    operate = _operator(ufunc)
+
+    def in_place(self: "Tracer", other: Any) -> Any:
+        if self.form is Form.ARRAY:
+            return lowered("operate_in_place", ufunc, self, other)
+        return operate(self, other)
+
+    return operate, lambda self, other: operate(other, self), in_place
 
 
 class Tracer(Symbolic):
     """A tensor of the graph that is being traced. Only `views` changes one, as `+=` asks."""
 
-    __slots__ = ("dims", "dtype", "form", "output", "read_only", "scope", "view_of", "writes")
+    __slots__ = (
+        *("bound", "captured_as", "dims", "dtype", "form", "kind", "output", "read_only", "scope"),
+        *("view_of", "writes", "written_at"),
+    )
 
     def __init__(
         self, scope: Scope, output: Output, dtype: DType, dims: Dims, form: Form | None = None
@@ -72,7 +108,12 @@ class Tracer(Symbolic):
         self.form = form or (Form.SCALAR if dims == () else Form.ARRAY)
         self.view_of: View | None = None
         self.writes = 0  # To its memory, if it is no view.
+        self.written_at: str | None = None
         self.read_only: str | None = None  # Why it is.
+        self.captured_as: str | None = None  # If it stands for an array that the function captured.
+        self.bound: int | None = None  # On a Python int's magnitude, if one is known.
+        # For a scalar from an op: a tracer of which `scalars.Kind` the op returns it as.
+        self.kind: Tracer | None = None
 
     @property
     def spec(self) -> Spec:
@@ -82,7 +123,7 @@ class Tracer(Symbolic):
     def shape(self) -> tuple[Any, ...]:
         """An open size is None to the tracer's own code, and a traced number to the user's."""
         if self.dims is None:
-            raise refusal(
+            raise self.refusal(
                 "This array's rank is not known until the run. State a shape in the Spec of the "
                 "op that makes it (None is any size), or use x.reshape(...)."
             )
@@ -104,59 +145,82 @@ class Tracer(Symbolic):
         return self.dims is not None and None not in self.dims
 
     def as_input(self, spec: Spec, name: str) -> "Tracer":
-        accepted: Tracer = lowering().accepted(self, spec, name)
+        accepted: Tracer = lowered("accepted", self, spec, name)
         return accepted
+
+    @property
+    def python_class(self) -> type:
+        """That of the value which it stands for."""
+        if self.form is Form.ARRAY:
+            return np.ndarray
+        if self.form is Form.WEAK:
+            return _PYTHON_CLASSES[self.dtype.kind]
+        return bytes if self.dtype == STRING else self.dtype.type
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """`isinstance` asks for this when its first answer is no."""
-        if self.form is Form.WEAK:
-            self._note_inspection(sys._getframe(1))
-        return Tracer
+        if this_thread.is_lowering or package_of(sys._getframe(1)) in OURS:
+            return Tracer
+        if self.python_class is str:  # `np.isscalar`, and C code, would not take it for one.
+            self.scope.trace.wanted.append(self)
+        return self.python_class
 
-    def _note_inspection(self, frame: FrameType) -> None:
-        """Code that looks at what a traced number is can tell it from an int."""
-        while package_of(frame) == "abc" and frame.f_back:
-            frame = frame.f_back
-        if self.form is Form.WEAK and package_of(frame) != "scheduler":
-            self.scope.trace.is_doubtful = True
+    def refusal(self, message: str, code: Code = Code.INVALID_ARGUMENT) -> Error:
+        """An error that its value might have avoided."""
+        self.scope.trace.suspects.append(self)
+        return refusal(message, code)
 
     def __repr__(self) -> str:
-        self._note_inspection(sys._getframe(1))
+        if package_of(sys._getframe(1)) not in OURS:
+            self._refuse_text()
         return f"<traced {self.spec}>"
 
     def __format__(self, spec: str) -> str:
-        self._note_inspection(sys._getframe(1))
-        return repr(self) if not spec else _has_no_value("be formatted")
+        self._refuse_text()
+        return repr(self)
+
+    def _refuse_text(self) -> None:
+        observer = this_thread.scope and self.scope.trace.observer
+        if observer and not (observer.is_printing or this_thread.is_lowering):
+            self._has_no_value("be put in a string")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        return lowering().call_ufunc(ufunc, method, inputs, kwargs)
+        return lowered("call_ufunc", ufunc, method, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return lowering().call(function, args, kwargs)
+        return lowered("call", function, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_") and (found := lowering().ATTRIBUTES.get(name)):
+        is_real = not name.startswith("_") and hasattr(self.python_class, name)
+        if self.python_class is not str and (found := lowering().ATTRIBUTES.get(name)):
             return found(self)
-        self._note_inspection(sys._getframe(1))
-        raise NoSuchAttribute(
-            Code.UNIMPLEMENTED,
+        message = (
             f"A traced array has no `{name}`. To use the array's value in Python, do so in a "
-            "@scheduler.op, or return the array.",
-            source=users_line(),
+            "@scheduler.op, or return the array."
         )
+        if is_real:
+            self.refusal(message, Code.UNIMPLEMENTED)  # Which `hasattr` would hide.
+        raise NoSuchAttribute(Code.UNIMPLEMENTED, message, source=users_line())
 
     def __getitem__(self, key: Any) -> Any:
-        return lowering().get_item(self, key)
+        self._refuse_characters()
+        return lowered("get_item", self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        lowering().set_item(self, key, value)
+        lowered("set_item", self, key, value)
+
+    def _refuse_characters(self) -> None:
+        if self.python_class is str and not this_thread.is_lowering:
+            self._has_no_value("be taken apart")
 
     def __len__(self) -> int:
+        self._refuse_characters()
         if not self.shape:
-            raise refusal("A 0-d array has no length, and nothing to loop over.")
+            message = "A 0-d array has no length, and nothing to loop over."
+            raise NoLength(Code.INVALID_ARGUMENT, message, source=users_line())
         if self.shape[0] is None:
-            raise refusal(
+            raise self.refusal(
                 "This array's length depends on data, so Python can't have it while tracing. "
                 "x.shape[0] gives it as a traced number, for scheduler.while_loop or arithmetic."
             )
@@ -172,41 +236,49 @@ class Tracer(Symbolic):
         return self.copy()
 
     def __round__(self, ndigits: int | None = None) -> NoReturn:
-        raise refusal("Python's round() can't be traced. Write np.round(x).")
+        raise self.refusal("Python's round() can't be traced. Write np.round(x).")
 
     def __bool__(self) -> NoReturn:
-        raise refusal(
+        raise self.refusal(
             "Python can't branch on a traced value (`if`, `while`, `and`, `or`, `not`, `max`), "
             "since it has none until the run. Write scheduler.cond, scheduler.while_loop, "
             "np.where, np.maximum, or `&` and `|`."
         )
 
     def __contains__(self, item: Any) -> NoReturn:
-        raise refusal("`in` needs a value, which a traced array lacks. Write np.any(x == item).")
+        raise self.refusal(
+            "`in` needs a value, which a traced array lacks. Write np.any(x == item)."
+        )
 
     def __index__(self) -> NoReturn:
-        raise refusal(
+        raise self.refusal(
             "A traced value can't be a Python int, for `range`, a shape or a list's index. Loop "
-            "with scheduler.while_loop, or close over the number in place of passing it."
+            "with scheduler.while_loop, or make the array traced: np.array(a, like=x)[i]."
         )
 
     def __int__(self) -> NoReturn:
-        _has_no_value("become a Python number")
+        self._has_no_value("become a Python number")
 
     __float__ = __complex__ = __int__
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
-        error = refusal(
+        raise self.refusal(
             "A traced array can't become a NumPy array, since it has no value until the run. For "
             "np.asarray(x) or np.float32(x), write x or x.astype(...); for a list, as in "
             "np.array([x, y]), np.stack([x, y]); for a[x], a.dot(x) or a[i] = x, first "
             "`a = np.array(a, like=x)`. Code that needs the value belongs in a @scheduler.op."
         )
-        if sys._getframe(1).f_code in _HIDERS_OF_ERRORS:
-            self.scope.trace.hidden_error = error
-        raise error
 
-    __hash__ = None  # type: ignore[assignment]
+    def __hash__(self) -> NoReturn:
+        self._has_no_value("be a key of a dict or a set")
+
+    def _has_no_value(self, to: str) -> NoReturn:
+        raise self.refusal(
+            f"A traced array can't {to}, since it has no value until the run. Use np.exp and the "
+            "like in place of `math`, and x.astype(...) in place of float(x); for a[i] = x, first "
+            "`a = np.array(a, like=x)`. Code that needs the value belongs in a @scheduler.op."
+        )
+
     __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)
     __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
     __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
@@ -226,11 +298,3 @@ class Tracer(Symbolic):
     __lshift__, __rlshift__, __ilshift__ = _operators(np.left_shift)
     __rshift__, __rrshift__, __irshift__ = _operators(np.right_shift)
     __divmod__, __rdivmod__ = _operators(np.divmod)[:2]
-
-
-def _has_no_value(to: str) -> NoReturn:
-    raise refusal(
-        f"A traced array can't {to}, since it has no value until the run. Use np.exp and the like "
-        "in place of `math`, and x.astype(...) in place of float(x); for a[i] = x, first "
-        "`a = np.array(a, like=x)`. Code that needs the value belongs in a @scheduler.op."
-    )

@@ -11,7 +11,7 @@ from scheduler.functions.values import Spec
 from scheduler.graph.definitions import ModelDef, SetupStep
 from scheduler.graph.nodes import Node, Output
 from scheduler.passes.place import REQUESTED
-from scheduler.tracing.scope import Scope, current_scope, located, refusal, this_thread
+from scheduler.tracing.scope import Scope, current_scope, located, ops_of, refusal, this_thread
 from scheduler.tracing.tensors import as_tensor, as_tracer, has_tracer, tracers_of
 from scheduler.tracing.views import output_of
 
@@ -68,6 +68,7 @@ class Variable:
     def assign(self, value: Any) -> None:
         """Give it a value of its shape, converted to its dtype as a model's input would be."""
         scope = current_scope("Assigning to a Variable")
+        ops_of(scope).require_uncovered("An assignment to a Variable")
         try:
             value = as_tracer(value) if has_tracer(value) else value
             accepted = self.spec.accept(value, "The value assigned to a Variable")

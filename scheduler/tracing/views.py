@@ -15,10 +15,12 @@ from scheduler.graph.nodes import Output
 from scheduler.tracing.scope import (
     current_scope,
     entered,
+    final_refusal,
     outlived,
     refusal,
     this_thread,
     unsupported,
+    users_line,
 )
 from scheduler.tracing.tracer import Form, Tracer
 
@@ -74,12 +76,18 @@ def overwrite(target: Tracer, value: Tracer) -> None:
     if target.form is not Form.ARRAY or target.read_only:
         why = target.read_only or "it is a scalar"
         raise refusal(f"This can't be changed in place, as {why}. Write `x = x + y`, or copy it.")
+    if owner.captured_as:
+        raise final_refusal(
+            f"A traced function can't change `{owner.captured_as}`, an array that it captured. "
+            "Change a copy, or keep state in a scheduler.Variable."
+        )
     if owner.scope is not current_scope():
         raise unsupported(
             "A branch, a loop's body or a function under grad can't change an outer array in "
             "place. Pass the array in, and return its new value."
         )
     owner.writes += 1
+    owner.written_at = owner.written_at or users_line()
     new: Tracer | None = value
     while True:
         target.output = None if new is None else output_of(new)

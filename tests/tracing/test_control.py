@@ -185,17 +185,14 @@ async def test_a_gradient_has_its_arguments_structure(runtime):
     assert_same(await runtime.run(grad(loss, 1), params, X, scale=1), slope / 2)
 
 
-async def test_grad_of_one_function_is_traced_once(runtime):
-    traces = []
-
+async def test_grad_of_one_function_is_traced_once(runtime, traces):
     class Model:
         def loss(self, x):
-            traces.append(1)
             return x * x
 
     model = Model()
     for function in (model.loss, scheduler.function(model.loss), lambda x: model.loss(x)):
-        assert grad(function) is grad(function) is not grad(function, (0,))
+        assert grad(function) == grad(function) != grad(function, (0,))
         for x in (1.0, 2.0):
             assert await runtime.run(grad(function), x) == 2 * x
     await runtime.run(grad(model.loss), 1.0)

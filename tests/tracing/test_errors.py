@@ -91,18 +91,18 @@ async def test_a_device_that_the_runtime_lacks(runtime):
 
 
 async def test_a_tracer_kept_past_its_trace(runtime):
-    kept = []
-
     def keep(x):
-        kept.append(x + 1)
-        return x
+        raise LookupError(x + 1)
 
     def from_a_branch(x):
-        scheduler.cond(True, keep, keep, x)
-        return kept[-1] * 2
+        try:
+            scheduler.cond(True, keep, keep, x)
+        except LookupError as error:
+            return error.args[0] * 2
 
-    await runtime.run(scheduler.function(keep), X)
-    stale = kept[0]
+    with pytest.raises(LookupError) as raised:
+        await runtime.run(scheduler.function(keep), X)
+    (stale,) = raised.value.args
     for function, argument in [(lambda x: x + stale, X), (lambda x: stale, X), (keep, stale)]:
         with pytest.raises(scheduler.Error, match="kept past the trace of 'keep'") as caught:
             await runtime.run(scheduler.function(function), argument)

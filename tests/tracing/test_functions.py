@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import scheduler
-from scheduler.tracing.function import MAX_TRACES
+from scheduler.tracing.traces import MAX_TRACES
 from tests.graphs import CPUS
 from tests.tracing.comparing import assert_same, check, nodes_of
 
@@ -18,12 +18,9 @@ Point = namedtuple("Point", "x y")
 X = np.arange(3, dtype=np.float32)
 
 
-async def test_one_trace_for_each_structure_dtype_and_shape(runtime):
-    traces = []
-
+async def test_one_trace_for_each_structure_dtype_and_shape(runtime, traces):
     @scheduler.function
     def add(x, y=1):
-        traces.append(1)
         return x + y
 
     calls = [
@@ -35,23 +32,21 @@ async def test_one_trace_for_each_structure_dtype_and_shape(runtime):
         (4, (X, 2.0), {}),
         (4, (X,), {"y": 3.0}),
         (5, (X, np.float64(2)), {}),
-        (5, (X, np.array(3.0)), {}),
+        (6, (X, np.array(3.0)), {}),
     ]
     for count, args, kwargs in calls:
         result = await runtime.run(add, *args, **kwargs)
         assert len(traces) == count
         assert_same(result, add(*args, **kwargs))
-        traces.pop()
 
 
-async def test_the_cache_is_bounded_and_keeps_what_is_in_use(runtime):
-    sizes = []
-    total = scheduler.function(lambda x: sizes.append(len(x)) or x.sum())
+async def test_the_cache_is_bounded_and_keeps_what_is_in_use(runtime, traces):
+    total = scheduler.function(lambda x: x.sum() * len(x) / len(x))
     for size in range(1, MAX_TRACES + 10):
         assert await runtime.run(total, np.ones(size)) == size
         await runtime.run(total, np.ones(1))
     assert len(total.traces.by_types) == MAX_TRACES
-    assert sizes.count(1) == 1
+    assert len(traces) == MAX_TRACES + 10  # One for each size, and one with the axis open.
     assert await runtime.run(total, np.ones(2)) == 2
 
 
@@ -59,7 +54,7 @@ async def test_trees_in_and_out(runtime):
     def shuffle(point, *rest, options, **more):
         return {"b": [point.y, None], "a": (Point(options["k"] * 2, rest[0][1]), more["z"], 1.5)}
 
-    args, kwargs = (Point(X, X + 1), [None, 3]), {"options": {"k": X}, "z": True}
+    args, kwargs = (Point(X, X + 1), [None, 3]), {"options": {"k": X}, "z": 2.5}
     result = await runtime.run(scheduler.function(shuffle), *args, **kwargs)
     assert_same(result, shuffle(*args, **kwargs))
     traced, _ = scheduler.function(shuffle).select(args, kwargs)
@@ -148,10 +143,10 @@ def test_a_direct_call_is_plain_numpy_on_copies():
     def grow(x):
         x += 1
         with scheduler.device("CPU:7"):
-            x = scheduler.while_loop(lambda x: x.sum() < 20, double, x)
-        return scheduler.cond(x[0] > 0, np.negative, np.abs, x)
+            y = scheduler.while_loop(lambda x: x.sum() < 20, double, x)
+        return x, scheduler.cond(y[0] > 0, np.negative, np.abs, y)
 
-    assert_same(grow(X), -4 * (X + 1))
+    assert_same(grow(X), (X + 1, -4 * (X + 1)))
     assert X[0] == 0
 
 
@@ -209,8 +204,7 @@ def test_importing_the_package_loads_no_tracing():
 async def test_a_spec_leaves_a_saved_size_open_but_is_no_argument(runtime, tmp_path):
     @scheduler.function
     def center(rows, scale):
-        rows -= rows.mean(axis=0)
-        return rows * scale
+        return (rows - rows.mean(axis=0)) * scale
 
     rows = scheduler.Spec("float32", (None, 2))
     await runtime.save(center, tmp_path / "model", rows, scale=2.0)

@@ -57,7 +57,7 @@ def as_function(statements):
     def function(x, k):
         names = {"np": np, "scheduler": scheduler, "x": x, "k": k}
         exec(statements, names)
-        return names["x"], names["y"]
+        return x, names["x"], names["y"]
 
     return function
 
@@ -89,10 +89,10 @@ async def test_a_write_to_an_argument_that_another_shares_is_refused(runtime):
     @scheduler.function
     def bump(x, y):
         x += 1
-        return y
+        return x, y
 
     x = np.zeros(4)
-    assert not (await runtime.run(bump, x[:2], x[2:])).any()
+    assert not (await runtime.run(bump, x[:2], x[2:]))[1].any()
     with pytest.raises(scheduler.Error, match="shares memory with 'y'"):
         await runtime.run(bump, x[:2], x[1:3])
 
@@ -101,7 +101,7 @@ async def test_a_view_catches_up_inside_a_branch(runtime):
     def function(x):
         row = x[0]
         x += 1
-        return scheduler.cond(x[0, 0] > 0, lambda: row * 2, lambda: -row), row
+        return scheduler.cond(x[0, 0] > 0, lambda: row * 2, lambda: -row), row, x
 
     await check(runtime, function, np.ones((2, 2)))
 

@@ -19,19 +19,13 @@ def noise(*shape):
     return np.random.default_rng(shape).standard_normal(shape)
 
 
-def counting(function):
-    """The function, traced, and a list with an item for each of its traces."""
-    traces = []
-    return scheduler.function(lambda *args: traces.append(1) or function(*args)), traces
-
-
 def attend(query, keys, values):
     weights = np.exp(keys @ query / np.sqrt(keys.shape[-1]))
     return (weights / weights.sum()) @ values, np.concatenate([keys, query[None]])
 
 
-async def test_a_growing_cache_is_traced_three_times(runtime):
-    traced, traces = counting(attend)
+async def test_a_growing_cache_is_traced_three_times(runtime, traces):
+    traced = scheduler.function(attend)
     for length in range(1, 40):
         args = noise(8), noise(length, 8), noise(length, 5)
         assert_same(await runtime.run(traced, *args), attend(*args))
@@ -50,9 +44,6 @@ NEEDS_THE_SIZE = {
     "branch": lambda x: x + 1 if x.shape[0] > 3 else x - 1,
     "loop": lambda x: sum(row for row in x),
     "table": lambda x: x * {n: n % 3 for n in range(99)}[x.shape[0]],
-    "isinstance": lambda x: x + isinstance(x.shape[0], int),
-    "abstract class": lambda x: x + isinstance(x.shape[0] + 1, numbers.Integral),
-    "isscalar": lambda x: x + np.isscalar(x.shape[0]),
     "text": lambda x: x + len(f"{x.shape[0]}") + len(str(x.shape)),
     "hasattr": lambda x: x + hasattr(x.shape[0], "bit_length"),
     "caught refusal": swallowing,
@@ -61,15 +52,23 @@ NEEDS_THE_SIZE = {
 
 
 @pytest.mark.parametrize("name", NEEDS_THE_SIZE)
-async def test_code_that_needs_a_size_is_traced_for_each(runtime, name):
-    traced, traces = counting(NEEDS_THE_SIZE[name])
+async def test_code_that_needs_a_size_is_traced_for_each(runtime, name, traces):
+    traced = scheduler.function(NEEDS_THE_SIZE[name])
     for rows in (2, 3, 5, 70, 12):
         assert_same(await runtime.run(traced, noise(rows, 2)), NEEDS_THE_SIZE[name](noise(rows, 2)))
     assert len(traces) == 6  # One of them with the axis open.
 
 
-async def test_one_axis_may_be_open_and_another_not(runtime):
-    traced, traces = counting(lambda x: x.sum(0) / len(x))
+@pytest.mark.parametrize("kind", [int, numbers.Integral, float])
+async def test_an_open_size_is_an_int_to_whoever_asks(runtime, traces, kind):
+    traced = scheduler.function(lambda x: isinstance(x.shape[0], kind) + 2 * np.isscalar(x.size))
+    for rows in (2, 3, 5):
+        assert await runtime.run(traced, noise(rows)) == 2 + (kind is not float)
+    assert len(traces) == 2
+
+
+async def test_one_axis_may_be_open_and_another_not(runtime, traces):
+    traced = scheduler.function(lambda x: x.sum(0) / len(x))
     for rows, columns in [(2, 4), (3, 5)] + [(3, columns) for columns in range(6, 30)]:
         x = noise(rows, columns)
         assert_same(await runtime.run(traced, x), x.sum(0) / rows)
@@ -122,12 +121,9 @@ async def test_every_expression_is_right_with_open_axes_as_native_code(
     assert not [f for f in call.fallbacks if "could not be compiled" in f.reason]
 
 
-async def test_instantiate_takes_specs(runtime):
-    traces = []
-
+async def test_instantiate_takes_specs(runtime, traces):
     @scheduler.function
     def affine(x, terms):
-        traces.append(1)
         return x * terms["scale"] + terms["shift"]
 
     terms = {"scale": Spec("float32", (3,)), "shift": 0.0}

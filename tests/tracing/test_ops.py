@@ -33,7 +33,7 @@ def calling(op):
 async def test_trees_of_arguments_and_results_and_settings(runtime):
     @scheduler.op(returns=lambda pair, *, k: {"top": Spec(pair[0].dtype, (k,)), "n": Spec(int, ())})
     def top(pair, *, k, label):
-        assert (label, pair[1].shape, pair[0].flags.writeable) == ("best", (), False)
+        assert (label, type(pair[1]), pair[0].flags.writeable) == ("best", int, False)
         return {"n": len(pair[0]), "top": np.sort(pair[0])[-k:] * pair[1]}
 
     function = scheduler.function(lambda x: top((x, 2), k=2, label="best"))
@@ -55,8 +55,8 @@ async def test_an_op_may_be_a_method(runtime):
 
     store = Store()
     assert await runtime.run(store.score, 1) == 2
-    store.table += 10  # Which the op sees, and the trace doesn't.
-    assert await runtime.run(store.score, 1) == 12
+    store.table += 10
+    assert await runtime.run(store.score, 1) == 22
 
 
 async def test_sizes_and_ranks_that_only_the_run_knows(runtime):

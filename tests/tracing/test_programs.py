@@ -141,7 +141,7 @@ INTEGERS = st.lists(small_arrays("int64").filter(np.ndim), min_size=2, max_size=
 def test_writes_agree_with_numpy_or_are_refused(program):
     steps, args = program
     try:
-        on_three_devices(check, lambda *xs: run_program(steps, *xs), *args)
+        on_three_devices(check, lambda *xs: (xs, run_program(steps, *xs)), *args)
     except scheduler.Error as error:
         assert "may share memory" in error.message
         assume(False)

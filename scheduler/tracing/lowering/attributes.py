@@ -6,18 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from scheduler.tracing.lowering.dispatch import call
-from scheduler.tracing.tracer import Tracer
+from scheduler.tracing.tracer import Tracer, lowered
 from scheduler.tracing.views import local_copy
 
 
 def _like(function: Any) -> Callable[..., Any]:
-    return lambda x, /, *args, **kwargs: call(function, (x, *args), kwargs)
+    return lambda x, /, *args, **kwargs: lowered("call", function, (x, *args), kwargs)
 
 
 def _spread(function: Any) -> Callable[..., Any]:
     """For `x.reshape(2, 3)` as well as `x.reshape((2, 3))`."""
-    return lambda x, /, *a, **kwargs: call(function, (x, *a) if len(a) < 2 else (x, a), kwargs)
+    return lambda x, /, *a, **kwargs: lowered(
+        "call", function, (x, *a) if len(a) < 2 else (x, a), kwargs
+    )
 
 
 def _conjugate(x: Tracer) -> Any:

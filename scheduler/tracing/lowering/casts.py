@@ -36,7 +36,7 @@ def operand(value: Any) -> Any:
 def python_type(x: Any) -> type | None:
     """Which kind of Python number an operand is, if it is one."""
     if isinstance(x, Tracer):
-        return _PYTHON_TYPES[x.dtype] if x.form is Form.WEAK else None
+        return _PYTHON_TYPES.get(x.dtype) if x.form is Form.WEAK else None
     return type(x) if type(x) in WEAK_DTYPES else None
 
 

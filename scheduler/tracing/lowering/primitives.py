@@ -17,6 +17,9 @@ Tensor: TypeAlias = Any
 # An int or, where it depends on data, a tracer that acts as a Python int.
 Size: TypeAlias = Any
 
+# Only the product of two axes that were both longer than this could wrap around unchecked.
+_USUAL_SIZES = 2**31
+
 
 def scalar(value: Any, dtype: DType) -> Any:
     return constant(np.array(value, dtype))
@@ -45,7 +48,9 @@ def known_value(x: Tensor) -> Any:
 def size_of(x: Tensor, axis: int) -> Size:
     if x.shape[axis] is not None:
         return x.shape[axis]
-    return detached(emit("Shape", x, dims=(x.ndim,), out_type=INT64)[axis], Form.WEAK)
+    size = detached(emit("Shape", x, dims=(x.ndim,), out_type=INT64)[axis], Form.WEAK)
+    size.bound = _USUAL_SIZES
+    return size
 
 
 def sizes_of(x: Tensor, axes: Iterable[int] | None = None) -> list[Size]:

@@ -13,6 +13,7 @@ from scheduler.tracing.lowering.casts import convert, python_type
 from scheduler.tracing.lowering.dispatch import AnySize, Array, Memory, Operand, implements, only
 from scheduler.tracing.lowering.primitives import (
     Size,
+    Tensor,
     broadcast,
     broadcast_together,
     count_of,
@@ -134,6 +135,12 @@ _declare_permutation(np.linalg.matrix_transpose)
 @implements(np.broadcast_to, memory=Memory.READ_ONLY_VIEW)
 def broadcast_to(array: AnySize, shape: Operand) -> Any:
     return broadcast(array, nonnegative(as_sizes(shape)))
+
+
+def as_shape(shape: Any) -> tuple[Tensor, tuple[int | None, ...]]:
+    """A shape as NumPy takes one: as a vector, and what is known of it."""
+    sizes = nonnegative(as_sizes(shape))
+    return vector(sizes), dims_of(sizes)
 
 
 def nonnegative(sizes: list[Size]) -> list[Size]:

@@ -1,0 +1,102 @@
+"""What a trace has written to the objects that it captured, and the way back from its stand-ins."""
+
+from collections.abc import Iterator
+from functools import partial
+from types import CellType, FunctionType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from scheduler.tracing import holders
+from scheduler.tracing.holders import Item, are_same
+from scheduler.tracing.tracer import Tracer
+
+if TYPE_CHECKING:
+    from scheduler.tracing.captures import Captures, Watched
+
+ABSENT = object()
+
+
+class Change(NamedTuple):
+    watched: "Watched"
+    slot: Any
+    old: Any
+    new: Any
+
+    def write(self, value: Any, captures: "Captures") -> None:
+        """Put a value in this slot of the user's own object."""
+        holder, slot = self.watched.place.value, self.slot
+        if owner := self.watched.owner:
+            setattr(owner, slot, value) if value is not ABSENT else delattr(owner, slot)
+            return
+        if self.watched.is_namespace:
+            slot = Item(slot)
+        elif type(slot) is Item:
+            slot = Item(restored(slot.key, captures))
+        if value is ABSENT:
+            holders.remove(holder, slot)
+        else:
+            holders.put(holder, slot, value)
+
+
+def changes_of(captures: "Captures") -> Iterator[Change]:
+    """Items that were removed come last first, so that they can be removed from a list in turn."""
+    for watched in list(captures.watched):
+        before, now = watched.given, watched.contents()
+        slots = [*now, *reversed([slot for slot in before if slot not in now])]
+        if watched.is_namespace or watched.place.is_real:  # Other threads may write the rest.
+            slots = [slot for slot in slots if slot in watched.opened or type(slot) is Item]
+        for slot in slots:
+            if not are_same(old := before.get(slot, ABSENT), new := now.get(slot, ABSENT)):
+                yield Change(watched, slot, old, new)
+
+
+def restored(value: Any, captures: "Captures", tracers: list[Tracer] | None = None) -> Any:
+    """A value that outlasts the trace, with the user's own objects in place of stand-ins.
+
+    The trace then fits only calls that have those very objects. Any other tracer that the value
+    holds is added to `tracers`.
+    """
+    made: dict[int, Any] = {}
+
+    def restore(value: Any) -> Any:
+        if place := captures.stands_for.get(id(value)):
+            # Each access makes another bound method, so it is its parts that must stay.
+            for part in place.children if holders.is_bound(place.value) else [place]:
+                part.require_itself()
+            return place.value
+        if id(value) not in made:
+            made[id(value)] = value  # Which ends a cycle.
+            made[id(value)] = value if captures.is_real(value) else rebuild(value)
+        return made[id(value)]
+
+    def rebuild(value: Any) -> Any:
+        cls = type(value)
+        if cls is Tracer:
+            if tracers is not None:
+                tracers.append(value)
+        elif cls is FunctionType:
+            if (names := captures.globals.get(id(value.__globals__))) and not names.place.is_real:
+                cells = tuple(map(restore, value.__closure__ or ()))
+                defaults = {
+                    n: restore(getattr(value, n)) for n in ("__defaults__", "__kwdefaults__")
+                }
+                return holders.function_like(value, names.place.value, cells, defaults)
+        elif issubclass(cls, tuple | partial | holders.Wrapper) or holders.is_bound(value):
+            return holders.rebuilt(value, [restore(part) for part, *_ in holders.parts_of(value)])
+        elif _may_hold_stand_ins(value):
+            slots = holders.contents(value)
+            if any(restore(held) is not held for held in slots.values()):
+                copy = holders.blank(value)
+                for slot, held in slots.items():
+                    holders.put(copy, slot, restore(held))
+                return copy
+        return value
+
+    return restore(value)
+
+
+def _may_hold_stand_ins(value: Any) -> bool:
+    cls = type(value)
+    if cls is CellType or holders.container_of(cls):
+        return True
+    is_unique = isinstance(value, type) or holders.is_value(value) or holders.is_stateless(value)
+    return not is_unique and holders.is_transparent(cls)

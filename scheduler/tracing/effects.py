@@ -1,0 +1,74 @@
+"""Keep what a traced function does in the order in which it is written.
+
+A *barrier* is there only for its effect: an op whose result is unused, an assignment, or a loop
+that waits for a variable. It comes after every effect before it, and before every one after it.
+Other async ops overlap. Plain ops are put in order once their devices are known, by `passes.order`.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence, Set
+
+from attrs import evolve
+
+from scheduler.graph.graph import callees, reachable
+from scheduler.graph.nodes import Node, Output
+from scheduler.ops.structure import ARG
+from scheduler.ops.user import ASYNC_OP, SYNC_OP
+from scheduler.passes.polling import polls_of
+
+# Failing is an effect too, and these fail for some values of their inputs.
+_MAY_FAIL = frozenset(
+    """Cholesky GatherNd GatherV2 MatrixInverse MatrixSolve TensorScatterAdd TensorScatterSub
+    TensorScatterUpdate""".split()
+)
+_IDLE = frozenset({ARG.name, "VarHandleOp", "RandomUniformInt"})
+
+
+def in_written_order(
+    nodes: Mapping[str, Node], results: Sequence[Output], targets: Set[str], fences: Set[str]
+) -> list[Node]:
+    """The nodes that are needed. A fence is a barrier that also waits for all that is before it."""
+    used = {value.node for value in results}
+    needed = used | targets
+    for node in reversed(list(nodes.values())):
+        if node.name in needed:
+            needed.update(node.predecessors)
+            used.update(value.node for value in node.inputs)
+    ordered = []
+    barrier: list[str] = []
+    effects: list[str] = []  # Since the last barrier.
+    others: list[str] = []  # Since the last fence.
+    for node in (node for node in nodes.values() if node.name in needed):
+        after: Sequence[str] = ()
+        is_unused = node.name in targets and node.name not in used
+        if is_unused or node.name in fences or _holds_a_barrier(node):
+            after, barrier, effects = [*barrier, *effects], [node.name], []
+            if node.name in fences:
+                after, others = [*after, *others], []
+        elif _has_an_effect(node):
+            after = barrier
+            effects.append(node.name)
+        elif node.inputs:
+            others.append(node.name)
+        ordered.append(
+            evolve(node, control_inputs=(*node.control_inputs, *after)) if after else node
+        )
+    return ordered
+
+
+def _has_an_effect(node: Node) -> bool:
+    op = node.schema
+    if op.name == "StridedSlice":
+        return bool(node.attrs["shrink_axis_mask"])
+    return (op.stateful and op.name not in _IDLE) or op.name in _MAY_FAIL
+
+
+def _holds_a_barrier(call: Node) -> bool:
+    return bool(polls_of(call)) or any(_barriers_in(call))
+
+
+def _barriers_in(call: Node) -> Iterator[Node]:
+    for graph in reachable(*(body.graph for body in callees(call))):
+        used = {value.node for node in graph.nodes for value in node.inputs}
+        for node in graph.nodes:
+            if polls_of(node) or (node.schema in (SYNC_OP, ASYNC_OP) and node.name not in used):
+                yield node

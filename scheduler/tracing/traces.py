@@ -1,0 +1,171 @@
+"""A function's traces, and which of them fits a call."""
+
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+from attrs import evolve
+
+from devices.dtypes import INT64
+from devices.errors import Code, Error
+from scheduler.functions.function import Concrete, Function, by_position
+from scheduler.functions.values import Spec
+from scheduler.graph.attributes import Attrs
+from scheduler.graph.graph import Body, Graph, reachable
+from scheduler.graph.names import Namer
+from scheduler.ops.structure import make_const
+from scheduler.tracing import trees
+from scheduler.tracing.attempt import Attempt
+from scheduler.tracing.leaves import History, Input
+from scheduler.tracing.open_axes import OpenAxes, Types
+from scheduler.tracing.pinned import pin
+
+MAX_TRACES = 64
+
+_ticks = itertools.count()
+
+
+class Traced(Function):
+    """One trace: a function of fixed types. Its inputs are arguments, and then captured values."""
+
+    @staticmethod
+    def of(attempt: Attempt, types: Types) -> tuple["Traced", list[Any]]:
+        """With the tensors that the attempt found, which another thread may since have replaced."""
+        known, arguments = attempt.leaves.inputs, set(map(id, attempt.arguments.values()))
+        captured = (name for name, found in known.items() if id(found) not in arguments)
+        inputs = [known[name] for name in attempt.scope.drop_unused(captured, attempt.outputs)]
+        return Traced(attempt, types, inputs), [found.tensor for found in inputs]
+
+    def __init__(self, attempt: Attempt, types: Types, inputs: Sequence[Input]) -> None:
+        leaves, trace = attempt.leaves, attempt.trace
+        body = attempt.scope.finish(attempt.outputs)
+        self.name, self.types = body.name, types
+        self.models = tuple(trace.models)
+        self.inputs = {name: found.tracer.spec for name, found in attempt.arguments.items()}
+        self.output_names = _output_names(attempt.results)
+        self.guard = attempt.guard(inputs)
+        # Only a trace that keeps weights alive is worth dropping as soon as they are replaced.
+        holds_much = leaves.holds_much or trace.callees
+        self._guard_of_captured = attempt.guard_of_captured() if holds_much else None
+        self.last_use = next(_ticks)
+        self._labels = [found.place.label for found in inputs]
+        self._written = [position for position, x in enumerate(inputs) if x.tracer.writes]
+        self._size = trace.size
+        specs = [(found.place.label, found.tracer.spec) for found in inputs]
+        self._concrete = Concrete(
+            body,
+            by_position(body.name, specs),
+            partial(trees.unflatten, attempt.results),
+            trace.named_devices,
+            [spec.partial_shape for _, spec in specs],
+        )
+
+    @cached_property
+    def serves_any_size(self) -> bool:
+        """Python's `2 ** n` is exact for any size, where a run would fail past 64 bits."""
+        return not any(
+            node.op in ("LeftShift", "Pow")
+            and node.dtypes[0] == INT64
+            and graph[node.inputs[1].node].op != "Const"
+            for graph in reachable(self._concrete.body.graph)
+            for node in graph.nodes
+        )
+
+    @property
+    def identity(self) -> Hashable:
+        return self
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    def concrete(self, attrs: Attrs) -> Concrete:
+        return self._concrete
+
+    def is_outdated(self, function: Any) -> bool:
+        return self._guard_of_captured is not None and self._guard_of_captured(function, ()) is None
+
+    def chosen_for(self, tensors: list[Any]) -> tuple["Traced", list[Any]]:
+        self.last_use = next(_ticks)
+        if self._written:
+            self._refuse_shared_memory(tensors)
+        return self, tensors
+
+    def _refuse_shared_memory(self, tensors: Sequence[Any]) -> None:
+        arrays = [pair for pair in enumerate(tensors) if not isinstance(pair[1], Spec)]
+        for (written, one), (position, other) in itertools.permutations(arrays, 2):
+            if written in self._written and np.shares_memory(one, other):
+                raise Error(
+                    Code.UNIMPLEMENTED,
+                    f"{self.name!r} changes {self._labels[written]!r} in place, which shares "
+                    f"memory with {self._labels[position]!r} in this call. Pass a copy, or write "
+                    "`x = x + y`.",
+                )
+
+    def freeze(self, tensors: Sequence[Any]) -> None:
+        """Have the captured values among these as constants. No guard fits it afterwards."""
+        concrete, count = self._concrete, len(self.inputs)
+        graph = concrete.body.graph
+        values = dict(zip(graph.parameters[count:], tensors[count:], strict=True))
+        constants = {name: make_const(name, np.asarray(pin(x))) for name, x in values.items()}
+        nodes = tuple(constants.get(node.name, node) for node in graph.nodes)
+        self._concrete = evolve(
+            concrete,
+            body=Body.of(Graph(graph.name, nodes, graph.parameters[:count])),
+            flatten=by_position(self.name, [*self.inputs.items()]),
+            shapes=concrete.shapes[:count],
+        )
+
+
+class Traces:
+    """What lasts from one call of a function to the next.
+
+    A thread adds to it while the loop reads it, so its tables are replaced, and never changed.
+    """
+
+    def __init__(self) -> None:
+        self.by_types: Mapping[Types, Sequence[Traced]] = {}
+        self.families: dict[Hashable, OpenAxes] = {}
+        self.history = History()
+
+    def fitting(
+        self, types: Types, function: Any, leaves: Sequence[Any]
+    ) -> tuple[Traced, list[Any]] | None:
+        for traced in self.by_types.get(types, ()):
+            if (tensors := traced.guard(function, leaves)) is not None:
+                return traced.chosen_for(tensors)
+        return None
+
+    def add(self, new: Traced, function: Any) -> None:
+        """Older ones go if there are too many, or if they hold weights that have been replaced."""
+        known = [new, *itertools.chain(*self.by_types.values())]
+        known.sort(key=lambda traced: -traced.last_use)
+        by_types: dict[Types, list[Traced]] = {}
+        for rank, traced in enumerate(known):
+            is_stale = traced is not new and traced.is_outdated(function)
+            traced.is_retired = rank >= MAX_TRACES or is_stale
+            if not traced.is_retired:
+                by_types.setdefault(traced.types, []).append(traced)
+        self.by_types = by_types
+
+
+_of_owners = WeakValueDictionary[Hashable, Traces]()
+
+
+def traces_of(owner: Any, key: Hashable) -> Traces:
+    """Those of a method for one instance, say. Whoever holds them must hold `owner` too."""
+    return _of_owners.setdefault((id(owner), key), Traces())
+
+
+def joined_paths(structure: trees.Structure) -> list[str]:
+    namer = Namer()
+    return [namer.fresh("_".join(map(str, path))) for path in trees.paths(structure)]
+
+
+def _output_names(results: trees.Structure) -> list[str]:
+    if results is not trees.LEAF and issubclass(results[0], dict):
+        return joined_paths(results)
+    return [f"output_{position}" for position, _ in enumerate(trees.paths(results))]

@@ -1,0 +1,11 @@
+import pytest
+
+from scheduler.tracing import function
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """The name of the function, for each time that one is traced."""
+    names, trace = [], function.trace_faithfully
+    monkeypatch.setattr(function, "trace_faithfully", lambda s: names.append(s.name) or trace(s))
+    return names
