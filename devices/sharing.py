@@ -1,6 +1,5 @@
 """How our threads share the interpreter and the cores."""
 
-import gc
 import os
 import sys
 import threading
@@ -13,8 +12,6 @@ Undo = Callable[[], None]
 
 # The loop lets go of the GIL at each poll and each large kernel, and would wait 5 ms for it.
 SWITCH_INTERVAL = 1e-4
-# A full collection would stop every thread to look through the graphs, and find no garbage.
-YOUNG_COLLECTIONS_PER_FULL_ONE = 100_000
 
 STINT_SECONDS = 0.004
 PAUSE_SECONDS = 1e-5  # Which the system rounds up to about the time that a thread takes to wake.
@@ -45,7 +42,7 @@ def pause() -> None:
 
 
 class Setting:
-    """One for the process, in force while anybody holds it. Afterwards all is as it was."""
+    """One for the process, in force while anybody holds it. It is undone only if still ours."""
 
     def __init__(self, apply: Callable[[int], Undo]) -> None:
         """`apply` is given the number of holders."""
@@ -73,32 +70,36 @@ class Setting:
 
 
 def _switch_often(_: int) -> Undo:
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(min(interval, SWITCH_INTERVAL))
-    return lambda: sys.setswitchinterval(interval + 1e-9)  # It is truncated to microseconds.
+    theirs = sys.getswitchinterval()
+    if theirs <= SWITCH_INTERVAL:
+        return lambda: None
+    sys.setswitchinterval(SWITCH_INTERVAL)
+    ours = sys.getswitchinterval()
 
+    def undo() -> None:
+        if sys.getswitchinterval() == ours:
+            sys.setswitchinterval(theirs + 1e-9)  # It is truncated to microseconds.
 
-def _put_off_full_collections(_: int) -> Undo:
-    thresholds = gc.get_threshold()
-    gc.set_threshold(*thresholds[:2], YOUNG_COLLECTIONS_PER_FULL_ONE)
-    return lambda: gc.set_threshold(*thresholds)
-
-
-def collect_if_due() -> None:
-    """Make enough objects for the collector to look whether it has put a full collection off."""
-    _ = [[] for _ in range(gc.get_threshold()[0] + 1)]
+    return undo
 
 
 def _divide_blas_threads(callers: int) -> Undo:
     from threadpoolctl import ThreadpoolController
 
     # BLAS has a thread for each core that it sees, unless the user has chosen another number.
-    libraries = ThreadpoolController().select(user_api="blas")
-    threads = min([usable_cores(), *(library["num_threads"] for library in libraries.info())])
-    undo: Undo = libraries.limit(limits=max(1, threads // callers)).restore_original_limits
+    libraries = ThreadpoolController().select(user_api="blas").lib_controllers
+    theirs = [library.num_threads for library in libraries]
+    ours = max(1, min([usable_cores(), *theirs]) // callers)
+    for library in libraries:
+        library.set_num_threads(ours)
+
+    def undo() -> None:
+        for library, threads in zip(libraries, theirs, strict=True):
+            if library.num_threads == ours:
+                library.set_num_threads(threads)
+
     return undo
 
 
 quick_switches = Setting(_switch_often)
-no_full_collections = Setting(_put_off_full_collections)
 blas_share = Setting(_divide_blas_threads)  # Held once for each thread that runs kernels.

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
+from difflib import get_close_matches
 from typing import TypeAlias
 
 import trio
@@ -10,10 +11,13 @@ import trio
 from devices.costs import Kernel, Link, checked_seconds, estimate
 from devices.device import Device, Job
 from devices.errors import invalid
+from devices.kernels.registry import all_ops, find_op
 from devices.names import DeviceSpec
 from devices.timeslice import Timeslice
 
 Cost: TypeAlias = float | Mapping[str, float] | Callable[[Kernel], float]
+
+users_ops: set[str] = set()  # The names of those that have been declared, which costs may have.
 
 FREE_LINK = Link()
 # A loop that costs nothing would hold time still, and never meet its deadline.
@@ -42,6 +46,8 @@ class Simulated(Device):
     ) -> None:
         super().__init__(name)
         self._cost = _as_function(cost)
+        self._priced_ops = list(cost) if isinstance(cost, Mapping) else []
+        self.check_costs(is_early=True)
         self._links = [(DeviceSpec.parse_any(to), way) for to, way in (links or {}).items()]
         self._links.append((DeviceSpec(), link))
         for _, way in self._links:
@@ -56,6 +62,15 @@ class Simulated(Device):
 
     def link_to(self, other: Device) -> Link:
         return next(link for to, link in self._links if to.admits(other.name))
+
+    def check_costs(self, *, is_early: bool = False) -> None:
+        """While it `is_early`, the user may yet declare an op, so only a near miss is an error."""
+        for name in (op for op in self._priced_ops if op not in users_ops and not find_op(op)):
+            known = {op.lower(): op for op in (*all_ops(), *users_ops)}
+            near = [known[op] for op in get_close_matches(str(name).lower(), known, 1, 0.85)]
+            if not is_early or (near and not name.islower()):
+                hint = f" Did you mean {near[0]!r}?" if near else ""
+                raise invalid(f"{self} has a cost for {name!r}, but there is no such op.{hint}")
 
     def check_links(self, others: Collection[DeviceSpec]) -> None:
         for to, _ in self._links:

@@ -5,6 +5,7 @@ the process forks: a child would inherit the locks that it holds within a step, 
 them, and no thread to release them.
 """
 
+import math
 import os
 import sys
 import threading
@@ -30,7 +31,6 @@ PATIENCE = 1.0
 PATIENCE_WITH_IMPORTS = 60
 
 _OURS = ("devices.", "scheduler.")
-_CONSIDERATE = (sharing.quick_switches, sharing.no_full_collections)
 
 
 class _Stopped(BaseException):
@@ -177,14 +177,13 @@ class Background:
         # A daemon, so that Ctrl-C need not wait for its next checkpoint.
         arguments = (self._do, job, work)
         thread = threading.Thread(target=copy_context().run, args=arguments, daemon=True)
-        for setting in _CONSIDERATE:  # Here, or a busy loop could keep the thread from starting.
-            setting.hold()
+        sharing.quick_switches.hold()  # Here, or a busy loop could keep the thread from starting.
         self._threads[job] = thread
         try:
             thread.start()
         except RuntimeError:  # No more threads can be had.
             del self._threads[job]
-            _release_settings()
+            sharing.quick_switches.release()
             raise
         return job
 
@@ -216,8 +215,7 @@ class Background:
     def _do(self, job: Job[R], work: Callable[[], R]) -> None:
         _this_thread.background = self
         job.do(lambda: checkpoint() or work())  # type: ignore[func-returns-value]
-        _release_settings()
-        sharing.collect_if_due()  # Now, while a caller waits anyway, and not in some later call.
+        sharing.quick_switches.release()
         with suppress(trio.RunFinishedError):
             self._token.run_sync_soon(self._finish, job)
 
@@ -231,6 +229,6 @@ def closed_runtime() -> Error:
     return Error(Code.FAILED_PRECONDITION, "The runtime is closed. Make calls inside its block.")
 
 
-def _release_settings() -> None:
-    for setting in _CONSIDERATE:
-        setting.release()
+def has_virtual_clock() -> bool:
+    """Whether trio's clock would jump ahead while a thread works."""
+    return getattr(trio.lowlevel.current_clock(), "autojump_threshold", math.inf) < math.inf

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 import scheduler
 from tests.graphs import CPUS
+from tests.simulation import no_cycle_collector
 
 settings.register_profile(
     "quick",
@@ -35,3 +36,10 @@ async def runtime():
     with trio.fail_after(120):
         async with scheduler.open_runtime(CPUS) as runtime:
             yield runtime
+
+
+@pytest.fixture
+def no_collector():
+    """So that only reference counts free anything."""
+    with no_cycle_collector():
+        yield

@@ -60,7 +60,16 @@ def _tensor(value: Any, spec: Spec) -> Any:
         raise ValueError("it is a JSON object, where a list or a single value belongs")
     if spec.dtype not in NUMBERS | {BOOL}:
         value = to_bytes(value)
+    elif spec.dtype != BOOL and isinstance(value, list) and _holds_a_bool(value):
+        raise ValueError("it has true or false among its numbers")
     return _with_hidden_sizes(value, spec)
+
+
+def _holds_a_bool(items: list[Any]) -> bool:
+    """NumPy would take it for 1 or 0."""
+    while list in (kinds := set(map(type, items))) and bool not in kinds:
+        items = [inner for item in items if type(item) is list for inner in item]
+    return bool in kinds
 
 
 def _composite(value: Any, spec: CompositeSpec) -> Any:

@@ -1,14 +1,10 @@
 """Results, printed as JSON or saved as a .npz file. Both can be read back as inputs."""
 
-import io
 import json
 import os
-import secrets
-import shutil
-import stat
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,6 +16,7 @@ from devices.errors import Code, Error, invalid
 from scheduler.cli.archives import write_npz
 from scheduler.cli.signals import cleaning_up
 from scheduler.cli.strings import to_text, to_unicode_array
+from scheduler.formats import files
 from scheduler.formats.files import accessing, quoted
 from scheduler.functions.composites import Ragged, Sparse
 from scheduler.graph.definitions import part_names
@@ -106,8 +103,8 @@ def check_writable(name: str, option: str = "--output") -> None:
             raise invalid(f"{option} names a file, but {name!r} is a folder.")
         if path.exists() and not os.access(path, os.W_OK):
             raise Error(Code.PERMISSION_DENIED, f"Cannot write {quoted(path)}: it is read-only.")
-        if not _is_stream(path):
-            tempfile.TemporaryFile(dir=_target(path).parent).close()
+        if not files.is_stream(path):
+            tempfile.TemporaryFile(dir=Path(os.path.realpath(path)).parent).close()
 
 
 def save_results(results: Results, name: str) -> None:
@@ -120,10 +117,8 @@ def save_results(results: Results, name: str) -> None:
         write_npz(stream, arrays)
 
 
-@contextmanager
-def writing(path: Path) -> Iterator[IO[bytes]]:
-    with accessing(path, "write"), (_buffered if _is_stream(path) else _whole)(path) as stream:
-        yield stream
+def writing(path: Path) -> AbstractContextManager[IO[bytes]]:
+    return files.writing(path, cleaning_up)
 
 
 def _members(results: Results) -> dict[str, NDArray[Any]]:
@@ -134,36 +129,3 @@ def _members(results: Results) -> dict[str, NDArray[Any]]:
             if members.setdefault(f"{key}.{name}", part) is not part:
                 raise invalid(f"Two results would be saved as {f'{key}.{name}'!r}. Print them.")
     return {key: _portable(key, array) for key, array in members.items()}
-
-
-@contextmanager
-def _buffered(path: Path) -> Iterator[IO[bytes]]:
-    """zipfile seeks, which a device such as /dev/null only pretends to do."""
-    yield (buffer := io.BytesIO())
-    path.write_bytes(buffer.getbuffer())
-
-
-@contextmanager
-def _whole(path: Path) -> Iterator[IO[bytes]]:
-    """A new file, which takes the path only once it is complete."""
-    target = _target(path)
-    draft = target.with_name(f".trioflow-{secrets.token_hex(8)}")
-    with cleaning_up(lambda: draft.unlink(missing_ok=True)):
-        with draft.open("xb") as stream:
-            if target.exists():
-                shutil.copymode(target, draft)
-            yield stream
-        draft.replace(target)
-
-
-def _is_stream(path: Path) -> bool:
-    """A pipe, or a device such as /dev/null, must be written to and not replaced."""
-    try:
-        return not stat.S_ISREG(path.stat().st_mode)
-    except FileNotFoundError:
-        return False
-
-
-def _target(path: Path) -> Path:
-    """A symbolic link stays, and the file that it names is replaced."""
-    return Path(os.path.realpath(path))

@@ -110,7 +110,7 @@ def local_ray(**options: Any) -> Iterator[None]:
     settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     with ExitStack() as undo:
         for name, value in settings.items():  # For its other processes.
-            undo.callback(_set_variable, name, os.environ.get(name))
+            undo.callback(_restore_variable, name, value, os.environ.get(name))
             os.environ[name] = value
         undo.callback(ray.shutdown)
         with (
@@ -127,8 +127,7 @@ def local_ray(**options: Any) -> Iterator[None]:
         yield
 
 
-def _set_variable(name: str, value: str | None) -> None:
-    if value is None:
-        os.environ.pop(name, None)
-    else:
-        os.environ[name] = value
+def _restore_variable(name: str, ours: str, theirs: str | None) -> None:
+    if os.environ.get(name) == ours:
+        del os.environ[name]
+        os.environ.update({} if theirs is None else {name: theirs})

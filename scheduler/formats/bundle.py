@@ -52,10 +52,9 @@ class Bundle:
             )
         self._shard_count: int = header.num_shards
 
-    def check_shards(self) -> None:
-        """Fail unless every data file is there."""
-        for number in range(self._shard_count):
-            self._shard(number)
+    def check_shards(self) -> int:
+        """Fail unless every data file is there. Return their size."""
+        return sum(self._shard(number).size for number in range(self._shard_count))
 
     def read(self, name: bytes, dtype: DType, slice_spec: bytes = b"") -> NDArray[Any]:
         """The tensor saved as `name`, or the box of it that `slice_spec` gives. It is read-only."""

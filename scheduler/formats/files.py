@@ -1,17 +1,25 @@
-"""Reading files, with an `Error` that names the file for each way in which that fails."""
+"""Reading and writing files, with an `Error` that names the file whenever that fails."""
 
 import errno
+import hashlib
+import io
 import os
+import secrets
+import shutil
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import IO
 
 from google.protobuf.message import DecodeError
 
 from devices.errors import Code, Error, invalid
 from scheduler.formats.wire import Malformed
 
+CleaningUp = Callable[[Callable[[], None]], AbstractContextManager[None]]
+
+_MAX_BYTES_HASHED = 4 << 20
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _MAX_LFS_POINTER_BYTES = 1024
 _CODES = {
@@ -65,6 +73,7 @@ class File:
             )
         self.path = path
         self.size = status.st_size
+        self.version = status.st_ino, status.st_size, status.st_mtime_ns
         if self.size <= _MAX_LFS_POINTER_BYTES and self.read(0, self.size).startswith(_LFS_POINTER):
             raise Error(
                 Code.DATA_LOSS,
@@ -82,3 +91,51 @@ class File:
 
     def __str__(self) -> str:
         return quoted(self.path)
+
+
+def stamp_of(path: Path) -> Hashable:
+    """What changes if a file is replaced by another, or None if there is none.
+
+    A checkpoint's index has a checksum of each tensor, so its contents stand for the data too.
+    """
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode) or status.st_size > _MAX_BYTES_HASHED:
+            return status.st_size, status.st_mtime_ns
+        return hashlib.sha256(path.read_bytes()).digest()
+    except OSError:
+        return None
+
+
+@contextmanager
+def writing(path: Path, cleaning_up: CleaningUp | None = None) -> Iterator[IO[bytes]]:
+    """A new file, which takes the path only once it is complete."""
+    with accessing(path, "write"):
+        if is_stream(path):  # zipfile seeks, which a device such as /dev/null only pretends to do.
+            yield (buffer := io.BytesIO())
+            path.write_bytes(buffer.getbuffer())
+            return
+        target = Path(os.path.realpath(path))  # A link stays, and the file that it names goes.
+        draft = target.with_name(f".trioflow-{secrets.token_hex(8)}")
+        with (cleaning_up or _finally)(lambda: draft.unlink(missing_ok=True)):
+            with draft.open("xb") as stream:
+                if target.exists():
+                    shutil.copymode(target, draft)
+                yield stream
+            draft.replace(target)
+
+
+@contextmanager
+def _finally(clean_up: Callable[[], None]) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        clean_up()
+
+
+def is_stream(path: Path) -> bool:
+    """A pipe, or a device such as /dev/null, must be written to and not replaced."""
+    try:
+        return not stat.S_ISREG(path.stat().st_mode)
+    except FileNotFoundError:
+        return False

@@ -7,6 +7,8 @@ from google.protobuf import any_pb2, descriptor_pb2, descriptor_pool, message_fa
 
 # Give it to `text_format` as `descriptor_pool`, for the types inside an Any.
 POOL = descriptor_pool.DescriptorPool()
+# Protobuf would make each of these anew for every file, and leave it to the collector.
+_classes: list[type] = []
 
 
 def add_descriptors(name: str, *imported: Any) -> None:
@@ -15,7 +17,11 @@ def add_descriptors(name: str, *imported: Any) -> None:
         POOL.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
     descriptors = (Path(__file__).parent / "protos" / name).read_bytes()
     for file in descriptor_pb2.FileDescriptorSet.FromString(descriptors).file:
-        POOL.AddSerializedFile(file.SerializeToString())
+        added = POOL.AddSerializedFile(file.SerializeToString())
+        types = list(added.message_types_by_name.values())
+        for described in types:  # Which grows.
+            types += described.nested_types
+            _classes.append(message_factory.GetMessageClass(described))
 
 
 def message_class(name: str) -> Any:

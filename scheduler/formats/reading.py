@@ -39,7 +39,10 @@ def read_model(
     if file.size >= MAX_MESSAGE_BYTES:
         mistake = mistakes.mistaken_file(file.read(0, _SAMPLE_BYTES), file.path.name, str(file))
         raise mistake or invalid(f"{file} is past 2 GiB, which no GraphDef or saved_model.pb is.")
-    return _read(lambda: file.read(0, file.size), file.path, tag_set)
+    model = _read(lambda: file.read(0, file.size), file.path, tag_set)
+    if model.stamps and File(file.path).version != file.version:
+        raise Error(Code.ABORTED, f"{file} was replaced while it was being loaded. Load it again.")
+    return model
 
 
 def read_meta_graph(folder: Path, tags: Iterable[str] | str | None) -> Any:

@@ -1,13 +1,20 @@
 """The op that reads a checkpoint."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import trio
 
 from devices.dtypes import ARRAYS, DType
 from devices.errors import invalid
-from devices.kernels import Context, Mixed, Tensor, kernel
+from devices.kernels import Context, Mixed, Tensor, Waits, kernel
+from scheduler.background import has_virtual_clock
 from scheduler.formats.bundle import Bundle
+from scheduler.ops.protocol import Await
+
+MAX_BYTES_ON_THE_LOOP = 1 << 20
 
 dtypes = TypeVar("dtypes")
 
@@ -21,7 +28,7 @@ def restore_v2(
     *,
     dtypes: tuple[DType, ...],
     context: Context,
-) -> Mixed[dtypes]:
+) -> Waits[Mixed[dtypes]]:
     if prefix.size != 1:
         raise invalid(f"The checkpoint's prefix must be one string, not {prefix.size}.")
     if not tensor_names.shape == shape_and_slices.shape == (len(dtypes),):
@@ -32,4 +39,23 @@ def restore_v2(
     bundle = Bundle(
         Path(os.fsdecode(prefix.item())), lambda path: context.readable(os.fsencode(path))
     )
-    return list(map(bundle.read, tensor_names, dtypes, shape_and_slices))
+    tensors = map(bundle.read, tensor_names, dtypes, shape_and_slices)
+    if bundle.check_shards() <= MAX_BYTES_ON_THE_LOOP:
+        return list(tensors)
+    read: list[Any] = yield Await(_read_on_a_thread, (tensors,))
+    return read
+
+
+async def _read_on_a_thread(tensors: Iterator[Any]) -> list[Any]:
+    """A thread that is abandoned stops after the tensor that it is reading."""
+
+    def read() -> list[Any]:
+        arrays = []
+        for array in tensors:
+            trio.from_thread.check_cancelled()
+            arrays.append(array)
+        return arrays
+
+    if has_virtual_clock():
+        return list(tensors)
+    return await trio.to_thread.run_sync(read, abandon_on_cancel=True)

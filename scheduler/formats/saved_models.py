@@ -14,6 +14,7 @@ from devices.errors import Code, Error
 from devices.kernels.context import confined
 from scheduler.formats import messages
 from scheduler.formats.bundle import Bundle
+from scheduler.formats.files import quoted, stamp_of
 from scheduler.formats.graphs import decode_graph
 from scheduler.formats.signatures import decode_signature
 from scheduler.formats.tensors import PaddingBudget
@@ -44,7 +45,25 @@ def decode_saved_model(
         setup = _setup(meta_graph, model.nodes, folder)
     except Error as error:
         raise error.at(source=label) from None
-    return evolve(model, signatures=signatures, setup=setup, folder=folder)
+    fed = (Path(os.fsdecode(name.item())) for step in setup for name in step.feeds.values())
+    files = {Path(f"{path}.index") if path == _prefix(folder) else path for path in fed}
+    stamps = {path: stamp_of(path) for path in files}
+    return evolve(model, signatures=signatures, setup=setup, folder=folder, stamps=stamps)
+
+
+def require_unchanged(model: ModelDef) -> None:
+    """Or the graph of one export would run with the weights of another."""
+    for path, stamp in model.stamps.items():
+        if stamp_of(path) != stamp:
+            raise Error(
+                Code.FAILED_PRECONDITION,
+                f"{quoted(path)} has been changed or removed since its model was loaded. "
+                "Load the model again.",
+            )
+
+
+def _prefix(folder: Path) -> Path:
+    return folder / "variables" / "variables"
 
 
 def choose_meta_graph(meta_graphs: Any, tags: frozenset[str] | None, label: str) -> Any:
@@ -65,7 +84,7 @@ def choose_meta_graph(meta_graphs: Any, tags: frozenset[str] | None, label: str)
 
 def _setup(meta_graph: Any, nodes: Iterable[Node], folder: Path) -> tuple[SetupStep, ...]:
     assets = _asset_feeds(meta_graph, folder)
-    saver, prefix = meta_graph.saver_def, folder / "variables" / "variables"
+    saver, prefix = meta_graph.saver_def, _prefix(folder)
     steps = []
     if saver.restore_op_name and _is_to_be_restored(prefix, nodes):
         Bundle(prefix, lambda path: confined(path, folder)).check_shards()

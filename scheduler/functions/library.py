@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 from attrs import evolve
 
@@ -31,7 +32,8 @@ MAX_EXTRA_BODIES = 10_000
 class Library:
     def __init__(self, model: ModelDef) -> None:
         self.model = model
-        self._bodies: dict[Hashable, Body] = {}
+        # Weakly, as each refers to the library, and a cycle would keep both past an unload.
+        self._bodies = WeakValueDictionary[Hashable, Body]()
 
     def __contains__(self, name: str) -> bool:
         return name in self.model.functions
@@ -53,7 +55,7 @@ class Library:
             check_inputs(definition.inputs, attrs, given)
         self._refuse_endless_instantiation(ref)
         key = (ref.name, fingerprint(attrs), spans_devices)
-        if key not in self._bodies:
+        if (body := self._bodies.get(key)) is None:
             try:
                 inputs, outputs = (
                     flat_dtypes(args, attrs) for args in (definition.inputs, definition.outputs)
@@ -62,8 +64,8 @@ class Library:
                 raise Error(error.code, f"Cannot call {ref.name!r}. {error.message}") from None
             build = partial(self._build, definition, attrs, spans_devices)
             custom = self._table_entry(ref.name, attrs)
-            self._bodies[key] = Body(ref.name, inputs, outputs, build, definition.noinline, custom)
-        return self._bodies[key]
+            body = Body(ref.name, inputs, outputs, build, definition.noinline, custom)
+        return self._bodies.setdefault(key, body)
 
     def gradient(self, ref: FunctionRef, given: Sequence[DType]) -> Body:
         """What a SymbolicGradient of a function, or of an op with inputs `given`, calls."""
@@ -81,11 +83,11 @@ class Library:
             raise Error(Code.NOT_FOUND, f"There is no function or op {ref.name!r}.")
         self._refuse_endless_instantiation(ref)
         key = (fingerprint(ref), tuple(given))
-        if key not in self._bodies:
+        if (body := self._bodies.get(key)) is None:
             node = Node(ref.name, ref.name, attrs=ref.attrs)
             checked = check_node(node, given, self, self.origin(ref.name, ref.name))
-            self._bodies[key] = self._as_function(checked, ref.attrs, given)
-        return self._bodies[key]
+            body = self._bodies[key] = self._as_function(checked, ref.attrs, given)
+        return body
 
     def _as_function(self, node: Node, attrs: Attrs, given: Sequence[DType]) -> Body:
         """A function that runs one checked node, and has its op's entry in the gradient table."""

@@ -1,12 +1,14 @@
 """A loaded model, and its catalogs of functions."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 from devices.errors import Code, Error, invalid
 from scheduler.formats import read_model
+from scheduler.functions.function import Function
 from scheduler.functions.library import Library
 from scheduler.functions.library_function import LibraryFunction
 from scheduler.functions.signature import Signature
@@ -30,12 +32,18 @@ class Model:
         self.definition = definition
         self.bodies = Library(definition)
         self.graph = WholeGraph(self.bodies)
-        self.signatures = _Catalog(
-            "signature", definition.signatures, lambda name: Signature(self, name)
-        )
-        self.library = _Catalog(
-            "function", definition.functions, lambda name: LibraryFunction(self, name)
-        )
+        # Weakly, as each refers to the model, and a cycle would keep both past an unload.
+        self._functions = WeakValueDictionary[tuple[str, str], Function]()
+
+    @property
+    def signatures(self) -> "_Catalog":
+        make = partial(Signature, self)
+        return _Catalog("signature", self.definition.signatures, make, self._functions)
+
+    @property
+    def library(self) -> "_Catalog":
+        make = partial(LibraryFunction, self)
+        return _Catalog("function", self.definition.functions, make, self._functions)
 
     def __repr__(self) -> str:
         return f"<Model {self.definition.name!r}, with signatures {list(self.signatures)}>"
@@ -49,7 +57,7 @@ class Model:
             self, [*map(Output.parse, _names(feeds))], [*map(Output.parse, _names(fetches))], nodes
         )
 
-    @cached_property
+    @property
     def setup(self) -> tuple[tuple[Subgraph, SetupStep], ...]:
         """What runs before the first call: the restore op, then the init op."""
         return tuple(
@@ -65,19 +73,24 @@ class MissingFunction(Error, KeyError):
 class _Catalog(Mapping[str, Any]):
     """A model's functions of one kind, each made when it is asked for."""
 
-    def __init__(self, kind: str, names: Mapping[str, Any], make: Callable[[str], Any]) -> None:
-        self._kind, self._names, self._make = kind, names, make
-        self._made: dict[str, Any] = {}
+    def __init__(
+        self,
+        kind: str,
+        names: Mapping[str, Any],
+        make: Callable[[str], Function],
+        made: MutableMapping[tuple[str, str], Function],
+    ) -> None:
+        self._kind, self._names, self._make, self._made = kind, names, make, made
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self._made:
+        if (function := self._made.get((self._kind, name))) is None:
             if name not in self._names:
                 has = ", ".join(map(repr, sorted(self._names)[:20])) or "none; use subgraph()"
                 raise MissingFunction(
                     Code.NOT_FOUND, f"The model has no {self._kind} {name!r}. It has {has}."
                 )
-            self._made[name] = self._make(name)
-        return self._made[name]
+            function = self._made[self._kind, name] = self._make(name)
+        return function
 
     def __iter__(self) -> Iterator[str]:
         return iter(sorted(self._names))

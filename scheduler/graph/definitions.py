@@ -1,6 +1,6 @@
 """What a model file defines, as plain values: nothing here is checked or instantiated yet."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -98,4 +98,6 @@ class ModelDef:
     signatures: Mapping[str, SignatureDef] = field(factory=dict)
     setup: tuple[SetupStep, ...] = ()
     folder: Path | None = None  # Resolved. The only place that the model may read.
+    # The files that its setup reads, each with what it was like as the model was loaded.
+    stamps: Mapping[Path, Hashable] = field(factory=dict)
     function_nodes: int = 0  # How many nodes `functions` has, without decoding them.

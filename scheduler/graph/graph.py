@@ -1,6 +1,6 @@
 """A graph, and a function's body: a graph that is built when it is first needed."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -94,9 +94,10 @@ def with_callees(node: Node, replace: Callable[[Body], Body]) -> Node:
     if all(old is body for old, body in new.items()):
         return node
 
-    def replaced(value: Any) -> Any:
-        if isinstance(value, tuple):
-            return tuple(map(replaced, value))
-        return new[value] if isinstance(value, Body) else value
+    return evolve(node, attrs={name: _replaced(value, new) for name, value in node.attrs.items()})
 
-    return evolve(node, attrs={name: replaced(value) for name, value in node.attrs.items()})
+
+def _replaced(value: Any, new: Mapping[Body, Body]) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_replaced(item, new) for item in value)
+    return new[value] if isinstance(value, Body) else value

@@ -26,8 +26,6 @@ MAX_NODES = 1_000  # CPython's compiler takes more than linear time in a functio
 
 @define(eq=False)
 class _Segment:
-    """These refer to each other, so they hold no nodes, whose weights would outlast an unload."""
-
     number: int
     strand: list["_Segment"]
     # On each device, the latest segment that this one is known to come after, or this one itself.
@@ -103,4 +101,8 @@ def _strands(graph: Graph, waits: Callable[[Node], bool]) -> list[list[list[Node
         for member in (*recvs, node):
             members[segment].append(member)
             segment_of[member.name] = segment
-    return [[members[segment] for segment in strand] for strand in strands]
+    found = [[members[segment] for segment in strand] for strand in strands]
+    for segment in members:  # They refer to each other, and would wait for the collector.
+        segment.strand.clear()
+        segment.latest.clear()
+    return found

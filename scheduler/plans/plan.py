@@ -6,7 +6,7 @@ from pathlib import Path
 from attrs import frozen
 
 from devices.errors import invalid
-from scheduler.formats.files import accessing, quoted
+from scheduler.formats.files import quoted, writing
 from scheduler.functions.values import Spec
 from scheduler.passes.choices import Reason
 
@@ -105,6 +105,5 @@ class Plan:
         forms = {".svg": self._repr_svg_, ".txt": self.__str__}
         if (form := forms.get(file.suffix.lower())) is None:
             raise invalid(f"A plan is saved as .svg or .txt, and {quoted(file)} ends in neither.")
-        text = form()
-        with accessing(file, "write"):
-            file.write_text(f"{text}\n", encoding="utf-8")
+        with writing(file) as stream:
+            stream.write(f"{form()}\n".encode())

@@ -13,6 +13,7 @@ from devices.errors import Code, Error
 from devices.names import ANYWHERE
 from scheduler.background import Background, Job, holding_off_forks
 from scheduler.compiler.program import Program
+from scheduler.formats.saved_models import require_unchanged
 from scheduler.functions.function import Concrete
 from scheduler.functions.model import Model
 from scheduler.functions.subgraph import Subgraph
@@ -101,8 +102,10 @@ class Builder:
             for subgraph, step in model.setup[state.setup_steps_done :]:
                 stage = (state, step)  # After an unload there is another state to restore.
                 program = await self._in_time(cause, partial(compile_step, subgraph), stage)
+                require_unchanged(model.definition)
                 with transactions.apart():
                     await self._runs.execute(program, list(step.feeds.values()))
+                require_unchanged(model.definition)
                 state.setup_steps_done += 1
 
     async def _in_time(

@@ -1,6 +1,5 @@
 """The process runtime: the devices, a function runtime for each, and the one handle table."""
 
-import math
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -15,7 +14,7 @@ from devices.errors import invalid
 from devices.names import DeviceSpec
 from devices.simulated import Simulated, stand_in
 from devices.timeslice import Timeslice
-from scheduler.background import Background
+from scheduler.background import Background, has_virtual_clock
 from scheduler.functions.function import Function, Polymorphic
 from scheduler.functions.model import Model
 from scheduler.passes.place import Placement
@@ -180,12 +179,6 @@ class Runtime:
             await executable.free()
 
 
-def _has_virtual_time(devices: DeviceSet) -> bool:
-    """Whether the clock would jump ahead while a thread works."""
-    threshold = getattr(trio.lowlevel.current_clock(), "autojump_threshold", math.inf)
-    return isinstance(devices.default, Simulated) or threshold < math.inf
-
-
 @asynccontextmanager
 async def open_process_runtime(
     devices: Iterable[str | Device] | str | None,
@@ -205,7 +198,8 @@ async def open_process_runtime(
         devices = DeviceSet(map(substitute, devices))
     runs = Runs(devices, timeslice, max_runs)
     async with AsyncExitStack() as undo:
-        background = Background(has_virtual_time=_has_virtual_time(devices))
+        is_simulated = isinstance(devices.default, Simulated)
+        background = Background(has_virtual_time=is_simulated or has_virtual_clock())
         undo.push_async_callback(background.close)
         undo.enter_context(sharing_blas(devices))
         for device in devices:
@@ -224,3 +218,6 @@ async def open_process_runtime(
         runtime = Runtime(devices, runs, background, workers)
         undo.push_async_callback(runtime.close)
         yield runtime
+        for device in devices:
+            if isinstance(device, Simulated):
+                device.check_costs()

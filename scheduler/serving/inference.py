@@ -37,7 +37,23 @@ async def predict(
         if array.dtype != (dtype := offer.inputs[key].dtype):
             given = type_name(array.dtype)
             raise invalid(f"Expects input {key} to be {type_name(dtype)} but {given} is provided")
-    return await version.run(signature, inputs, _outputs(offer, output_filter))
+    results = await version.run(signature, inputs, _outputs(offer, output_filter))
+    for key, array in inputs.items():
+        if not offer.inputs[key].partial_shape.admits(array.shape):
+            _require_an_answer_for_each_row(offer, key, array, results)
+    return results
+
+
+def _require_an_answer_for_each_row(offer: Offer, key: str, given: Any, results: Tensors) -> None:
+    """TensorFlow Serving ignores declared shapes, and a Reshape may then mix up a client's rows."""
+    rows = len(given) if given.ndim else 1
+    for name, array in results.items():
+        if offer.outputs[name].shape != () and (len(array) if array.ndim else 1) != rows:
+            raise invalid(
+                f"Input {key} has the shape {list(given.shape)}, but the signature declares "
+                f"{offer.inputs[key].partial_shape}. Output {name} came out as "
+                f"{list(array.shape)}, which is not one answer for each of the {rows} rows."
+            )
 
 
 def _check_names(offer: Offer, inputs: Tensors) -> None:

@@ -8,8 +8,6 @@ from typing import Any, TypeVar
 import trio
 from numpy.typing import NDArray
 
-from devices import sharing
-
 R = TypeVar("R")
 
 MAX_BYTES_ON_THE_LOOP = 256 << 10  # Which take a millisecond or so to convert.
@@ -39,8 +37,4 @@ async def convert(size: int, conversion: Callable[..., R], *args: Any) -> R:
     if (limiter := _converting.get(None)) is None:
         _converting.set(limiter := trio.CapacityLimiter(1))
     async with limiter:
-        sharing.no_full_collections.hold()
-        try:
-            return await trio.to_thread.run_sync(conversion, *args)
-        finally:
-            sharing.no_full_collections.release()
+        return await trio.to_thread.run_sync(conversion, *args)

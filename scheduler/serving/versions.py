@@ -1,6 +1,5 @@
 """One model's versions, kept in step with its folder."""
 
-import gc
 import math
 import os
 from collections.abc import Hashable, Mapping
@@ -174,8 +173,6 @@ class Watcher:
         self._failures[number] = _Failure(folder, error, pause, trio.current_time() + pause)
         self._set_status(number, Status("END", public(error)))
         self._host.metrics.count_load(self._name, error.code.name)
-        if not is_same:  # Or a folder that stays broken would stall requests at each retry.
-            gc.collect()
 
     async def _keep(self, number: int, folder: _Folder, task_status: trio.TaskStatus[None]) -> None:
         """A version's whole life."""
@@ -191,7 +188,6 @@ class Watcher:
             await retired.wait()
             await version.gate.drained()
         del version
-        gc.collect()  # A model is full of cycles, and its weights would wait for a full collection.
         self._set_status(number, Status("END"))
         log.info("Version %d of %r is unloaded.", number, self._name)
 

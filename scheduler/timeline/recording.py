@@ -12,7 +12,7 @@ import trio
 from devices.errors import invalid
 from devices.simulated import Simulated
 from scheduler.compiler.program import Program
-from scheduler.formats.files import accessing, quoted
+from scheduler.formats.files import quoted, writing
 from scheduler.runtime.watching import Watcher, make_watcher
 from scheduler.timeline.chrome import chrome_json
 from scheduler.timeline.events import Timeline
@@ -59,8 +59,8 @@ class Trace:
         """Write a picture to a `.svg` file, or Chrome's trace format to a `.json` one."""
         path = Path(path)
         text = format_for(path)(self.timeline)
-        with accessing(path, "write"):
-            path.write_text(text, encoding="utf-8")
+        with writing(path) as stream:
+            stream.write(text.encode())
 
     def __str__(self) -> str:
         return table(self.timeline)

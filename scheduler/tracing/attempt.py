@@ -8,9 +8,11 @@ If the two agree, and the second changes nothing, the first only set something u
 call would have gone differently, and the function is refused.
 """
 
+import itertools
 import pickle
-from collections.abc import Callable, Hashable, Iterable, Sequence, Set
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from attrs import frozen
@@ -61,28 +63,35 @@ class Subject:
         return any(spec and spec.shape != leaf.shape for spec, leaf in pairs)
 
 
-def trace_faithfully(subject: Subject) -> "Attempt":
-    first = _until_it_works(subject, set(), is_strict=False)
+@contextmanager
+def traced_faithfully(subject: Subject) -> Iterator["Attempt"]:
+    """The attempt that stands. All that were made are taken apart after the block."""
+    attempts: list[Attempt] = []
+    until_it_works = partial(_until_it_works, subject, attempts)
+    final = first = until_it_works(set(), is_strict=False)
     if first.changes or first.leaves.is_doubtful:
         made = first.write_changes()
         try:
-            second = _until_it_works(subject, {*first.leaves.marks, *made}, is_strict=True)
+            second = until_it_works({*first.leaves.marks, *made}, is_strict=True)
             second.refuse_changes()
             first.refuse_differences(second)
             # What the first one made is an input from now on.
-            first = _until_it_works(subject, set(), is_strict=True) if made else second
+            final = until_it_works(set(), is_strict=True) if made else second
         except BaseException:
             first.undo_changes()
             raise
-    for path, value in first.leaves.constants:
+    for path, value in final.leaves.constants:
         subject.history.note(path, value)
-    return first
+    yield final
+    for attempt in attempts:
+        attempt.close()
 
 
-def _until_it_works(subject: Subject, marks: set[Hashable], *, is_strict: bool) -> "Attempt":
-    count = 0
-    while True:
-        attempt, count = Attempt(subject, frozenset(marks), is_strict), count + 1
+def _until_it_works(
+    subject: Subject, attempts: list["Attempt"], marks: set[Hashable], *, is_strict: bool
+) -> "Attempt":
+    for count in itertools.count(1):
+        attempts.append(attempt := Attempt(subject, frozenset(marks), is_strict))
         try:
             with suppress(Retrace):
                 attempt.run()
@@ -90,8 +99,9 @@ def _until_it_works(subject: Subject, marks: set[Hashable], *, is_strict: bool) 
             if not attempt.blame(is_careful=count < MAX_CAREFUL_ATTEMPTS):
                 raise
         if attempt.leaves.asked <= marks:
-            return attempt
+            break
         marks |= attempt.leaves.asked
+    return attempt
 
 
 class Attempt:
@@ -321,6 +331,13 @@ class Attempt:
                     )
 
     # The outcome.
+
+    def close(self) -> None:
+        self.captures.roots.append(self._root)
+        self.captures.close()
+        self._observer.on_enter = None
+        self.trace.suspects, self.trace.wanted, self.trace.refusal = [], [], None
+        self.leaves.inputs, self.leaves.real_arrays, self.leaves.constants = {}, [], []
 
     def guard(self, inputs: Sequence[Input]) -> Guard:
         sources = [(found.place, found.convert) for found in inputs]

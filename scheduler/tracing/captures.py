@@ -162,6 +162,18 @@ class Captures:
                     test += f" or {{1}}[1].isdisjoint({names})"
                 watched.place.require(test, (len(own), self._attributes - own))
 
+    def close(self) -> None:
+        """Copies and places form cycles, which would keep the user's arrays past their time."""
+        for watched in (watched for watched in self.watched if not watched.place.is_real):
+            if watched.is_namespace:
+                watched.used.clear()
+            for slot in () if watched.is_namespace else reversed(watched.contents()):
+                holders.remove(watched.used, slot)
+        while self.roots:
+            self.roots += (place := self.roots.pop()).children
+            place.children = []
+        vars(self).clear()
+
     # From a place to what the trace is given for it.
 
     def _root(self, value: Any, label: str, *, is_real: bool) -> Place:

@@ -5,6 +5,8 @@ from functools import partial
 from types import CellType, FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from attrs import define, field
+
 from scheduler.tracing import holders
 from scheduler.tracing.holders import Item, are_same
 from scheduler.tracing.tracer import Tracer
@@ -55,26 +57,34 @@ def restored(value: Any, captures: "Captures", tracers: list[Tracer] | None = No
     The trace then fits only calls that have those very objects. Any other tracer that the value
     holds is added to `tracers`.
     """
-    made: dict[int, Any] = {}
+    return _Restorer(captures, [] if tracers is None else tracers).restore(value)
 
-    def restore(value: Any) -> Any:
-        if place := captures.stands_for.get(id(value)):
+
+@define
+class _Restorer:
+    captures: "Captures"
+    tracers: list[Tracer]
+    made: dict[int, tuple[Any, Any]] = field(factory=dict)  # By id: a value, and what it became.
+
+    def restore(self, value: Any) -> Any:
+        if place := self.captures.stands_for.get(id(value)):
             # Each access makes another bound method, so it is its parts that must stay.
             for part in place.children if holders.is_bound(place.value) else [place]:
                 part.require_itself()
             return place.value
-        if id(value) not in made:
-            made[id(value)] = value  # Which ends a cycle.
-            made[id(value)] = value if captures.is_real(value) else rebuild(value)
-        return made[id(value)]
+        if id(value) not in self.made:
+            self.made[id(value)] = value, value  # Which ends a cycle.
+            if not self.captures.is_real(value):
+                self.made[id(value)] = value, self._rebuilt(value)
+        return self.made[id(value)][1]
 
-    def rebuild(value: Any) -> Any:
-        cls = type(value)
+    def _rebuilt(self, value: Any) -> Any:
+        cls, restore = type(value), self.restore
         if cls is Tracer:
-            if tracers is not None:
-                tracers.append(value)
+            self.tracers.append(value)
         elif cls is FunctionType:
-            if (names := captures.globals.get(id(value.__globals__))) and not names.place.is_real:
+            names = self.captures.globals.get(id(value.__globals__))
+            if names and not names.place.is_real:
                 cells = tuple(map(restore, value.__closure__ or ()))
                 defaults = {
                     n: restore(getattr(value, n)) for n in ("__defaults__", "__kwdefaults__")
@@ -90,8 +100,6 @@ def restored(value: Any, captures: "Captures", tracers: list[Tracer] | None = No
                     holders.put(copy, slot, restore(held))
                 return copy
         return value
-
-    return restore(value)
 
 
 def _may_hold_stand_ins(value: Any) -> bool:

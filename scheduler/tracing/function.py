@@ -14,7 +14,7 @@ from devices.errors import Error, invalid
 from scheduler.functions.function import Polymorphic
 from scheduler.functions.values import Spec
 from scheduler.tracing import trees
-from scheduler.tracing.attempt import Subject, trace_faithfully
+from scheduler.tracing.attempt import Subject, traced_faithfully
 from scheduler.tracing.direct import call_directly
 from scheduler.tracing.holders import Wrapper, is_value
 from scheduler.tracing.open_axes import OpenAxes, Types, family_of
@@ -226,7 +226,8 @@ class TracedFunction(Polymorphic, Wrapper):
             self.traces.history,
             is_for_export,
         )
-        return Traced.of(trace_faithfully(subject), types)
+        with traced_faithfully(subject) as attempt:
+            return Traced.of(attempt, types)
 
 
 class _ForExamples(Polymorphic):

@@ -13,6 +13,7 @@ from attrs import evolve
 from devices.dtypes import ARRAYS, FLOAT32, DType
 from devices.errors import Error, invalid
 from devices.kernels import find_op
+from devices.simulated import users_ops
 from scheduler.functions.values import Spec
 from scheduler.ops.user import ASYNC_OP, POSITION, SYNC_OP, UserCode, supplied_ops
 from scheduler.tracing import scalars, trees
@@ -62,6 +63,7 @@ class UserOp:
         self.name = name or name_of_callable(function)
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self._returns = returns
+        users_ops.add(self.name)
         self._given_name = name
 
     def __repr__(self) -> str:

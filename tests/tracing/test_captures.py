@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import gc
 import os
 import sys
 import threading
@@ -280,7 +279,7 @@ async def test_a_read_only_array_is_a_constant_and_is_not_copied(runtime):
     assert_same(await runtime.run(function, np.ones(50)), np.full(50, 100.0))
 
 
-async def test_replaced_weights_are_freed(runtime):
+async def test_replaced_weights_are_freed(runtime, no_collector):
     layer = Layer(None)
     function, gone = scheduler.function(lambda x: x @ layer.w), []
     for step in range(5):
@@ -288,7 +287,6 @@ async def test_replaced_weights_are_freed(runtime):
         layer.w.flags.writeable = False
         gone.append(weakref.ref(layer.w))
         assert_same(await runtime.run(function, np.ones(200)), np.full(200, 200.0 * step))
-    gc.collect()
     assert [reference() is None for reference in gone] == [True] * 4 + [False]
 
 

@@ -27,48 +27,52 @@ class Call:
 
 
 def assemble(block: Block, target: Target) -> list[Call]:
-    calls: list[Call] = []
+    (assembler := _Assembler(target, [])).add_block(block)
+    return assembler.calls
 
-    def add(*launches: Launch) -> Call:
-        calls.extend(map(Call, launches))
-        return calls[-1]
 
-    def add_block(steps: Block) -> None:
+@define
+class _Assembler:
+    target: Target
+    calls: list[Call]
+
+    def add(self, *launches: Launch) -> Call:
+        self.calls.extend(map(Call, launches))
+        return self.calls[-1]
+
+    def add_block(self, steps: Block) -> None:
         for step in steps:
             match step:
                 case Nest():
-                    add(*(launch_tiles if step.head else launch_sweep)(step, target))
+                    self.add(*(launch_tiles if step.head else launch_sweep)(step, self.target))
                 case Gather():
-                    add(indexing.launch_gather(step))
+                    self.add(indexing.launch_gather(step))
                 case Scatter():
-                    add(indexing.launch_scatter(step))
+                    self.add(indexing.launch_scatter(step))
                 case Scan():
-                    add(indexing.launch_scan(step))
+                    self.add(indexing.launch_scan(step))
                 case Check():
-                    add(indexing.launch_check(step))
+                    self.add(indexing.launch_check(step))
                 case Shift():
-                    add(indexing.launch_shift(step))
+                    self.add(indexing.launch_shift(step))
                 case Choice():
-                    (add_loop if step.repeats else add_branch)(step)
+                    (self.add_loop if step.repeats else self.add_branch)(step)
 
-    def add_loop(loop: Choice) -> None:
+    def add_loop(self, loop: Choice) -> None:
         """The test comes last, so that a trip takes one jump."""
-        enter, start = add(indexing.launch_jump()), len(calls)
-        add_block(loop.if_true)
-        enter.target = len(calls)
-        add_block(loop.test)
-        add(indexing.launch_jump(loop.flag)).target = start
+        enter, start = self.add(indexing.launch_jump()), len(self.calls)
+        self.add_block(loop.if_true)
+        enter.target = len(self.calls)
+        self.add_block(loop.test)
+        self.add(indexing.launch_jump(loop.flag)).target = start
 
-    def add_branch(branch: Choice) -> None:
-        skip = add(indexing.launch_jump(branch.flag))
-        add_block(branch.if_false)
-        leave = add(indexing.launch_jump())
-        skip.target = len(calls)
-        add_block(branch.if_true)
-        leave.target = len(calls)
-
-    add_block(block)
-    return calls
+    def add_branch(self, branch: Choice) -> None:
+        skip = self.add(indexing.launch_jump(branch.flag))
+        self.add_block(branch.if_false)
+        leave = self.add(indexing.launch_jump())
+        skip.target = len(self.calls)
+        self.add_block(branch.if_true)
+        leave.target = len(self.calls)
 
 
 def pace(target: Target, is_serial: bool, cells: int, time: float) -> tuple[int, int, int]:

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Set
+from functools import partial
 
 from attrs import evolve
 
@@ -163,17 +164,17 @@ def _prune(block: Block, results: Set[Buffer]) -> Block:
         if (buffer := frontier.pop()) not in live:
             live.add(buffer)
             frontier += needs[buffer]
+    return _kept(live, block)
 
-    def keep(steps: Block) -> Block:
-        kept: list[Step] = []
-        for step in steps:
-            if isinstance(step, Choice):
-                kept.append(step.map(keep))
-            elif isinstance(step, Check) or not live.isdisjoint(step.writes):
-                kept.append(_storing(step, live) if isinstance(step, Nest) else step)
-        return kept
 
-    return keep(block)
+def _kept(live: Set[Buffer], steps: Block) -> Block:
+    kept: list[Step] = []
+    for step in steps:
+        if isinstance(step, Choice):
+            kept.append(step.map(partial(_kept, live)))
+        elif isinstance(step, Check) or not live.isdisjoint(step.writes):
+            kept.append(_storing(step, live) if isinstance(step, Nest) else step)
+    return kept
 
 
 def _storing(nest: Nest, live: Set[Buffer]) -> Nest:

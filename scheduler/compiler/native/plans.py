@@ -6,6 +6,7 @@ that has no native code needs no shape rule either.
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from typing import Any
 
 from attrs import frozen
@@ -55,7 +56,8 @@ class Plan:
 def plan_if_small(stage: Stage, call: Call) -> Plan | None:
     """The plan, if it has no program. This does not load LLVM."""
     translation = Translation(stage.graph, call, _ANY_TARGET)
-    return None if _is_worthwhile(stage, translation) else _plan(stage, call, translation, None)
+    with closing(translation.symbols):
+        return None if _is_worthwhile(stage, translation) else _plan(stage, call, translation, None)
 
 
 def plan(stage: Stage, call: Call) -> Plan:
@@ -64,10 +66,11 @@ def plan(stage: Stage, call: Call) -> Plan:
 
         target = stage.setting.target or HOST
         translation, program = Translation(stage.graph, call, target), None
-        if _is_worthwhile(stage, translation):
-            (*_, last), results = translation.nodes, translation.results()
-            program = Program(f"{last}/native", translation.builder, results)
-        return _plan(stage, call, translation, program)
+        with closing(translation.symbols):
+            if _is_worthwhile(stage, translation):
+                (*_, last), results = translation.nodes, translation.results()
+                program = Program(f"{last}/native", translation.builder, results)
+            return _plan(stage, call, translation, program)
     except Exception as failure:
         return _after_a_failure(stage, call, failure)
 

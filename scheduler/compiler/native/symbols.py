@@ -121,6 +121,10 @@ class Symbols:
         self._polynomials: dict[Hashable, Symbol] = {}
         self._results: dict[Hashable, Size] = {}
 
+    def close(self) -> None:
+        """Once the plan is made. It and its symbols refer to each other."""
+        vars(self).clear()
+
     def symbol(self, place: Hashable, example: Any, typical: int = TYPICAL_SIZE) -> Size:
         """What stands for the number that each call has at this place."""
         if place not in self.given:
