@@ -1,7 +1,7 @@
 """TensorFlow's device names: full, partial, legacy and local."""
 
 import re
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from operator import attrgetter
 from typing import Any
 
@@ -109,6 +109,10 @@ class DeviceSpec:
         return self is not ANYWHERE and self != ANYWHERE
 
     def __str__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         address = {"job": self.job, "replica": self.replica, "task": self.task}
         text = "".join(f"/{name}:{value}" for name, value in address.items() if value is not None)
         if self.type is None:

@@ -225,6 +225,14 @@ class Background:
         job._done.set()
 
 
+def capture(work: Callable[[], R]) -> outcome.Outcome[R]:
+    """Within a job, what some work returns or raises. The order to stop passes."""
+    captured = outcome.capture(work)
+    if isinstance(captured, outcome.Error) and isinstance(captured.error, _Stopped):
+        raise captured.error
+    return captured
+
+
 def closed_runtime() -> Error:
     return Error(Code.FAILED_PRECONDITION, "The runtime is closed. Make calls inside its block.")
 

@@ -1,4 +1,4 @@
-"""Resident memory over a million calls, and over 200 cycles of load, run and unload."""
+"""Resident memory over a million calls, and over 600 cycles of load, run and unload."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -17,17 +17,17 @@ from benchmarks.sections.load import DEVICES, two_devices
 from benchmarks.system import resident_bytes
 from benchmarks.targets import TARGETS
 
-CALLS, THREADED_CALLS, CALLERS, CYCLES = 1_000_000, 200_000, 100, 200
+CALLS, THREADED_CALLS, CALLERS, CYCLES = 1_000_000, 200_000, 100, 600
+MODELS = ("mlp", "lstm", "transformer")
 
 
 def measure(bench: Bench) -> list[Table]:
     if "trioflow" not in bench.engines:
         return []
-    [mlp] = bench.build("mlp")
     parts = {
         f"{CALLS:,} calls": (_calls, CALLS, False),
         f"{THREADED_CALLS:,} calls on threaded devices": (_calls, THREADED_CALLS, True),
-        f"{CYCLES} cycles of mlp": (_cycles, mlp),
+        **{f"{CYCLES} cycles of {name}": (_cycles, *bench.build(name)) for name in MODELS},
     }
     turns = {name: partial(in_fresh_process, trio.run, *part) for name, part in parts.items()}
     rows: list[list[Cell]] = []
@@ -68,9 +68,12 @@ async def _cycles(folder: Path) -> Reading:
         for _ in range(CYCLES // 10):
             model = scheduler.load(folder)
             function = model.signatures["serving_default"]
-            [name] = function.inputs
-            for _ in range(10):
-                await runtime.run(function, **{name: np.ones((1, 784), np.float32)})
+            inputs = {
+                name: np.ones([size or 2 for size in spec.shape], spec.dtype)
+                for name, spec in function.inputs.items()
+            }
+            for _ in range(3):
+                await runtime.run(function, **inputs)
             await runtime.unload(model)
 
     async with scheduler.open_runtime(DEVICES) as runtime:

@@ -1,4 +1,4 @@
-"""Traced functions of 1,000 small ops, over the same code in plain NumPy."""
+"""Traced functions, over the same code in plain NumPy: of small ops, and with captured weights."""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,6 +19,8 @@ RATIO = "traced / NumPy"
 OPS = 1000
 WIDTH = 16
 INPUTS = 4
+LAYERS = 4
+NETWORKS = [(1, 256), (1, 1024), (8, 512), (32, 256), (32, 1024), (256, 1024)]  # Batch, width.
 
 
 def _elementwise(x: Array, w: Array) -> Array:
@@ -65,7 +67,50 @@ def measure(bench: Bench) -> list[Table]:
     for name, rounds in interleave(turns, bench.rounds).items():
         traced, plain = rounds.best("traced", "µs"), rounds.best("plain", "µs")
         rows.append([name, traced, plain, traced.over(plain).against(TARGETS[RATIO]["trioflow"])])
-    return [Table(f"Functions of {OPS:,} small ops", ["ops", "traced", "NumPy", RATIO], rows)]
+    return [
+        Table(f"Functions of {OPS:,} small ops", ["ops", "traced", "NumPy", RATIO], rows),
+        _weights(bench),
+    ]
+
+
+def _weights(bench: Bench) -> Table:
+    turns = {case: partial(in_fresh_process, trio.run, _time_network, *case) for case in NETWORKS}
+    rows: list[list[Cell]] = []
+    for (batch, width), rounds in interleave(turns, bench.rounds).items():
+        writeable, frozen, plain = (
+            rounds.best(way, "µs") for way in ("writeable", "frozen", "plain")
+        )
+        ratios = writeable.over(plain).against(TARGETS[RATIO]["writeable"]), frozen.over(plain)
+        rows.append([f"{batch} x {width}", plain, *ratios])
+    header = ["batch x width", "NumPy", "writeable / NumPy", "read-only / NumPy"]
+    return Table(f"A network of {LAYERS} dense layers, whose weights it captures", header, rows)
+
+
+async def _time_network(batch: int, width: int) -> Reading:
+    random = np.random.default_rng(0)
+    inputs = [random.standard_normal((batch, width), np.float32) for _ in range(INPUTS)]
+    weights = [random.standard_normal((width, width), np.float32) / width for _ in range(LAYERS)]
+    biases = [random.standard_normal(width, np.float32) for _ in range(LAYERS)]
+
+    def network(x: Array) -> Array:
+        for w, b in zip(weights, biases, strict=True):
+            x = np.tanh(x @ w + b)
+        return x
+
+    watches = {way: Stopwatch(inputs) for way in ("plain", "writeable", "frozen")}
+    for x in watches["plain"]:
+        watches["plain"].answer = network(x)
+    async with scheduler.open_runtime() as runtime:
+        call = await runtime.instantiate(scheduler.function(network))
+        for way in ("writeable", "frozen"):
+            for x in watches[way]:
+                watches[way].answer = await call(x)
+            for answer, right in zip(watches[way].answers, watches["plain"].answers, strict=True):
+                check_answer(answer, right)
+            for array in (*weights, *biases):
+                array.flags.writeable = False
+            call = await runtime.instantiate(scheduler.function(network))
+    return {way: watch.median for way, watch in watches.items()}
 
 
 async def _time(name: str) -> Reading:

@@ -193,6 +193,8 @@ class Library:
         elif (ports := self._ports(nodes[source])) is None:
             return [Output(source, index or 0)]  # An unknown op, which matters only if needed.
         elif port in ports:
+            if index is not None and index < len(ports[port]):  # One of thousands, perhaps.
+                return [Output(source, ports[port][index])]
             outputs = [Output(source, slot) for slot in ports[port]]
         else:
             raise invalid(f"Node {source!r} has no output {port!r}, only {list(ports)}.")

@@ -10,15 +10,16 @@ strand waits for, all the rest of it would have had to wait for anyway:
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 
-from attrs import define
+from attrs import define, evolve
 
 from devices.names import DeviceSpec
 from scheduler.graph.graph import Graph
 from scheduler.graph.nodes import Node
 from scheduler.ops.structure import ARG, is_constant
 from scheduler.ops.transfers import RECV_EDGE
+from scheduler.passes.liveness import possibly_dead
 from scheduler.passes.partition import cut
 
 MAX_NODES = 1_000  # CPython's compiler takes more than linear time in a function's length.
@@ -43,12 +44,27 @@ def split_into_strands(graph: Graph, waits: Callable[[Node], bool]) -> list[list
         for index, node in enumerate(node for segment in strand for node in segment):
             numbers[node.name] = (number, index // MAX_NODES)
             ordered.append(node)
+    if len(ordered) > MAX_NODES:
+        ordered = list(_with_fewer_controls(ordered, numbers, possibly_dead(graph)))
     strands: dict[tuple[int, int], list[Node]] = defaultdict(list)
     for node, region in cut(Graph(graph.name, tuple(ordered)), lambda n: numbers.get(n.name)):
         if region:
             strands[region].append(node)
     main = strands.pop(numbers[graph.nodes[-1].name])
     return [*strands.values(), main]
+
+
+def _with_fewer_controls(
+    nodes: Sequence[Node], strand_of: Mapping[str, Hashable], dead: Set[str]
+) -> Iterator[Node]:
+    """To wait for several nodes of one strand, a transfer from the last of them is enough."""
+    positions = {node.name: position for position, node in enumerate(nodes)}
+    for node in nodes:
+        if len(node.control_inputs) > 1 and dead.isdisjoint(node.control_inputs):
+            in_order = sorted(node.control_inputs, key=positions.__getitem__)
+            last = {strand_of.get(name, name): name for name in in_order}
+            node = evolve(node, control_inputs=tuple(last.values()))
+        yield node
 
 
 def segments(graph: Graph, waits: Callable[[Node], bool]) -> list[list[Node]]:

@@ -101,7 +101,10 @@ class Builder:
         async with state.setting_up:
             for subgraph, step in model.setup[state.setup_steps_done :]:
                 stage = (state, step)  # After an unload there is another state to restore.
-                program = await self._in_time(cause, partial(compile_step, subgraph), stage)
+                request = evolve(cause, function=subgraph, attrs={})
+                program = await self._in_time(
+                    request, partial(compile_step, subgraph), stage, cause
+                )
                 require_unchanged(model.definition)
                 with transactions.apart():
                     await self._runs.execute(program, list(step.feeds.values()))
@@ -109,7 +112,11 @@ class Builder:
                 state.setup_steps_done += 1
 
     async def _in_time(
-        self, request: Request, build: Callable[[Request], R], stage: Hashable = None
+        self,
+        request: Request,
+        build: Callable[[Request], R],
+        stage: Hashable = None,
+        cause: Request | None = None,
     ) -> R:
         """Build without holding up the loop. A cancelled wait leaves the work for the next."""
         try:
@@ -126,7 +133,8 @@ class Builder:
             self._threads.pop(key, None)
             return work.result()
         except UnknownOps as first:
-            ops = request.function.unsupported_ops(request.attrs)
+            cause = cause or request
+            ops = cause.function.unsupported_ops(cause.attrs)
             raise (UnknownOps(ops) if ops else first) from None
 
 

@@ -8,8 +8,9 @@ from weakref import WeakSet
 
 import trio
 from attrs import evolve
+from outcome import Outcome
 
-from scheduler.background import Job
+from scheduler.background import Job, capture
 from scheduler.functions.function import Function, Polymorphic
 from scheduler.graph.definitions import ModelDef
 from scheduler.passes.place import AUTO
@@ -77,7 +78,7 @@ class Variants:
         self._needs_sizes = request.placement == AUTO  # It weighs kernels and transfers by them.
         self._background = process.background
         self._cache = HandleCache(process, MAX_VARIANTS)
-        self._selecting: Job[tuple[Function, list[Any]]] | None = None
+        self._selecting: Job[None] | None = None
         self._latest: Executable | None = None
         self._used: WeakSet[ModelDef] = WeakSet()
         self.free = self._cache.free
@@ -123,11 +124,14 @@ class Variants:
             if found := self.function.find(args, kwargs, exact=self._needs_sizes):
                 return found
         select = partial(self.function.select, args, kwargs, exact=self._needs_sizes)
-        job = self._selecting = self._background.start(select)
-        await job.wait()
-        if self._selecting is job:
-            self._selecting = None  # It holds this call's tensors.
-        return job.result()
+        # Not the job's own result, which would keep this call's tensors if it were cancelled.
+        outcomes: list[Outcome[tuple[Function, list[Any]]]] = []
+        job = self._background.start(lambda: outcomes.append(capture(select)))
+        if not job.is_done:  # Under virtual time it is, and tracing must not change the schedule.
+            self._selecting = job
+            await job.wait()
+        job.result()
+        return outcomes.pop().unwrap()
 
     async def _executable(self, function: Function) -> Executable:
         if (variant := self._cache.find(self._request.key_for(function))) is None:

@@ -98,6 +98,7 @@ async def test_closing_ends_the_threads_and_puts_the_settings_back(monkeypatch):
 @pytest.mark.parametrize("jit", [False, True])
 async def test_plain_and_native_code_run_on_two_threads_at_once(jit):
     w = np.random.default_rng(0).standard_normal((2, 64, 64), np.float32)
+    w.flags.writeable = False
 
     @scheduler.function
     def branches(x):

@@ -47,7 +47,7 @@ async def test_a_stalled_card_holds_up_only_what_needs_its_values(machine):
     @scheduler.function
     def both(x):
         y = -x
-        return note(y), note(x), np.tanh(y)
+        return note(x), note(y), np.tanh(y)
 
     machine.is_running.clear()
     async with scheduler.open_runtime("GPU:0") as runtime, trio.open_nursery() as nursery:
