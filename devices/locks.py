@@ -24,6 +24,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew)
 
 
+def lock_of(resource: Hashable) -> "threading.RLock":
+    return _LOCKS[hash(resource) % len(_LOCKS)]
+
+
 def with_locks(
     resources: Iterable[Hashable], work: Callable[..., R], /, *args: Any, **kwargs: Any
 ) -> R:

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from devices.dtypes import Resource
 from devices.errors import Code, Error
-from devices.locks import with_locks
+from devices.locks import lock_of
 
 Undo = Callable[[Any], None]  # Puts back, in a resource or its copy, what a write replaced.
 
@@ -36,19 +36,19 @@ class Transaction:
         """Let its writes stand. These readers go on seeing what was there before."""
         readers = [reader for reader in readers if not reader.is_over]
         while self.written:
-            resource = self.written.pop()
-            with_locks((resource,), resource.commit, readers)
+            with lock_of(resource := self.written.pop()):
+                resource.commit(readers)
 
     def roll_back(self) -> None:
         while self.written:
-            resource = self.written.pop()
-            with_locks((resource,), resource.roll_back)
+            with lock_of(resource := self.written.pop()):
+                resource.roll_back()
 
     def catch_up(self) -> None:
         """From now on, see what other steps have committed."""
         while self.outdated:
-            resource = self.outdated.pop()
-            with_locks((resource,), resource.pasts.pop, self)
+            with lock_of(resource := self.outdated.pop()):
+                del resource.pasts[self]
 
 
 current = ContextVar[Transaction | None]("transaction", default=None)

@@ -240,6 +240,8 @@ class Isolation:
 
     def _readers_of(self, step: Call) -> list[Call]:
         """As in Python, a call sees what its own op has done, if it has missed nothing else."""
+        if self._open <= {step}:
+            return []
         spared = {step, *(call for call in step.enclosing if not call.is_behind)}
         readers = [c for c in self._open - spared if overlap(step.access.writes, c.access.uses)]
         for reader in readers:

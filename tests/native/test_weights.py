@@ -149,3 +149,21 @@ def test_a_packing_of_a_part_frees_nothing():
     weight = Weight(floats(400, 400))
     weight.add_form(Packed.by(Packing((400, 200), (400, 1), 0, 16)))
     assert not weight.is_freed
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("inner", "columns"), [(300, 517), (65, 2100), (1030, 130)])
+async def test_a_writeable_matrix_gives_the_bits_of_a_packed_one(runtime, dtype, inner, columns):
+    """It is read in bands for few rows, and packed at each call for many."""
+    random = np.random.default_rng(0)
+    writeable, bias = random.standard_normal((inner, columns), dtype), np.ones(columns, dtype)
+    (frozen := writeable.copy()).flags.writeable = False
+    in_bands, packed = (
+        scheduler.function(lambda x, w=w: np.maximum(x @ w + bias, 0) * 2)
+        for w in (writeable, frozen)
+    )
+    for rows in (7, 50, 96, 97, 2, 1):
+        x = random.standard_normal((rows, inner), dtype)
+        result = await runtime.run(in_bands, x)
+        np.testing.assert_allclose(result, np.maximum(x @ frozen + bias, 0) * 2, atol=1e-3)
+        assert rows < 7 or np.array_equal(result, await runtime.run(packed, x))

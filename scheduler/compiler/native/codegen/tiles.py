@@ -6,22 +6,19 @@ formula on the tile, so that a bias, a residual or an activation costs no pass o
 
 import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from devices.dtypes import DType
 from scheduler.compiler.native.codegen.formulas import (
     Formula,
     Operands,
     Strip,
     evaluate,
-    from_bits,
     strip_widths,
     strips,
 )
-from scheduler.compiler.native.codegen.ir import FLAG, Pointer, Value, Variable
+from scheduler.compiler.native.codegen.ir import FLAG, Pointer, Value
 from scheduler.compiler.native.codegen.launch import (
     BYTE_TIME,
     INSTRUCTION_TIME,
@@ -32,61 +29,29 @@ from scheduler.compiler.native.codegen.launch import (
     task_time,
     unravel,
 )
-from scheduler.compiler.native.codegen.maths import multiply_add
-from scheduler.compiler.native.codegen.operations import ELEMENTS, OPERATIONS
+from scheduler.compiler.native.codegen.operations import ELEMENTS
+from scheduler.compiler.native.codegen.sums import Form, Grid, Sums, Taps
 from scheduler.compiler.native.codegen.target import Target
-from scheduler.compiler.native.codegen.tiling import Tile, choose_tile, cycles
+from scheduler.compiler.native.codegen.tiling import LONGEST_SUM, choose_tile, cycles
 from scheduler.compiler.native.fusion import cost_of
-from scheduler.compiler.native.steps import DEPTHWISE, PADDING, PRODUCT, Head, Nest
+from scheduler.compiler.native.steps import PRODUCT, Head, Nest
 from scheduler.compiler.native.symbols import ceil_div, deferred, deferred_items, is_static, typical
-from scheduler.compiler.native.views import Ints
 
 CYCLE_TIME = 0.28
 _BLOCK_TILES = 12  # A panel of weights serves this many tiles while it is near.
 _LONGEST_CELL = 100_000  # Nanoseconds.
 _NEAR_BYTES = 16 << 10  # Half of a first-level cache.
 _FAR_BYTES = 256 << 10  # Weights of this size are not in the second-level cache when next wanted.
-_LONGEST_SUM = 4096  # A longer one is added up in such parts, or its errors would grow with it.
 _FEW_ROWS = 128  # With more, a tile's worth of wasted rows is not worth more code.
 _SHORTER_BY = 2
+# A far matrix that is not packed has each row on another page. So a cell takes it in bands of a few
+# rows, and keeps the sums of many tiles in memory meanwhile.
+_BAND_ROWS, _BAND_BYTES, _BAND_TILES_DOWN = 64, 2048, 8
+_THIN_BAND_ROWS, _THIN_BAND_BYTES = 8, 8192  # For one row of results.
+_LONGEST_BANDED_CELL = 500_000
 _LONG_FORMULA = 20
 
-
-class _Form(NamedTuple):
-    formula: Formula
-    kind: str
-    dtype: DType
-    tile: Tile
-    panel: int | None  # The columns of a panel, if the weights are packed.
-    last_widths: Ints  # Of the strips of the last tile, if it has fewer columns than the others.
-    by_rows: bool  # A cell finishes each row of tiles before the next, and not each column.
-    has_short_tiles: bool  # The last few have fewer rows, so that together they waste at most one.
-    is_long: bool  # Its sums may have several parts.
-    prefetches: bool
-    pairs_rows: bool  # Its formula is long, and is evaluated for two rows at once.
-
-
-class _Grid(NamedTuple):
-    """A cell is a block of tiles, at one index of the batch."""
-
-    sizes: Any  # Of the grid's axes, but for the first.
-    columns_first: Any  # Whether the last two of those are (across, down), not (down, across).
-    rows: Any
-    columns: Any
-    block_down: Any  # The tiles of a block.
-    block_across: Any
-    tall_tiles: Any
-    stride_ahead: Any  # The bytes that are prefetched at each step of a tile.
-
-
-class _Taps(NamedTuple):
-    source: Any
-    table: Any
-    padding: Any
-    weights: Any
-    count: Any
-    depth: Any
-    initial: Any
+_Span = tuple[Value, Value]  # Of a cell's tiles along one axis.
 
 
 def launch_tiles(nest: Nest, target: Target) -> list[Launch]:
@@ -111,7 +76,10 @@ def _launch(nest: Nest, head: Head, rows: Any, target: Target) -> Launch:
     may_waste = not is_static(rows) or (rows < _FEW_ROWS and -rows % tile.rows >= _SHORTER_BY)
     formula, operands = Formula.of(nest)
     rest = columns % tile.columns if is_static(columns) else columns
-    form = _Form(
+    is_long = not head.table and not (is_static(inner) and inner <= LONGEST_SUM)
+    is_far = is_product and matrix_bytes >= _FAR_BYTES
+    in_bands = is_far and not (panel or head.table or is_long)
+    form = Form(
         formula,
         head.kind,
         dtype,
@@ -119,9 +87,10 @@ def _launch(nest: Nest, head: Head, rows: Any, target: Target) -> Launch:
         panel,
         last_widths=strip_widths(rest, tile.lanes, tile.lanes),
         by_rows=not is_product or matrix_bytes <= _NEAR_BYTES,
-        has_short_tiles=is_product and may_waste and tile.rows > 2 * _SHORTER_BY,
-        is_long=not head.table and not (is_static(inner) and inner <= _LONGEST_SUM),
-        prefetches=is_product and tile.columns == panel and matrix_bytes >= _FAR_BYTES,
+        has_short_tiles=is_product and may_waste and not in_bands and tile.rows > 2 * _SHORTER_BY,
+        is_long=is_long,
+        prefetches=is_far and tile.columns == panel,
+        in_bands=in_bands,
         pairs_rows=tile.rows > 1 and cost_of(nest.terms) >= _LONG_FORMULA,
     )
     formula_time = tile.rows * tile.vectors * (cost_of(nest.terms) + 2) * INSTRUCTION_TIME
@@ -134,15 +103,15 @@ def _launch(nest: Nest, head: Head, rows: Any, target: Target) -> Launch:
     sizes = (*batch, major, minor)
     initial = int(np.array(head.initial, dtype).view(f"i{dtype.itemsize}"))
     arguments = (
-        _Grid(sizes[1:], columns_first, rows, columns, *others),
-        _Taps(head.source, head.table, head.padding, weights, taps, head.depth, initial),
+        Grid(sizes[1:], columns_first, rows, columns, *others),
+        Taps(head.source, head.table, head.padding, weights, taps, head.depth, initial),
         operands,
     )
     return Launch(_write, form, arguments, math.prod(sizes), time)
 
 
 def _divide(
-    form: _Form,
+    form: Form,
     target: Target,
     formula_time: float,
     matrices: int,
@@ -151,7 +120,7 @@ def _divide(
     taps: int,
     depth: int,
 ) -> tuple[float, ...]:
-    """The grid's last two sizes, the rest of a `_Grid`, and the time of all its cells."""
+    """The grid's last two sizes, the rest of a `Grid`, and the time of all its cells."""
     tile, itemsize = form.tile, form.dtype.itemsize
     down, across = ceil_div(rows, tile.rows), ceil_div(columns, tile.columns)
     step_time = cycles(form.kind, tile) * CYCLE_TIME
@@ -161,7 +130,13 @@ def _divide(
     time = matrices * down * across * tile_time + LAUNCH_TIME
 
     wanted = task_time(time, target) / tile_time
-    if form.by_rows:
+    if form.in_bands:
+        # The kernel has room for the sums of no larger a block than this.
+        block_down = ceil_div(down, ceil_div(down, _tiles_down(form)))
+        widest = min(_tiles_in_a_band(form), int(_LONGEST_BANDED_CELL / (tile_time * block_down)))
+        turns = ceil_div(across, max(widest, 1) * target.threads)
+        block_across = ceil_div(across, turns * target.threads)
+    elif form.by_rows:
         block_across = block_size(across, wanted)
         block_down = block_size(down, wanted / block_across)
     else:
@@ -179,10 +154,20 @@ def _divide(
     return *order, int(columns_first), block_down, block_across, down - short, ahead, time
 
 
-def _write(kernel: Kernel, form: _Form, arguments: Any) -> None:
+def _tiles_down(form: Form) -> int:
+    return _BAND_TILES_DOWN if form.tile.rows > 1 else 1
+
+
+def _tiles_in_a_band(form: Form) -> int:
+    width = _BAND_BYTES if form.tile.rows > 1 else _THIN_BAND_BYTES
+    return max(width // (form.tile.columns * form.dtype.itemsize), 1)
+
+
+def _write(kernel: Kernel, form: Form, arguments: Any) -> None:
     code, tile = kernel.code, form.tile
     grid, taps, operands = arguments
-    results = code.stack(ELEMENTS[form.dtype], tile.rows * tile.columns)
+    tiles = _tiles_down(form) * _tiles_in_a_band(form) if form.in_bands else 1
+    results = code.stack(ELEMENTS[form.dtype], tiles * tile.rows * tile.columns)
     with code.loop(kernel.first, kernel.last) as cell:
         *batch, major, minor = unravel(cell, grid.sizes)
         is_swapped = grid.columns_first.differs(0)
@@ -193,161 +178,86 @@ def _write(kernel: Kernel, form: _Form, arguments: Any) -> None:
         own = taps._replace(
             source=taps.source.at(*batch), weights=taps.weights and taps.weights.at(*batch)
         )
-        outer, inner = (down, across) if form.by_rows else (across, down)
-        with code.loop(*outer) as slow, code.loop(*inner) as fast:
-            number, column = (slow, fast) if form.by_rows else (fast, slow)
-            top, height = number * tile.rows, code.constant(tile.rows)
-            turn = number - is_swapped.choose(0, down[0])  # Among the tiles that share a panel.
-            if form.has_short_tiles:
-                is_tall = number < grid.tall_tiles
-                top -= (number - grid.tall_tiles).at_least(0) * _SHORTER_BY
-                height = is_tall.choose(height, tile.rows - _SHORTER_BY)
-                for suits, rows in (is_tall, tile.rows), (~is_tall, tile.rows - _SHORTER_BY):
-                    with code.when(suits):
-                        _Sums(form, rows, grid, own, top, column, turn).write(results)
-            else:
-                _Sums(form, tile.rows, grid, own, top, column, turn).write(results)
-            height = (grid.rows - top).at_most(height)
-            _write_formula(form, matrix, results, top, height, column * tile.columns, grid.columns)
+        if form.in_bands:
+            _write_in_bands(form, grid, own, matrix, down, across, results)
+        else:
+            _write_by_tiles(form, grid, own, matrix, down, across, results)
 
 
-def _span(block: Value, length: Value, total: Value, unit: int) -> tuple[Value, Value]:
+def _write_by_tiles(
+    form: Form,
+    grid: Grid,
+    own: Taps,
+    matrix: Operands,
+    down: _Span,
+    across: _Span,
+    results: Pointer,
+) -> None:
+    code, tile, is_swapped = down[0].code, form.tile, grid.columns_first.differs(0)
+    outer, inner = (down, across) if form.by_rows else (across, down)
+    with code.loop(*outer) as slow, code.loop(*inner) as fast:
+        number, column = (slow, fast) if form.by_rows else (fast, slow)
+        top, height = number * tile.rows, code.constant(tile.rows)
+        turn = number - is_swapped.choose(0, down[0])  # Among the tiles that share a panel.
+        if form.has_short_tiles:
+            is_tall = number < grid.tall_tiles
+            top -= (number - grid.tall_tiles).at_least(0) * _SHORTER_BY
+            height = is_tall.choose(height, tile.rows - _SHORTER_BY)
+            for suits, rows in (is_tall, tile.rows), (~is_tall, tile.rows - _SHORTER_BY):
+                with code.when(suits):
+                    Sums(form, rows, grid, own, top, column, turn).write(results)
+        else:
+            Sums(form, tile.rows, grid, own, top, column, turn).write(results)
+        height = (grid.rows - top).at_most(height)
+        _write_formula(form, matrix, results, top, height, column * tile.columns, grid.columns)
+
+
+def _write_in_bands(
+    form: Form,
+    grid: Grid,
+    own: Taps,
+    matrix: Operands,
+    down: _Span,
+    across: _Span,
+    results: Pointer,
+) -> None:
+    """Each sum goes on from where the last band left it, so its bits are as they are by tiles."""
+    code, tile = down[0].code, form.tile
+
+    def sums_of(number: Value, column: Value) -> Pointer:
+        index = (column - across[0]) * grid.block_down + (number - down[0])
+        sums: Pointer = results + index * (tile.rows * tile.columns)
+        return sums
+
+    def sums_at(number: Value, column: Value) -> Sums:
+        return Sums(form, tile.rows, grid, own, number * tile.rows, column, number)
+
+    # One row reads each weight once. More gain by a copy, whose lines don't crowd one cache set.
+    depth = _BAND_ROWS if tile.rows > 1 else _THIN_BAND_ROWS
+    size = _tiles_in_a_band(form) * depth * tile.columns
+    band = code.stack(ELEMENTS[form.dtype], size) if tile.rows > 1 else None
+    with code.loop(0, own.depth, depth) as first:
+        last = (first + depth).at_most(own.depth)
+        if band:
+            with code.loop(first, last) as k, code.loop(*across) as column:
+                row = (column - across[0]) * depth + (k - first)
+                sums_at(down[0], column).copy_weights(k, band + row * tile.columns)
+        with code.loop(*across) as column, code.loop(*down) as number:
+            panel = band and band + (column - across[0]) * (depth * tile.columns)
+            sums_at(number, column).add_band(sums_of(number, column), first, last, panel)
+    with code.loop(*down) as number, code.loop(*across) as column:
+        top, left = number * tile.rows, column * tile.columns
+        height = (grid.rows - top).at_most(tile.rows)
+        _write_formula(form, matrix, sums_of(number, column), top, height, left, grid.columns)
+
+
+def _span(block: Value, length: Value, total: Value, unit: int) -> _Span:
     start = block * length
     return start, (start + length).at_most((total + (unit - 1)) // unit)
 
 
-class _Sums:
-    """Writes the code that computes one tile."""
-
-    def __init__(
-        self,
-        form: _Form,
-        rows: int,
-        grid: _Grid,
-        taps: _Taps,
-        top: Value,
-        column: Value,
-        turn: Value,
-    ) -> None:
-        self._form, self._grid, self._taps, self._top, self._turn = form, grid, taps, top, turn
-        self._code, tile, lanes = top.code, form.tile, form.tile.lanes
-        self._left = column * tile.columns
-        self._initial = from_bits(taps.initial, form.dtype).splat(lanes)
-        self._totals = [[Variable(self._initial) for _ in range(tile.vectors)] for _ in range(rows)]
-        starts = range(0, tile.columns, lanes)
-        self._masks: list[Value | None] = [None] * tile.vectors
-        if form.last_widths:
-            room = (grid.columns - self._left).at_most(tile.columns).resize("i32").splat(lanes)
-            self._masks = [self._code.vector("i32", range(n, n + lanes)) < room for n in starts]
-        if form.panel:  # Past the last panel, the last is read again.
-            first, last = column * (tile.columns // form.panel), (grid.columns - 1) // form.panel
-            numbers = [first, *((first + n).at_most(last) for n in range(1, tile.vectors))]
-            panels = [taps.weights.at(number).start for number in numbers]
-            self._weights = [panels[n // form.panel] + n % form.panel for n in starts]
-        elif taps.weights:
-            self._weights = [taps.weights.start + self._left + n for n in starts]
-
-    def write(self, results: Pointer) -> None:
-        """Leave the tile in `results`."""
-        code, taps = self._code, self._taps
-        if taps.table:
-            with code.loop(0, taps.count) as tap:
-                entries = taps.table.at(tap).start + self._top
-                starts = [self._start((entries + row).load()) for row in range(len(self._totals))]
-                if self._form.kind == PRODUCT:
-                    self._multiply(starts, tap * taps.depth, code.constant(0), taps.depth)
-                else:
-                    self._combine(starts, tap)
-            self._store(results)
-            return
-        rows = ((self._top + n).at_most(self._grid.rows - 1) for n in range(len(self._totals)))
-        starts, zero = [taps.source.at(row).start for row in rows], code.constant(0)
-        if not self._form.is_long:
-            self._multiply(starts, zero, zero, taps.depth)
-            self._store(results)
-            return
-        self._store(results)
-        with code.loop(0, taps.depth, _LONGEST_SUM) as first:
-            self._multiply(starts, zero, first, (first + _LONGEST_SUM).at_most(taps.depth))
-            for place, total in self._places(results):
-                place.store(place.load(self._form.tile.lanes) + total.value)
-                total.value = self._initial
-
-    def _places(self, results: Pointer) -> list[tuple[Pointer, Variable]]:
-        totals = (total for row in self._totals for total in row)
-        return [(results + n * self._form.tile.lanes, total) for n, total in enumerate(totals)]
-
-    def _store(self, results: Pointer) -> None:
-        for place, total in self._places(results):
-            place.store(total.value)
-
-    def _start(self, entry: Value) -> Pointer:
-        start: Pointer = self._taps.source.start + entry.resize("i64")
-        if not (padding := self._taps.padding):
-            return start
-        address = entry.equals(PADDING).choose(padding.start.address, start.address)
-        return Pointer(address, start.element)
-
-    def _weight(self, index: Value, vector: int) -> Value:
-        lanes, panel = self._form.tile.lanes, self._form.panel
-        start: Pointer = self._weights[vector] + index * (panel or self._taps.weights.strides[0])
-        return start.load(lanes, None if panel else self._masks[vector])
-
-    def _multiply(
-        self, starts: Sequence[Pointer], before: Value, first: Value, last: Value
-    ) -> None:
-        """Add the products of these elements of each row. `before` weights have been used."""
-        with self._code.loop(first, last) as k:
-            if self._form.prefetches:
-                self._prefetch(before + k)
-            inputs = [start + k for start in starts]
-            _add_outer_product(
-                self._totals, inputs, lambda vector: self._weight(before + k, vector)
-            )
-
-    def _prefetch(self, index: Value) -> None:
-        """The tiles that share a panel each fetch a part of the next one, at an even pace."""
-        taps = self._taps
-        following = Pointer((self._weights[0] + taps.weights.strides[0]).address, "i8")
-        place = following + (self._turn * taps.count * taps.depth + index) * self._grid.stride_ahead
-        place.prefetch()
-
-    def _combine(self, starts: Sequence[Pointer], tap: Value) -> None:
-        kind, lanes = self._form.kind, self._form.tile.lanes
-        for vector, mask in enumerate(self._masks):
-            weight = self._weight(tap, vector) if kind == DEPTHWISE else None
-            for start, totals in zip(starts, self._totals, strict=True):
-                total, value = (
-                    totals[vector],
-                    (start + (self._left + vector * lanes)).load(lanes, mask),
-                )
-                if weight:
-                    total.value = multiply_add(value, weight, total.value)
-                else:
-                    total.value = OPERATIONS[kind].write(total.value, value)
-
-
-def _add_outer_product(
-    totals: list[list[Variable]], inputs: list[Pointer], weights: Callable[[int], Value]
-) -> None:
-    """The shorter of its sides stays in registers."""
-    rows, vectors = len(totals), len(totals[0])
-    pairs = [(row, vector) for row in range(rows) for vector in range(vectors)]
-    if vectors > rows:
-        pairs.sort(key=lambda pair: pair[1])
-    across: dict[int, Value] = {}
-    down: dict[int, Value] = {}
-    for row, vector in pairs:
-        if vector not in across:
-            across[vector] = weights(vector)
-        if row not in down:
-            down[row] = inputs[row].load().splat(across[vector].type.lanes)
-        total = totals[row][vector]
-        total.value = multiply_add(down[row], across[vector], total.value)
-
-
 def _write_formula(
-    form: _Form,
+    form: Form,
     matrix: Operands,
     results: Pointer,
     top: Value,

@@ -9,6 +9,7 @@ from scheduler.compiler.native.steps import PRODUCT
 from scheduler.compiler.native.symbols import Size, ceil_div, is_static
 
 MAX_ROWS = 6  # Each takes a general register for its address.
+LONGEST_SUM = 4096  # A longer one is added up in such parts, or its errors would grow with it.
 _MAX_VECTORS = 8
 _MANY = 3 * 4 * 5 * 7 * 64  # Which every tile divides, and so stands for a size that varies.
 

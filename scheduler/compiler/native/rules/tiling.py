@@ -12,7 +12,7 @@ from devices.dtypes import INT32
 from devices.kernels.windows import Axis
 from scheduler.compiler.native.builder import Builder
 from scheduler.compiler.native.codegen.operations import FLOATS
-from scheduler.compiler.native.codegen.tiling import MAX_ROWS, panel_width
+from scheduler.compiler.native.codegen.tiling import LONGEST_SUM, MAX_ROWS, panel_width
 from scheduler.compiler.native.rules.registry import require
 from scheduler.compiler.native.steps import HEAD, PADDING, PRODUCT, Head, Nest, Store, Term
 from scheduler.compiler.native.symbols import Size, ceil_div, is_static, typical
@@ -20,6 +20,7 @@ from scheduler.compiler.native.views import View
 
 MAX_TABLE = 1 << 26
 _FEW_ROWS = 4 * MAX_ROWS
+_FEW_ROWS_IN_BANDS = 16 * MAX_ROWS  # Where the kernel packs a little at a time, for itself.
 _NEAR_STRIDE = 256  # Rows of a panel that are further apart than this crowd the same cache sets.
 _LARGE_MATRIX = 1 << 17
 
@@ -28,7 +29,9 @@ def matrix_product(builder: Builder, x: View, weights: View) -> View:
     """[*batch, rows, inner] by [*batch, inner, columns]. Nothing is empty."""
     x = builder.with_contiguous_rows(x)
     rows = x.restrided(x.shape[:-1], x.strides[:-1])
-    weights_read, is_packed = _as_read(builder, PRODUCT, weights, x.shape[-2])
+    has_bands = is_static(inner := x.shape[-1]) and inner <= LONGEST_SUM
+    few = _FEW_ROWS_IN_BANDS if has_bands else _FEW_ROWS
+    weights_read, is_packed = _as_read(builder, PRODUCT, weights, x.shape[-2], few)
     head = Head(PRODUCT, rows, None, None, 0.0, x.shape[-1], weights_read, is_packed)
     return _nest(builder, (*rows.shape, weights.shape[-1]), head)
 
@@ -105,7 +108,9 @@ def _table(*numbers: int) -> NDArray[Any]:
     return table
 
 
-def _as_read(builder: Builder, kind: str, weights: View, rows: Size) -> tuple[View, bool]:
+def _as_read(
+    builder: Builder, kind: str, weights: View, rows: Size, few: int = _FEW_ROWS
+) -> tuple[View, bool]:
     """Matrices as a kernel reads them, and whether that is packed in panels."""
     own = weights
     for axis, stride in enumerate(weights.strides[:-2]):
@@ -113,7 +118,7 @@ def _as_read(builder: Builder, kind: str, weights: View, rows: Size) -> tuple[Vi
     width = panel_width(kind, weights.shape[-1], weights.dtype, builder.target)
     if own.is_steady:
         panels = builder.pack(own, width)
-    elif builder.is_invariant(own) or not _can_stay(own, rows):
+    elif builder.is_invariant(own) or not _can_stay(own, rows, few):
         with builder.hoisted([own]):
             panels = _packed_now(builder, own, width)
     else:
@@ -121,13 +126,13 @@ def _as_read(builder: Builder, kind: str, weights: View, rows: Size) -> tuple[Vi
     return panels.broadcast((*weights.shape[:-2], *panels.shape[-3:])), True
 
 
-def _can_stay(weights: View, rows: Size) -> bool:
+def _can_stay(weights: View, rows: Size, few: int) -> bool:
     """Whether weights are read too few times, or lie too well already, to be worth packing."""
     if not weights.has_contiguous_rows:
         return False
     size = math.prod(weights.shape[-2:])
     if is_static(size) and size >= _LARGE_MATRIX:  # So much depends on it that it is worth a guard.
-        rows = 1 if rows <= _FEW_ROWS else 2 * _FEW_ROWS
+        rows = 1 if rows <= few else 2 * _FEW_ROWS
     return typical(rows) <= _FEW_ROWS or abs(typical(weights.strides[-2])) < _NEAR_STRIDE
 
 
