@@ -3,7 +3,8 @@
 A *step* is a call that writes. It changes a resource in place, and leaves with it a record of how
 to undo that. Whoever else reads the resource meanwhile is given the undone value. If the step is
 cancelled, the record is applied. If it commits, the record passes to each reader that began
-earlier, and goes when that reader ends. So nothing is copied unless an old value is asked for.
+earlier, and goes when that reader ends. So nothing is copied unless the whole of an old value
+is asked for.
 
 This module keeps the records. `scheduler.runtime.isolation` decides whose turn it is.
 """
@@ -113,6 +114,16 @@ class Versioned(Resource):
         past = self.pasts.get(reader) if reader else None
         seen: Self = past.value(self._committed) if past else self._committed()
         return seen
+
+    def history(self) -> tuple[Self, list[Undo]]:
+        """`seen` without its copying: a newer value, and what to undo in it, in that order."""
+        undos: list[Undo] = []
+        if self.pasts and not (reader := current.get()) is self._writer is not None:
+            for past in filter(None, map(self.pasts.get, (reader, None) if reader else (None,))):
+                undos[:0] = reversed(past.undos)
+                if past.copy is not None:
+                    return past.copy, undos
+        return self, undos
 
     def _committed(self) -> Any:
         return self.pasts[None].value(lambda: self) if self._writer else self

@@ -114,7 +114,7 @@ FAULTS = [
           "devices/kernels/variables.py", "self.before_changing(partial(self._saved, part))",
           "pass"),
     Fault(11, "plain", "a loop that polls never catches up", "scheduler/ops/calls.py",
-          "yield from run.poll()", "pass"),
+          "yield from run.poll(has_a_flag or is_stalled)", "pass"),
 
     Fault(12, "plain", "an op whose result is unused is no barrier", "scheduler/tracing/effects.py",
           "if is_unused or node.name in fences", "if node.name in fences"),

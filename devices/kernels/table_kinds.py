@@ -53,6 +53,20 @@ class Table(Versioned):
     def take_value(self, copy: Self) -> None:
         vars(self).update(vars(copy), entries=copy.entries.copy())
 
+    def excerpt(self, keys: Any) -> Self:
+        """A table that has these keys as the current call sees them."""
+        newer, undos = self.history()
+        if not undos:
+            return newer
+        table = copy.copy(newer)
+        self.check_dtypes(keys.dtype, self.value_dtype)
+        self._values_shape(keys)
+        wanted = self._keys(keys)
+        table.entries = {key: newer.entries[key] for key in wanted if key in newer.entries}
+        for undo in undos:
+            undo(table)
+        return table
+
     def _saved(self, keys: Iterable[Any]) -> tuple[Undo, int]:
         old = {key: self.entries.get(key) for key in keys}
 
@@ -171,6 +185,7 @@ class FixedTable(Table):
                     f"The {self} is given two values for the key {key!r:.80}: "
                     f"{value!r:.80} and {entries[key]!r:.80}.",
                 )
+        self.before_replacing()
         self.entries, self.is_filled = entries, True
 
     def export(self) -> tuple[Any, Any]:

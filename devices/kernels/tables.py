@@ -171,7 +171,7 @@ def _declare_form(suffix: str, handle: Any) -> None:
     def find(
         table_handle: handle, keys: Tensor[Tin], default_value: Tensor[Tout], /
     ) -> Tensor[Tout]:
-        return _table(table_handle).seen().find(keys, default_value)
+        return _table(table_handle).excerpt(keys).find(keys, default_value)
 
     @kernel(f"LookupTableInsert{suffix}", stateful=True, Tin=_KEYS, Tout=ARRAYS)
     def insert(table_handle: handle, keys: Tensor[Tin], values: Tensor[Tout], /) -> None:

@@ -34,6 +34,8 @@ def resource_gather(
     validate_indices: bool = True,
     dtype: DType,
 ) -> Tensor[dtype]:
+    if resource.pasts and not batch_dims:
+        return resource.gather(_take_rows, indices[..., None], dtype)
     params = resource.peek(dtype, Code.NOT_FOUND)
     if batch_dims < 0:
         raise invalid(f"Attr 'batch_dims' must not be negative, but is {batch_dims}.")
@@ -44,7 +46,11 @@ def resource_gather(
 def resource_gather_nd(
     resource: Variable, indices: Tensor[Tindices], /, *, dtype: DType
 ) -> Tensor[dtype]:
-    return gather_nd(resource.peek(dtype, Code.NOT_FOUND), indices)
+    return resource.gather(gather_nd, indices, dtype)
+
+
+def _take_rows(params: Any, rows: Any) -> Any:
+    return gather_v2(params, rows[..., 0], np.int64(0))
 
 
 def _scatter(

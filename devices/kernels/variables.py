@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
+from attrs import frozen
 
 from devices.dtypes import ANY, ARRAYS, INDICES, INT32, NUMBERS, DType, name_of
 from devices.errors import Code, Error, invalid
@@ -46,7 +47,7 @@ class Variable(Versioned):
 
     @property
     def is_initialized(self) -> bool:
-        return self.seen()._value is not None
+        return self.history()[0]._value is not None
 
     @property
     def nbytes(self) -> int:
@@ -86,8 +87,8 @@ class Variable(Versioned):
                 f"The {self} has no value: it was never assigned on this device, or it was "
                 "destroyed. Run its initializer or restore it first.",
             )
-        if dtype is not None and value.dtype != dtype:
-            raise invalid(f"The {self} holds {name_of(value.dtype)}, not {name_of(dtype)}.")
+        if dtype is not None:
+            _check_dtype(self, value, dtype)
         return value
 
     def peek(self, dtype: DType | None = None, missing: Code = Code.FAILED_PRECONDITION) -> Any:
@@ -124,11 +125,52 @@ class Variable(Versioned):
 
     def _saved(self, part: Any) -> tuple[Undo, int]:
         old = np.array(self._value[part], self._value.dtype)
+        return _Overwritten(part, old), old.nbytes
 
-        def undo(variable: Variable) -> None:
-            variable.writable(part)[part] = old
+    def gather(self, take: Callable[[Any, Any], Any], indices: Any, dtype: DType) -> Any:
+        """`take(value, indices)`, where `indices[..., 0]` are the only rows that it reads."""
+        newer, undos = self.history()
+        records = [undo for undo in undos if isinstance(undo, _Overwritten) and undo.is_by_rows]
+        is_patchable = undos and len(records) == len(undos) and indices.ndim and indices.size
+        if not (is_patchable and type(latest := newer._value) is not Weight):
+            return take(self.peek(dtype, Code.NOT_FOUND), indices)
+        _check_dtype(self, latest, dtype)
+        take(latest, indices)  # Which raises the error for bad indices.
+        rows, renumbered = np.unique(indices[..., 0], return_inverse=True)
+        excerpt, indices = latest[rows], indices.copy()
+        for record in records:
+            record.undo_in_rows(excerpt, rows)
+        indices[..., 0] = renumbered.reshape(indices.shape[:-1])
+        return take(excerpt, indices)
 
-        return undo, old.nbytes
+
+@frozen(eq=False)
+class _Overwritten:
+    part: Any
+    old: Any
+
+    def __call__(self, variable: Variable) -> None:
+        variable.writable(self.part)[self.part] = self.old
+
+    @property
+    def _coordinates(self) -> tuple[Any, ...]:
+        return self.part if type(self.part) is tuple else (self.part,)
+
+    @property
+    def is_by_rows(self) -> bool:
+        return {type(axis) for axis in self._coordinates} == {np.ndarray}
+
+    def undo_in_rows(self, excerpt: Any, rows: Any) -> None:
+        """In an array that has only these rows of the variable, which are sorted."""
+        first, *others = self._coordinates
+        places = np.searchsorted(rows, first).clip(max=len(rows) - 1)
+        hit = rows[places] == first
+        excerpt[places[hit], *(axis[hit] for axis in others)] = self.old[hit]
+
+
+def _check_dtype(variable: Variable, value: Any, dtype: DType) -> None:
+    if value.dtype != dtype:
+        raise invalid(f"The {variable} holds {name_of(value.dtype)}, not {name_of(dtype)}.")
 
 
 @kernel("VarHandleOp", outputs="resource", stateful=True, dtype=ANY)

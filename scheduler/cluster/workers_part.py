@@ -25,8 +25,8 @@ def no_steps() -> Steps:
     yield from ()
 
 
-def _poll(part: Part) -> Steps:
-    return part.poll()
+def _poll(part: Part, is_waiting: bool) -> Steps:
+    return part.poll(is_waiting)
 
 
 class _Unattended(Run):
@@ -60,9 +60,9 @@ class _Unattended(Run):
 
 
 class WorkersPart(Part, _Unattended):
-    def poll(self) -> Steps:
+    def poll(self, is_waiting: bool) -> Steps:
         """Only the caller knows of other calls."""
-        return self.ask(Address(CALLER), _poll)
+        return self.ask(Address(CALLER), _poll, is_waiting)
 
     def _stalled(self) -> None:
         if self.ticket.may_stall:

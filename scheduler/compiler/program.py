@@ -243,9 +243,10 @@ class ProgramLinker(Linker):
             body = node.attrs["f"]
             return {"f": self.module.bind(body.name, self._environment.remote(body, node.device))}
         keywords = super().keywords(node, caller)
-        if polls_of(node):
+        if polls := polls_of(node):
             first = "iteration" if node.schema is FRAME else "cond"
-            keywords[first] = f"{self.module.bind('Polling', polling)}({keywords[first]})"
+            given = f"{keywords[first]}, {bool(polls.flags)}, {polls.progress}"
+            keywords[first] = f"{self.module.bind('Polling', polling)}({given})"
         if node.schema.takes_context:
             context = self._environment.context(node)
             keywords["context"] = self.module.bind(f"{node.name}_STATE".upper(), context)

@@ -12,7 +12,7 @@ from scheduler.formats.files import parsing
 from scheduler.formats.nodes import NodeDecoder, check_unique, split_inputs
 from scheduler.formats.tensors import decode_dtype
 from scheduler.formats.wire import Malformed
-from scheduler.graph.definitions import FunctionDef, ModelDef, Reference, Statement
+from scheduler.graph.definitions import SCATTERS, FunctionDef, ModelDef, Reference, Statement
 from scheduler.graph.nodes import Node, Output
 
 _REFERENCE = re.compile(r"([^:]+)(?::([^:0-9][^:]*))?(?::([0-9]{1,9}))?")
@@ -29,7 +29,14 @@ def decode_graph(outline: Any, name: str, label: str) -> ModelDef:
     if not nodes and not functions:
         raise Malformed("it has no nodes and no functions")
     gradients = {pair.function_name: pair.gradient_func for pair in outline.library.gradient}
-    return ModelDef(name, nodes, functions, gradients, function_nodes=functions.node_count)
+    return ModelDef(
+        name,
+        nodes,
+        functions,
+        gradients,
+        function_nodes=functions.node_count,
+        functions_scatter=functions.scatter,
+    )
 
 
 def _nodes(outlines: Iterable[Any], decoder: NodeDecoder) -> tuple[Node, ...]:
@@ -53,6 +60,7 @@ class Functions(Mapping[str, FunctionDef]):
         self._label = label
         self._entries: dict[str, bytes | FunctionDef] = {}
         self.node_count = 0
+        self.scatter = False  # Whether their bytes have the name of such an op.
         parse = messages.FunctionDef.FromString
         for data in encoded:
             outline = messages.FunctionOutline.FromString(data)
@@ -62,6 +70,7 @@ class Functions(Mapping[str, FunctionDef]):
             if name not in self._entries:
                 self._entries[name] = data
                 self.node_count += len(outline.node_def)
+                self.scatter |= any(op.encode() in data for op in SCATTERS)
             elif parse(data) != parse(self._entries[name]):
                 raise invalid(f"Two different functions are named {name!r:.200}.")
 

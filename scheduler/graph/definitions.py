@@ -1,6 +1,7 @@
 """What a model file defines, as plain values: nothing here is checked or instantiated yet."""
 
 from collections.abc import Hashable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,9 @@ from devices.kernels import Arg
 from devices.shapes import Shape
 from scheduler.graph.attributes import Attrs
 from scheduler.graph.nodes import Node, Output
+
+# How the names of the ops that write a part of a variable begin.
+SCATTERS = ("ResourceScatter", "ResourceSparseApply", "ResourceStridedSliceAssign")
 
 
 @frozen
@@ -101,3 +105,9 @@ class ModelDef:
     # The files that its setup reads, each with what it was like as the model was loaded.
     stamps: Mapping[Path, Hashable] = field(factory=dict)
     function_nodes: int = 0  # How many nodes `functions` has, without decoding them.
+    functions_scatter: bool = False
+
+    @cached_property
+    def scatters(self) -> bool:
+        """Whether it may change a part of a variable in place."""
+        return self.functions_scatter or any(node.op.startswith(SCATTERS) for node in self.nodes)

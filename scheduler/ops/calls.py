@@ -137,14 +137,27 @@ def while_(
             yield
 
 
-def polling(callee: Callee) -> Callee:
-    """Have each iteration of a loop see the steps that other calls have made since the last."""
+def polling(callee: Callee, has_a_flag: bool, progress: Sequence[int]) -> Callee:
+    """For one execution of a loop that polls, as `passes.polling` describes it."""
+    before: Sequence[Any] = ()
 
     def call(run: Run, *args: Any) -> Waits[Sequence[Any]]:
-        yield from run.poll()
+        nonlocal before
+        earlier, before = before, [args[position] for position in progress]
+        is_stalled = bool(earlier) and all(map(_may_be_equal, earlier, before))
+        yield from run.poll(has_a_flag or is_stalled)
         return (yield from callee(run, *args))
 
     return call
+
+
+def _may_be_equal(first: Any, second: Any) -> bool:
+    """What can't be compared here, such as a list or a tensor on a GPU, shows no progress."""
+    if not all(isinstance(value, np.ndarray | np.generic) for value in (first, second)):
+        return isinstance(first, np.ndarray | np.generic) is isinstance(
+            second, np.ndarray | np.generic
+        )
+    return np.array_equal(first, second, equal_nan=first.dtype.kind in "fc")
 
 
 @kernel("ToBool", shaped_by="")

@@ -41,5 +41,5 @@ class Run(Protocol):
     def pace(self, key: Key, value: Any) -> Await | None:
         """What to wait for after sending a value, if its receivers are far behind."""
 
-    def poll(self) -> Steps:
-        """Catch up with the steps that other calls have made."""
+    def poll(self, is_waiting: bool) -> Steps:
+        """Catch up with other calls' steps. Unless the loop is waiting, only if it tests those."""

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from attrs import define, field, frozen
 
-from devices.dtypes import RESOURCE
+from devices.dtypes import BOOL, RESOURCE
 from devices.kernels.variables import ANONYMOUS
 from scheduler.graph.graph import Graph, callees, reachable
 from scheduler.graph.nodes import Node, Output
@@ -13,7 +13,7 @@ from scheduler.ops.calls import WHILES
 from scheduler.ops.deadness import FRAME, RECVS
 from scheduler.ops.structure import READERS
 from scheduler.passes.colocate import is_handle, is_reference, resource_name
-from scheduler.passes.polling import polls_of
+from scheduler.passes.polling import Polls, polls_of
 
 # Each is a model with a resource's name, ANY, or within a function the position of a parameter.
 Keys: TypeAlias = frozenset[Hashable]
@@ -30,8 +30,8 @@ class Access:
 
     uses: Keys
     writes: Keys = _NONE
-    # A loop of it waits for other steps to write these, so it must not keep those waiting.
-    polls: Keys = _NONE
+    tests: Keys = _NONE  # Its loops' flags and limits, as `polling` calls them.
+    polls: Keys = _NONE  # All that its loops may be waiting for other steps to write.
     holds: Keys = _NONE  # While a step runs, no other may write these.
     references: tuple[int, ...] = ()  # The results that may be reference variables.
 
@@ -56,15 +56,14 @@ def access_of(graph: Graph) -> Access | None:
         return None
     results = enumerate(map(graph.dtype, graph.results))
     references = tuple(n for n, dtype in results if has_references and dtype != RESOURCE)
-    if not any(map(writes_state, nodes)):
+    if not any(writes_state(node) or polls_of(node) for node in nodes):
         return Access(uses, references=references)
     effects = {own: _Effects() for own in graphs}
     while sum(_update(own, effects) for own in reversed(graphs)):  # Functions may recurse.
         pass
     found = effects[graph]
-    writes, tested, others = (_bound(x, given) for x in (found.writes, found.tested, found.others))
-    polls = tested | (others - writes)
-    return Access(uses, writes, polls, (uses - polls) | writes, references)
+    writes, tests, polls = (_bound(x, given) for x in (found.writes, found.tests, found.polls))
+    return Access(uses, writes, tests, polls, (uses - tests) | writes, references)
 
 
 def uses_resources(node: Node) -> bool:
@@ -92,8 +91,9 @@ class _Effects:
 
     reads: set[Hashable] = field(factory=set)
     writes: set[Hashable] = field(factory=set)
-    tested: set[Hashable] = field(factory=set)  # These two are what its loops poll: see `Polls`.
-    others: set[Hashable] = field(factory=set)
+    surely_writes: set[Hashable] = field(factory=set)  # Outside any branch.
+    tests: set[Hashable] = field(factory=set)
+    polls: set[Hashable] = field(factory=set)
     results: Sequence[Keys] = ()
 
 
@@ -126,6 +126,7 @@ class _Walk:
     def _kernel(self, node: Node) -> None:
         if writes_state(node):
             self.effects.writes.update(*self._of(resource_inputs(node)))
+            self.effects.surely_writes.update(*self._of(resource_inputs(node)))
         elif uses_resources(node):
             self.read_by[node.name] = _union(self._of(resource_inputs(node)))
         if node.schema.name in ("Identity", "IdentityN"):
@@ -142,20 +143,33 @@ class _Walk:
             given = self._loop_variables(node, given)
         given = given[len(given) - len(bodies[0].input_dtypes) :]  # Less a branch's choice.
         self.read_by[node.name] = _union(_bound(callee.reads, given) for callee in called)
-        self.effects.writes |= (writes := _union(_bound(c.writes, given) for c in called))
         for callee in called:
-            self.effects.tested |= _bound(callee.tested, given)
-            self.effects.others |= _bound(callee.others, given)
-        for graph, tested, others in polls_of(node):
-            read_by = _Walk(graph, self._known).read_by
-            for found, readers in (self.effects.tested, tested), (self.effects.others, others):
-                found |= _bound(_union(read_by.get(n.name, _NONE) for n in readers), given) - writes
+            self.effects.writes |= _bound(callee.writes, given)
+            self.effects.tests |= _bound(callee.tests, given)
+            self.effects.polls |= _bound(callee.polls, given)
+        surely_writes = _union(_bound(callee.surely_writes, given) for callee in called)
+        if is_loop or len(called) == 1:
+            self.effects.surely_writes |= surely_writes
+        if polls := polls_of(node):
+            self._poll(polls, given, surely_writes)
         if is_loop and node.schema is not FRAME:
             self._keys.update(zip(node.outputs, given, strict=True))
             return
         for position, value in enumerate(node.outputs, -len(node.outputs)):
             returned = (_bound(c.results[position], given) for c in called if c.results)
             self._keys[value] = _union(returned)
+
+    def _poll(self, polls: Polls, given: Sequence[Keys], surely_writes: Keys) -> None:
+        values = {*polls.flags, *polls.limits, *polls.feeds}
+        walks = {graph: _Walk(graph, self._known) for graph in {graph for graph, _ in values}}
+        keys = {v: _bound(walks[v[0]].read_by.get(v[1].node, _NONE), given) for v in values}
+        # A number that each iteration writes is the loop's own state, and so no signal to it.
+        numbers = {(graph, output) for graph, output in values if graph.dtype(output) != BOOL}
+        ends_by_itself = any(overlap(keys[value], surely_writes) for value in numbers)
+        self.effects.tests.update(*(keys[value] for value in polls.flags | polls.limits))
+        self.effects.polls.update(
+            *(keys[v] for v in (values - numbers if ends_by_itself else values))
+        )
 
     def _loop_variables(self, node: Node, given: list[Keys]) -> list[Keys]:
         """What each parameter may be, in any iteration."""

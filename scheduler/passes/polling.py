@@ -1,11 +1,17 @@
-"""Find the loops that wait for another call to write a variable.
+"""Find the loops that may be waiting for another call to write a variable.
 
-A call sees its variables as they were when it began. A loop that polls one would then never end, so
-it catches up with other calls' steps before each iteration.
+A call sees its variables as they were when it began, so a loop that polls one would never end. But
+a loop that ends by itself must keep that view, or it would mix two states.
+
+| what decides that it ends   | for example              | the loop catches up with other calls |
+| --------------------------- | ------------------------ | ------------------------------------ |
+| a *flag* alone              | `~stop.read()`           | at each iteration                    |
+| a *limit*, with its state   | `i < epochs.read()`      | once the limit has been written      |
+| what *feeds* that state     | `total += inbox.read()`  | once an iteration has changed nothing|
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeAlias
 
 from devices.dtypes import BOOL
 from scheduler.graph.graph import Graph, callees, reachable
@@ -16,90 +22,112 @@ from scheduler.ops.structure import READERS
 from scheduler.passes import loops
 from scheduler.passes.inline import inline
 
+# A value of a loop's condition or body.
+Value: TypeAlias = tuple[Graph, Output]
+
 
 class Polls(NamedTuple):
-    """The nodes of one of a loop's functions that read what the loop polls."""
+    """Each of the first three has the values that the loop reads from variables."""
 
-    graph: Graph
-    tested: Sequence[Node]  # They decide whether it goes on, whatever it has computed so far.
-    others: Sequence[Node]  # They bear on that, and no counter bounds the loop.
+    flags: set[Value]
+    limits: set[Value]
+    feeds: set[Value]
+    progress: tuple[int, ...]  # The positions of the state that must change for it to end.
 
 
-def polls_of(node: Node) -> list[Polls]:
-    """Empty, unless the node is a loop that polls."""
+def polls_of(node: Node) -> Polls | None:
+    """None, unless the node is a loop that polls."""
     if node.schema is not FRAME and node.schema.name not in WHILES:
-        return []
+        return None
     bodies = tuple(callees(node))
     if (key := (Polls, *bodies[1:])) not in bodies[0].derived:
-        found = _in_loop(node) if _reads(node) else []
-        bodies[0].derived[key] = [polls for polls in found if polls.tested or polls.others]
-    known: list[Polls] = bodies[0].derived[key]
+        found = _Loop(node).polls() if _reads(node) else None
+        bodies[0].derived[key] = found if found and any(found[:3]) else None
+    known: Polls | None = bodies[0].derived[key]
     return known
 
 
-def _in_loop(node: Node) -> list[Polls]:
-    if node.schema is FRAME:
-        graph = node.attrs["iteration"].graph
-        tests = (n.inputs[1] for n in graph.nodes if n.op in SWITCHES and _ends_a_loop(n, graph))
-        cone = _cone(graph, tests, _back_edges(graph, range(node.attrs["carried"])))
-        return [Polls(graph, [read for read in cone if _reads(read)], ())]
-    cond, body = (inline(node.attrs[name].graph) for name in ("cond", "body"))
-    settled = {*loops.invariants(body).values(), *loops.counters(body).values()}
-    back_edges = _back_edges(body, range(len(body.parameters)))
-    in_cond = _cone(cond, cond.results, {})
-    given = dict(zip(cond.parameters, body.results, strict=True))
-    in_body = _cone(body, (given[n.name] for n in in_cond if n.name in given), back_edges)
-    # What the loop computes from its own earlier results, as a decoder does its next token.
-    evolving = _below(body, (name for n, name in enumerate(body.parameters) if n not in settled))
-    computed = _below(cond, (name for name, result in given.items() if result in evolving))
-    is_bounded = loops.is_bounded(cond, body)
-    tested_in_cond = _cone(cond, _truths(in_cond) - computed, {})
-    flags = _truths(in_body) - evolving | {given[n.name] for n in tested_in_cond if n.name in given}
-    return [
-        Polls(graph, [*filter(_reads, tested)], [] if is_bounded else [*filter(_reads, cone)])
-        for graph, tested, cone in (
-            (cond, tested_in_cond, in_cond),
-            (body, _cone(body, flags, {}), in_body),
-        )
-    ]
+class _Loop:
+    def __init__(self, node: Node) -> None:
+        if node.schema is FRAME:
+            cond = body = node.attrs["iteration"].graph
+            self._exits = {n.name: n.inputs[1] for n in body.nodes if _ends_a_loop(n, body)}
+            self._tests = [(body, test) for test in self._exits.values()]
+            positions: Iterable[int] = range(node.attrs["carried"])
+            self._counters, self._is_bounded = set[int](), False
+        else:
+            cond, body = (inline(node.attrs[name].graph) for name in ("cond", "body"))
+            self._exits, self._tests = {}, [(cond, test) for test in cond.results]
+            positions = set(range(len(body.parameters))) - set(loops.invariants(body).values())
+            self._counters = set(loops.counters(body).values())
+            self._is_bounded = loops.is_bounded(cond, body)
+        self._state = {n: (body, body.results[n]) for n in positions}
+        self._carried = {
+            (graph, Output(graph.parameters[n])): result
+            for n, result in self._state.items()
+            for graph in (cond, body)
+        }
+
+    def polls(self) -> Polls:
+        deciding = self._cone(self._tests)
+        # What it computes from its own earlier results, as a decoder does its next token.
+        evolving = {
+            n: result
+            for n, result in self._state.items()
+            if result in deciding and result in self._cone(self._sources(result))
+        }
+        computed = self._below(evolving.values(), deciding)
+        truths = {value for value in deciding - computed if _is_a_truth(value)}
+        flags = _read(self._cone([*truths, *(t for t in self._tests if t not in computed)]))
+        others = _read(deciding) - flags
+        switches = set(filter(_is_a_truth, others))
+        if self._is_bounded:
+            return Polls(flags, switches, set(), ())
+        feeds = _read(self._cone(evolving.values())) - flags - switches
+        return Polls(flags, others - feeds, feeds, tuple(evolving.keys() - self._counters))
+
+    def _sources(self, value: Value) -> Sequence[Value]:
+        graph, (name, slot) = value
+        if value in self._carried:
+            return [self._carried[value]]
+        inputs = graph[name].inputs
+        if graph[name].op == "IdentityN" or name in self._exits:
+            inputs = (inputs[0 if name in self._exits else slot],)
+        return [(graph, source) for source in inputs]
+
+    def _cone(self, values: Iterable[Value]) -> set[Value]:
+        """These values, and all that they are computed from, in any iteration."""
+        seen = set(frontier := list(values))
+        while frontier:
+            frontier += (new := set(self._sources(frontier.pop())) - seen)
+            seen |= new
+        return seen
+
+    def _below(self, values: Iterable[Value], among: set[Value]) -> set[Value]:
+        """These values, and all that are computed from them."""
+        users: dict[Value, set[Value]] = {value: set() for value in among}
+        for value in among:
+            for source in self._sources(value):
+                users[source].add(value)
+        seen = set(frontier := list(values))
+        while frontier:
+            frontier += (new := users[frontier.pop()] - seen)
+            seen |= new
+        return seen
 
 
-def _ends_a_loop(switch: Node, graph: Graph) -> bool:
-    """Whether it leads out of the frame, as opposed to into a branch."""
-    return any(graph[result.node].inputs[0].node == switch.name for result in graph.results)
+def _ends_a_loop(node: Node, graph: Graph) -> bool:
+    """Whether it is a Switch that leads out of the frame, as opposed to into a branch."""
+    leaving = (graph[result.node].inputs[0].node for result in graph.results)
+    return node.op in SWITCHES and node.name in leaving
 
 
-def _back_edges(graph: Graph, positions: Iterable[int]) -> dict[str, Output]:
-    return {graph.parameters[position]: graph.results[position] for position in positions}
+def _is_a_truth(value: Value) -> bool:
+    return value[0].dtype(value[1]) == BOOL
 
 
-def _cone(graph: Graph, values: Iterable[Output], back_edges: Mapping[str, Output]) -> list[Node]:
-    """The nodes that these values are computed from."""
-    seen: set[Output] = set()
-    frontier = list(values)
-    while frontier:
-        if (value := frontier.pop()) not in seen:
-            seen.add(value)
-            node = graph[value.node]
-            frontier += _sources(node, value)
-            frontier += [back_edges[node.name]] if node.name in back_edges else []
-    return [graph[name] for name in {value.node for value in seen}]
-
-
-def _below(graph: Graph, parameters: Iterable[str]) -> set[Output]:
-    """These parameters, and the values that are computed from them."""
-    found = set(map(Output, parameters))
-    for node in graph.nodes:
-        found.update(value for value in node.outputs if not found.isdisjoint(_sources(node, value)))
-    return found
-
-
-def _sources(node: Node, value: Output) -> Sequence[Output]:
-    return [node.inputs[value.slot]] if node.op == "IdentityN" else node.inputs
-
-
-def _truths(nodes: Iterable[Node]) -> set[Output]:
-    return {Output(node.name) for node in nodes if node.dtypes == (BOOL,)}
+def _read(values: Iterable[Value]) -> set[Value]:
+    return {(graph, output) for graph, output in values if _reads(graph[output.node])}
 
 
 def _reads(node: Node) -> bool:

@@ -94,11 +94,7 @@ def read_first(graph: Graph) -> Graph:
 
     A gather from a variable becomes a read and a pure gather. All the work is then one pure run.
     """
-    reads = [
-        n
-        for n in graph.nodes
-        if n.schema.name == "ResourceGather" or (is_read(n) and n.control_inputs)
-    ]
+    reads = [n for n in graph.nodes if _can_be_a_read(n) or (is_read(n) and n.control_inputs)]
     if not reads or may_write(graph):
         return graph
     names, editor = {node.name for node in reads} - possibly_dead(graph), Editor(graph)
@@ -115,6 +111,12 @@ def read_first(graph: Graph) -> Graph:
             )
         editor.keep(node)
     return editor.finish()
+
+
+def _can_be_a_read(node: Node) -> bool:
+    """A read holds the whole of a table, which the model's next scatter would have to copy."""
+    model = node.origin and node.origin.model
+    return node.schema.name == "ResourceGather" and not (model and model.scatters)
 
 
 def _gather_from_a_read(node: Node, editor: Editor) -> Node:

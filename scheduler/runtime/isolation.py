@@ -14,6 +14,7 @@ import itertools
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator, Sequence
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 import trio
@@ -29,8 +30,11 @@ class Call(Transaction):
     """The caller's side of a transaction. It is the current one from its making to its end."""
 
     is_behind = False  # A step has committed what it does not see.
-    is_awaited = False  # A step that it polls for may be waiting for it.
-    is_ending = False  # Or committing so far, to let another step in.
+    has_stale_tests = False  # That includes a flag or a limit of its loops.
+    is_awaited = False  # Another call may be waiting for it: for its turn, or for its writes.
+    is_waiting = False  # A loop of it has waited for another call.
+    is_ending = False  # Or committing so far, to let another call go on.
+    keeps_turn = False  # Through that commit.
     turn: trio.Event
     arrival: int
 
@@ -48,12 +52,13 @@ class Call(Transaction):
             yield outer
             outer = outer._outer
 
-    @property
-    def has_news(self) -> bool:
-        return self.is_behind or self.is_awaited
+    def has_news(self, is_waiting: bool) -> bool:
+        if is_waiting:
+            return self.is_behind or self.is_awaited or not self.is_waiting
+        return self.has_stale_tests
 
-    async def poll(self) -> None:
-        await self._isolation.poll(self)
+    async def poll(self, is_waiting: bool) -> None:
+        await self._isolation.poll(self, is_waiting)
 
     def with_references_read(self, results: Sequence[Any]) -> Sequence[Any]:
         """A reference shows the value that the whole run left."""
@@ -63,6 +68,20 @@ class Call(Transaction):
                 if isinstance(value := results[position], Variable):
                     results[position] = with_locks((value,), value.read)
         return results
+
+
+class Receipt:
+    """For a caller on another thread, who may be cancelled while its result is on the way there.
+
+    A step that it makes keeps its turn, and can be undone, until the caller has had the result.
+    """
+
+    def __init__(self, isolation: "Isolation") -> None:
+        self.isolation = isolation
+        self.step: Call | None = None
+
+
+receipts = ContextVar[Receipt | None]("receipt", default=None)
 
 
 class RemoteState(Protocol):
@@ -92,11 +111,15 @@ class Isolation:
         self._arrivals = itertools.count()
         # While workers hear of a commit, some have the old values and some the new.
         self._committing: set[Call] = set()
-        self._catching_up: set[Call] = set()
+        self._catching_up: list[Call] = []  # A call is there once for each of its loops.
         self._changed = trio.lowlevel.ParkingLot()
 
+    @property
+    def has_steps(self) -> bool:
+        return bool(self._steps or self._lines)
+
     def begin_at_once(self, call: Call) -> bool:
-        if self._committing or (call.is_step and (self._steps or self._lines)):
+        if self._committing or (call.is_step and self.has_steps):
             return False
         self._open.add(call)
         if call.is_step:
@@ -121,7 +144,10 @@ class Isolation:
             if self.remote:
                 self.remote.forget(call)
         elif not call.is_ending:
-            self._give_up_turn(call, is_kept=is_kept)
+            if is_kept and (receipt := receipts.get()) and receipt.isolation is self:
+                receipt.step = call
+            else:
+                self.give_up_turn(call, is_kept=is_kept)
 
     @asynccontextmanager
     async def reading(self) -> AsyncIterator[None]:
@@ -133,24 +159,35 @@ class Isolation:
         finally:
             self.end(call, is_kept=False)
 
-    async def poll(self, call: Call) -> None:
-        if call.is_awaited and call in self._steps and not call.is_ending:
-            call.is_awaited = False
-            if any(_waits_for(call, waiter) for waiter in self._first_in_line()):
-                self._give_up_turn(call, is_kept=True)
-                while call in self._steps:
-                    await self._changed.park()
-                await self._take_turn(call)
+    async def poll(self, call: Call, is_waiting: bool) -> None:
+        if is_waiting and not call.is_waiting:
+            call.is_waiting = True
+            for step in self._steps:
+                step.is_awaited = True
+        if is_waiting and call in self._steps and not call.is_ending:
+            await self._let_others_go_on(call)
         await self._wait_for_commits(call)
-        call.is_behind = False
+        call.is_behind = call.has_stale_tests = False
         call.catch_up()
-        if self.remote:
-            self._catching_up.add(call)
+        if remote := self.remote:
+            self._catching_up.append(call)
             try:
-                await self.remote.catch_up(call)
+                await remote.catch_up(call)
             finally:
-                self._catching_up.discard(call)
+                self._catching_up.remove(call)
                 self._changed.unpark_all()
+
+    async def _let_others_go_on(self, step: Call) -> None:
+        """It waits for another call. Its writes so far stand, if that may be waiting for it."""
+        must_yield = any(_waits_for(step, waiter) for waiter in self._first_in_line())
+        step.is_awaited = any(call.is_waiting and _waits_for(call, step) for call in self._open)
+        if must_yield or step.is_awaited:
+            step.keeps_turn = not must_yield
+            self.give_up_turn(step, is_kept=True)
+            while step.is_ending:
+                await self._changed.park()
+        if must_yield:
+            await self._take_turn(step)
 
     # Turns.
 
@@ -186,9 +223,10 @@ class Isolation:
             else:
                 self._leave_line(step if is_nested else step.access, step)
                 self._steps.add(step)
+                step.is_awaited = True  # Which its next poll looks into.
                 step.turn.set()
         for step in self._steps if passed else ():
-            step.is_awaited = any(_waits_for(step, waiter) for waiter in passed)
+            step.is_awaited |= any(_waits_for(step, waiter) for waiter in passed)
 
     def _refuse_deadlock(self, step: Call) -> None:
         """A step waits for the calls that its ops make, and those may be waiting for turns."""
@@ -207,7 +245,7 @@ class Isolation:
 
     # Commits.
 
-    def _give_up_turn(self, step: Call, *, is_kept: bool) -> None:
+    def give_up_turn(self, step: Call, *, is_kept: bool) -> None:
         if self.remote and self.remote.reaches(step):
             step.is_ending = True
             if is_kept:
@@ -217,19 +255,23 @@ class Isolation:
             self._settle(step, self._readers_of(step) if is_kept else None)
 
     async def _settle_everywhere(self, remote: RemoteState, step: Call, is_kept: bool) -> None:
-        while any(overlap(step.access.writes, call.access.uses) for call in self._catching_up):
-            await self._changed.park()
-        readers = self._readers_of(step) if is_kept else None
-        await remote.settle(step, readers)
-        self._committing.discard(step)
-        self._settle(step, readers)
+        readers = None
+        try:
+            while any(overlap(step.access.writes, c.access.uses) for c in self._catching_up):
+                await self._changed.park()
+            readers = self._readers_of(step) if is_kept else None
+            await remote.settle(step, readers)
+        finally:  # The runtime may be closing, and those in line must hear of that.
+            self._committing.discard(step)
+            self._settle(step, readers)
 
     def _settle(self, step: Call, readers: Sequence[Call] | None) -> None:
         if readers is None:
             step.roll_back()
         else:
             step.commit(readers)
-        self._steps.remove(step)
+        if step.is_over or not step.keeps_turn:
+            self._steps.remove(step)
         step.is_ending = False
         if self.remote and step.is_over:
             self.remote.forget(step)
@@ -246,6 +288,7 @@ class Isolation:
         readers = [c for c in self._open - spared if overlap(step.access.writes, c.access.uses)]
         for reader in readers:
             reader.is_behind = True
+            reader.has_stale_tests |= overlap(step.access.writes, reader.access.tests)
         return readers
 
     async def _wait_for_commits(self, call: Call) -> None:

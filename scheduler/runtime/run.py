@@ -139,9 +139,9 @@ class Run:
         self._pacer = self._pacer or Pacer(self.rendezvous, self._timeslice.length)
         return self._pacer.pause(key, value, lambda: self._active)
 
-    def poll(self) -> Steps:
-        if isinstance(call := transactions.current.get(), Call) and call.has_news:
-            yield Await(call.poll)
+    def poll(self, is_waiting: bool) -> Steps:
+        if isinstance(call := transactions.current.get(), Call) and call.has_news(is_waiting):
+            yield Await(partial(call.poll, is_waiting))
 
     def abort(self, failure: BaseException) -> None:
         """End the run, and have its caller raise `failure`. The first failure stands."""

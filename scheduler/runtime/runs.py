@@ -30,6 +30,8 @@ class Runs:
         self._timeslice = timeslice
         self.limit = self._free_slots = limit
         self._waiting = trio.lowlevel.ParkingLot()
+        # Steps that wait for a turn take at most half of the slots, and leave the rest to readers.
+        self._line = trio.Semaphore(max(limit // 2, 1))
         self._in_flight: dict[Run, float] = {}  # With the time at which each started.
         self._now = trio.lowlevel.current_clock().current_time
         self.isolation = Isolation()
@@ -41,7 +43,7 @@ class Runs:
 
     @property
     def callers_waiting(self) -> int:
-        return len(self._waiting)
+        return len(self._waiting) + self._line.statistics().tasks_waiting
 
     def statistics(self) -> tuple[RunStatistics, ...]:
         runs, now = self._in_flight.copy(), self._now()
@@ -54,10 +56,14 @@ class Runs:
         self.require_open()
         await trio.lowlevel.checkpoint_if_cancelled()
         watcher = watch(program) if (watch := make_watcher.get()) else None
-        has_slot, run, call, is_kept = False, None, None, False
+        has_slot, is_in_line, run, call, is_kept = False, False, None, None, False
         try:
             # An op that calls the runtime uses its own run's slot, or the two could wait for ever.
             if self._in_flight.keys().isdisjoint(enclosing_runs.get()):
+                if program.access and program.access.writes and self.isolation.has_steps:
+                    await self._join_line()
+                    is_in_line = True
+                    self.require_open()
                 if self._free_slots:
                     self._free_slots -= 1
                     has_slot = True
@@ -73,6 +79,9 @@ class Runs:
                 if not self.isolation.begin_at_once(call):
                     await self.isolation.begin(call)
                     self.require_open()
+            if is_in_line:
+                is_in_line = False
+                self._line.release()
             run = (make_run or self.kind)(program, self._timeslice, watcher)
             self._in_flight[run] = self._now()
             if watcher:
@@ -84,6 +93,8 @@ class Runs:
             is_kept = not (isinstance(failure, Error) and failure.code is Code.CANCELLED)
             raise
         finally:
+            if is_in_line:
+                self._line.release()
             if call:
                 self.isolation.end(call, is_kept=is_kept)
             if run:
@@ -94,6 +105,12 @@ class Runs:
             if watcher:
                 watcher.ended()
 
+    async def _join_line(self) -> None:
+        try:
+            self._line.acquire_nowait()  # A checkpoint would let a later call go ahead.
+        except trio.WouldBlock:
+            await self._line.acquire()
+
     def require_open(self) -> None:
         if self.is_closed:
             raise closed_runtime()
@@ -102,6 +119,7 @@ class Runs:
 
     def close(self) -> None:
         self.is_closed = True
+        self.isolation.remote = None  # The workers' state goes with them.
         for run in self._in_flight:
             run.abort(Error(Code.CANCELLED, "The runtime was closed during the call."))
 

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from concurrent import futures
 from contextlib import AbstractAsyncContextManager, suppress
+from functools import partial
 from typing import Any
 
 import trio
@@ -83,10 +84,6 @@ class TrioThread:
                 if not future.done():
                     future.set_exception(Error(Code.CANCELLED, "The runtime was closed."))
 
-        def cancel() -> None:
-            with suppress(trio.RunFinishedError):
-                self._token.run_sync_soon(scope.cancel)
-
         def start() -> None:
             with self._lock:  # So that no work is started behind the order to stop.
                 if self._is_closing:
@@ -97,7 +94,12 @@ class TrioThread:
 
         if self._fork is not forks.current:
             raise forks.inherited_runtime()
-        return future, start, cancel
+        return future, start, partial(self.call_soon, scope.cancel)
+
+    def call_soon(self, function: Callable[..., None], *args: Any) -> None:
+        """On the thread, ahead of any work that is started later, unless the thread has ended."""
+        with suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(function, *args)
 
     def stop(self) -> futures.Future[None]:
         """Close the runtime. The future is done when the thread is."""
@@ -116,8 +118,7 @@ class TrioThread:
             if not self.opened.done():  # A cluster may take long to start.
                 self._nursery.cancel_scope.cancel()
 
-        with suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(stop)
+        self.call_soon(stop)
 
 
 def _uncancellable_future() -> futures.Future[Any]:

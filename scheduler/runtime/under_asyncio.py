@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent import futures
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
@@ -17,6 +17,7 @@ from devices.errors import Code, Error
 from scheduler.ops.user import Work
 from scheduler.runtime.asyncio_pauses import pausing
 from scheduler.runtime.facade import Facade
+from scheduler.runtime.isolation import Receipt, receipts
 from scheduler.runtime.trio_thread import PATIENCE_AFTER_CTRL_C, Opener, TrioThread
 
 
@@ -58,12 +59,30 @@ def _counting(ctrl_c: _Presses) -> Iterator[None]:
 
 
 async def _wait(thread: TrioThread, ctrl_c: _Presses, work: Work) -> Any:
-    future, start, cancel = thread.prepare(work, partial(await_on, asyncio.get_running_loop()))
+    receipt, is_received = Receipt(thread.opened.result().runs.isolation), True
+
+    def with_receipt() -> Awaitable[Any]:
+        receipts.set(receipt)
+        return work()
+
+    def settle(_: object) -> None:
+        if receipt.step:
+            thread.call_soon(
+                partial(receipt.isolation.give_up_turn, is_kept=is_received), receipt.step
+            )
+
+    future, start, cancel = thread.prepare(
+        with_receipt, partial(await_on, asyncio.get_running_loop())
+    )
     earlier = ctrl_c.count
     try:
         start()
         return await _result(future)
+    except (asyncio.CancelledError, KeyboardInterrupt):
+        is_received = False
+        raise
     finally:
+        future.add_done_callback(settle)
         if not future.done():
             cancel()
             await _ended(future, gives_up=lambda: ctrl_c.count > earlier)

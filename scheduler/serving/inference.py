@@ -47,13 +47,18 @@ async def predict(
 def _require_an_answer_for_each_row(offer: Offer, key: str, given: Any, results: Tensors) -> None:
     """TensorFlow Serving ignores declared shapes, and a Reshape may then mix up a client's rows."""
     rows = len(given) if given.ndim else 1
-    for name, array in results.items():
-        if offer.outputs[name].shape != () and (len(array) if array.ndim else 1) != rows:
-            raise invalid(
-                f"Input {key} has the shape {list(given.shape)}, but the signature declares "
-                f"{offer.inputs[key].partial_shape}. Output {name} came out as "
-                f"{list(array.shape)}, which is not one answer for each of the {rows} rows."
-            )
+    declared = offer.inputs[key].partial_shape
+    wrong = [name for name, array in results.items() if (array.shape or (1,))[0] != rows]
+    # An output that is declared with another first axis need not be of rows, unless all are so.
+    first = (declared.dims or ())[:1]
+    of_rows = [name for name in wrong if (offer.outputs[name].shape or ())[:1] == first]
+    if first and (of_rows or len(wrong) == len(results) > 0):
+        name = (of_rows or wrong)[0]
+        raise invalid(
+            f"Input {key} has the shape {list(given.shape)}, but is declared as {declared}. "
+            f"Output {name} came out as {list(results[name].shape)}, which is not one answer for "
+            f"each of the {rows} rows."
+        )
 
 
 def _check_names(offer: Offer, inputs: Tensors) -> None:

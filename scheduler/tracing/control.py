@@ -186,8 +186,8 @@ def add_call(
     """Add the stateful or the stateless op that calls these bodies, in order with their effects."""
     scope = current_scope()
     is_stateful = any(node.schema.stateful for s in scopes for node in s.nodes.values())
-    models = [model for inner in scopes for model in inner.last_uses]
-    node = scope.add_in_order(models, ops[0] if is_stateful else ops[1], inputs, **attrs)
+    shared = [thing for inner in scopes for thing in inner.last_uses]
+    node = scope.add_in_order(shared, ops[0] if is_stateful else ops[1], inputs, **attrs)
     if any(inner.targets for inner in scopes) or polls_of(node):
         scope.targets.append(node.name)
     return node

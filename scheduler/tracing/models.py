@@ -1,12 +1,15 @@
 """A loaded model's function, called from a traced one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from devices.errors import Error
 from scheduler.functions.function import Concrete, Function
 from scheduler.functions.signature import Signature
 from scheduler.graph.attributes import fingerprint
+from scheduler.graph.graph import reachable
+from scheduler.ops.deadness import RECVS, SENDS
+from scheduler.ops.transfers import key_of
 from scheduler.passes.check import UnknownOps
 from scheduler.passes.facts import Fact
 from scheduler.passes.sizes import Sizer
@@ -26,7 +29,7 @@ def call_loaded(function: Function, args: Sequence[Any], kwargs: Mapping[str, An
     except Error as error:
         raise located(error) from None
     node = scope.add_in_order(
-        function.models,
+        (*function.models, *_own_transfers(concrete)),
         "StatefulPartitionedCall",
         [*map(output_of, inputs)],
         name=function.name,
@@ -35,6 +38,18 @@ def call_loaded(function: Function, args: Sequence[Any], kwargs: Mapping[str, An
     )
     scope.targets.append(node.name)
     return concrete.unflatten(tracers_of(node, dims))
+
+
+def _own_transfers(concrete: Concrete) -> set[Hashable]:
+    """The keys that it both sends and receives. Two partitioned files may have the same ones."""
+    if _own_transfers not in (derived := concrete.body.derived):
+        nodes = [node for graph in reachable(concrete.body.graph) for node in graph.nodes]
+        sent, received = (
+            {key_of(n) for n in nodes if n.schema.name in ops} for ops in (SENDS, RECVS)
+        )
+        derived[_own_transfers] = sent & received
+    keys: set[Hashable] = derived[_own_transfers]
+    return keys
 
 
 def _stacked(value: Any) -> Any:

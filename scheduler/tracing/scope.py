@@ -73,7 +73,7 @@ class Scope:
         self.nodes: dict[str, Node] = {}
         self.shared: dict[Hashable, Output] = {}  # Constants and handles, made once each.
         self.captures: dict[Source, Output] = {}
-        self.last_uses: dict[Model, str] = {}  # The node that last used each model's state.
+        self.last_uses: dict[Hashable, str] = {}  # The last node to use each model's state, say.
         self.targets: list[str] = []
         self.fences: set[str] = set()  # Ops that write what the nodes before them may read.
         self._parameters: list[str] = []
@@ -119,14 +119,14 @@ class Scope:
         return self.nodes[name]
 
     def add_in_order(
-        self, models: Iterable[Model], op: str, inputs: Sequence[Output], /, **attrs: Any
+        self, shared: Iterable[Hashable], op: str, inputs: Sequence[Output], /, **attrs: Any
     ) -> Node:
-        """Add a node that uses these models' state, to run after those that used it before."""
-        used = dict.fromkeys(models)
-        after = [self.last_uses[model] for model in used if model in self.last_uses]
+        """Add a node that uses these things, such as models, to run after those that did before."""
+        used = dict.fromkeys(shared)
+        after = [self.last_uses[thing] for thing in used if thing in self.last_uses]
         node = self.add(op, inputs, after=after, **attrs)
         self.last_uses |= dict.fromkeys(used, node.name)
-        self.trace.models |= used
+        self.trace.models |= {thing: None for thing in used if isinstance(thing, Model)}
         return node
 
     def is_within(self, other: "Scope") -> bool:

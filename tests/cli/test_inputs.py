@@ -125,3 +125,8 @@ def test_wrong_names_and_shapes_are_refused(fails):
     line = fails("run", model, "--input", "z=1")
     assert "('x': float32[?, 2]): there is no input 'z' and 'x' is missing" in line
     assert "its shape is [3]" in fails("run", model, "--input", "x=[1,2,3]")
+
+
+@pytest.mark.parametrize("text", ["[1.5,true]", "[[1,2],[false,3]]"])
+def test_a_bool_among_numbers_is_refused(fails, text):
+    assert "true or false among its numbers" in fails("run", write_echo(), "--input", f"x={text}")

@@ -63,6 +63,11 @@ async def holdings(runtime, device):
     return await runtime.workers.ask(runtime.on(device).device.process, _holdings)
 
 
+def open_transactions(part):
+    yield from ()
+    return len(part.host.transactions)
+
+
 def allocated_blocks(part):
     yield from ()
     gc.collect()
@@ -100,14 +105,20 @@ def chain(x):
         return y * 2
 
 
-def endless_loop(counter):
-    """A function whose every iteration visits both workers, and counts in a variable on B."""
+def endless_loop(counter, tally):
+    """Each iteration visits both workers. On B it counts, in a variable and by a file's length."""
+
+    @scheduler.op(returns=None)
+    def mark():
+        with tally.open("a") as file:
+            file.write("|")
 
     def step(x):
         with scheduler.device(A):
             x = np.sin(x)
         with scheduler.device(B):
             counter.assign(counter.read() + 1 + 0 * x.astype("int64"))
+            mark()
             return np.cos(x)
 
     return scheduler.function(lambda x: scheduler.while_loop(lambda x: x < 2, step, x))

@@ -123,6 +123,7 @@ async def test_a_worker_is_sent_only_its_own_weights(runtime):
     from scheduler.cluster.code import pack_code
 
     weights = np.random.default_rng(0).integers(0, 99, (400, 400)).astype(np.float32)  # Exact sums.
+    weights.flags.writeable = False
 
     @scheduler.function
     def layers(x):

@@ -41,29 +41,32 @@ async def own_runtime(**options):
             yield runtime
 
 
-async def until_counting(runtime, counter):
-    read = reader(counter)
-    first = await runtime.run(read)
+@pytest.fixture
+def tally(tmp_path):
+    return tmp_path / "tally"
 
+
+async def until_counting(tally):
     async def has_grown():
-        return await runtime.run(read) > first + 2
+        return tally.exists() and tally.stat().st_size > 2
 
     await eventually(has_grown)
 
 
 @pytest.mark.parametrize("target", [A, B, "CPU:0"])
 @on_shared_runtime
-async def test_a_cancelled_loop_stops_on_every_worker(runtime, target):
+async def test_a_cancelled_loop_stops_on_every_worker(runtime, target, tally):
     counter = scheduler.Variable(0)
     read = reader(counter)
     await runtime.run(read)
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(runtime.on(target).run, endless_loop(counter), ONE)
-        await until_counting(runtime, counter)
+        nursery.start_soon(runtime.on(target).run, endless_loop(counter, tally), ONE)
+        await until_counting(tally)
         nursery.cancel_scope.cancel()
-    count = await runtime.run(read)
     await until_no_parts(runtime)
-    assert await runtime.run(read) == count
+    count = tally.stat().st_size
+    assert await runtime.run(read) == 0
+    assert tally.stat().st_size == count
 
 
 @on_shared_runtime
@@ -136,7 +139,7 @@ async def test_5000_concurrent_calls_each_get_their_own_ending_and_memory_levels
     assert not runtime.workers.parts
 
 
-async def test_a_killed_worker_is_unavailable_then_replaced_but_its_updates_are_lost(ray):
+async def test_a_killed_worker_is_unavailable_then_replaced_but_its_updates_are_lost(ray, tmp_path):
     counter, weights = scheduler.Variable(0), scheduler.Variable(np.full(50_000, 7.0))
     async with own_runtime() as runtime:
         read = await runtime.instantiate(reader(weights))
@@ -145,15 +148,15 @@ async def test_a_killed_worker_is_unavailable_then_replaced_but_its_updates_are_
         pid = (await holdings(runtime, B)).pid
         await runtime.run(reader(counter))
 
-        async def interrupted():
+        async def interrupted(counter, tally):
             with fails("UNAVAILABLE", "died") as caught:
-                await runtime.on(A).run(endless_loop(counter), ONE)
+                await runtime.on(A).run(endless_loop(counter, tally), ONE)
             assert caught.value.device == B
 
         async with trio.open_nursery() as nursery:
-            for _ in range(3):
-                nursery.start_soon(interrupted)
-            await until_counting(runtime, counter)
+            for own in (counter, scheduler.Variable(0), scheduler.Variable(0)):
+                nursery.start_soon(interrupted, own, tmp_path / own.name)
+                await until_counting(tmp_path / own.name)
             os.kill(pid, signal.SIGKILL)
         while True:  # Deadlines too short for the replacement don't keep it from coming.
             with trio.move_on_after(0.05):
@@ -170,7 +173,7 @@ async def test_a_killed_worker_is_unavailable_then_replaced_but_its_updates_are_
         await until_no_parts(runtime)
 
 
-async def test_a_frozen_worker_is_unavailable_and_a_busy_one_is_not(ray):
+async def test_a_frozen_worker_is_unavailable_and_a_busy_one_is_not(ray, tally):
     timeout = 5
 
     @scheduler.op(returns=lambda x: x)
@@ -186,11 +189,11 @@ async def test_a_frozen_worker_is_unavailable_and_a_busy_one_is_not(ray):
 
         async def interrupted():
             with fails("UNAVAILABLE", r"no sign of life for (5|10) s") as caught:
-                await runtime.run(endless_loop(counter), ONE)
+                await runtime.run(endless_loop(counter, tally), ONE)
             assert caught.value.device == B
 
         nursery.start_soon(interrupted)
-        await until_counting(runtime, counter)
+        await until_counting(tally)
         os.kill(pid, signal.SIGSTOP)
         with trio.move_on_after(0.1) as deadline:  # Which does not wait for the worker.
             await runtime.run(chain, ONE)
@@ -207,20 +210,20 @@ async def _is_gone(pid):
     return False
 
 
-async def test_closing_ends_the_calls_and_leaves_no_actor_or_object(ray):
+async def test_closing_ends_the_calls_and_leaves_no_actor_or_object(ray, tally):
     actors, weights = ray.util.list_named_actors(), scheduler.Variable(np.ones(1_000_000))
     counter = scheduler.Variable(0)
 
     async def interrupted():
         with fails("CANCELLED", "closed"):
-            await runtime.run(endless_loop(counter), ONE)
+            await runtime.run(endless_loop(counter, tally), ONE)
 
     async with trio.open_nursery() as nursery, own_runtime() as runtime:
         result = await runtime.run(reader(weights))
         pids = [(await holdings(runtime, device)).pid for device in (A, B)]
         await runtime.run(reader(counter))
         nursery.start_soon(interrupted)
-        await until_counting(runtime, counter)
+        await until_counting(tally)
         assert _store_bytes(ray) >= result.nbytes
     assert sorted(ray.util.list_named_actors()) == sorted(actors)
     assert ray.is_initialized()  # It is the user's.

@@ -1,6 +1,8 @@
 """A thread that is never idle pauses now and then, or others might never get the GIL."""
 
 import asyncio
+import gc
+import sys
 import threading
 from collections import Counter
 
@@ -70,3 +72,23 @@ def test_only_a_long_stint_beside_another_thread_ends_in_a_pause(
     stint.pause_if_long()
     stint.pause_if_long()
     assert pauses.total() == expected
+
+
+def test_a_setting_that_the_user_has_changed_meanwhile_stays():
+    before = sys.getswitchinterval()
+    try:
+        with scheduler.open_blocking_runtime([Cpu(threaded=True)]):
+            sys.setswitchinterval(0.002)
+        assert sys.getswitchinterval() == pytest.approx(0.002, rel=0.01)
+    finally:
+        sys.setswitchinterval(before)
+
+
+async def test_the_collector_is_left_alone(runtime):
+    seen, g = set(), Graph()
+    chain = x = g.placeholder("x")
+    for _ in range(300):  # So many that a thread compiles them.
+        chain = g.Neg(chain)
+    function = g.subgraph([x], [chain])
+    await runtime.instantiate(function, placement=lambda _: seen.add(gc.get_threshold()))
+    assert seen == {gc.get_threshold()}

@@ -237,3 +237,15 @@ async def test_bad_costs_links_and_mixtures_are_refused():
     async with scheduler.open_runtime([Simulated(cost=lambda _: None)]) as runtime:
         with fails("INVALID_ARGUMENT", "The cost of 'sin'"):
             await runtime.run(g.subgraph([x], [g.Sin(x)]), X)
+
+
+@simulated
+async def test_a_cost_for_an_op_that_does_not_exist_is_refused():
+    with fails("INVALID_ARGUMENT", "Did you mean 'MatMul'"):
+        Simulated(cost={"Matmul": 1})
+    with fails("INVALID_ARGUMENT", "'fetch_rwos'.*Did you mean 'fetch_rows'"):
+        async with scheduler.open_runtime([Simulated(cost={"fetch_rows": 1, "fetch_rwos": 1})]):
+
+            @scheduler.op(returns=None)
+            def fetch_rows():
+                pass

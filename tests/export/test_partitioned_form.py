@@ -340,3 +340,24 @@ def test_a_device_that_traced_code_names_must_be_listed():
 def test_importing_scheduler_does_not_import_the_exporter():
     script = "import sys, scheduler; sys.exit('scheduler.export' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+async def test_a_traced_function_may_call_two_files_whose_transfers_have_one_name(runtime):
+    def partitioned(factor):
+        @scheduler.function
+        def stages(x):
+            y = x * factor
+            with scheduler.device("CPU:1"):
+                y = np.tanh(y)
+            return {"y": y * factor}
+
+        return scheduler.load(scheduler.partition(stages, TWO, X)).subgraph(["x"], ["y"])
+
+    first, second = partitioned(2), partitioned(3)
+    both = scheduler.function(lambda x: (first(np.sin(x))[0], second(x)[0]))
+    call = await runtime.instantiate(both)
+    order = {node.name: node for node in both.select([X], {})[0].concrete({}).body.graph.nodes}
+    assert "subgraph" in order["subgraph_1"].control_inputs
+    np.testing.assert_allclose(
+        await call(X), [2 * np.tanh(2 * np.sin(X)), 3 * np.tanh(3 * X)], 1e-5
+    )

@@ -19,6 +19,7 @@ from tests.native.lowered import assert_close, floats
 from tests.simulation import bits
 
 W = floats(1501, 1000)
+(FROZEN := W.copy()).flags.writeable = False
 
 
 @pytest.fixture
@@ -123,7 +124,7 @@ async def test_a_packed_variable_can_be_read_and_written(runtime, functions):
     assert bits(await runtime.run(functions["whole"])) == bits([changed])
 
 
-@pytest.mark.parametrize("weights", [lambda: W.T, lambda: W.T * 1])
+@pytest.mark.parametrize("weights", [lambda: FROZEN.T, lambda: FROZEN.T * 1])
 async def test_traces_share_the_weights_that_they_close_over(runtime, held, weights):
     product = scheduler.function(
         lambda x: x[: len(x)] @ weights()

@@ -132,11 +132,17 @@ async def test_11_readers_wait_neither_for_one_another_nor_for_a_step(count, how
 async def test_11_a_loop_that_polls_sees_a_step(is_a_step, sets_the_flag, delay, how):
     """And what follows the loop sees the rest of that step."""
     waiting, data, polls = (scheduler.Variable(x) for x in (not sets_the_flag, 0, 0))
+    has_begun = trio.Event()
+
+    @scheduler.op(returns=None)
+    async def begin():
+        has_begun.set()
 
     @scheduler.function
     def wait():
         if sets_the_flag:
             waiting.assign(True)
+        begin()
 
         def poll(n):
             if is_a_step:
@@ -153,7 +159,8 @@ async def test_11_a_loop_that_polls_sees_a_step(is_a_step, sets_the_flag, delay,
         return polls.read()
 
     async def finisher():
-        await passes(delay + 3)
+        await has_begun.wait()
+        await passes(delay)
         await finishing()
 
     async with how.open() as runtime:

@@ -3,13 +3,15 @@
 import gzip
 import json
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from scheduler.serving import App
 from tests.serving.conftest import MAX_MESSAGE_BYTES
 from tests.serving.models import REGRESS
-from tests.serving.servers import PREDICT
+from tests.serving.servers import PREDICT, serving
 
 MODEL = "/v1/models/default"
 ROWS = [
@@ -243,3 +245,12 @@ def test_health_and_metrics(server):
     status, content_type, page = server.fetch("/monitoring/prometheus/metrics")
     assert status == 200 and content_type.startswith("text/plain")
     assert b"trioflow_loads_total" in page and b"made-up" not in page
+
+
+def test_rows_that_a_reshape_has_mixed_are_refused():
+    with serving(App({"default": Path(__file__).parents[2] / "examples/digits"})) as server:
+        status, answer = server.rest(PREDICT, {"instances": np.zeros((2, 4, 8)).tolist()})
+        assert status == 400 and "[2, 4, 8]" in answer["error"] and "[?, 8, 8]" in answer["error"]
+        assert (
+            len(server.ok(PREDICT, {"instances": np.zeros((2, 64)).tolist()})["predictions"]) == 2
+        )
