@@ -206,7 +206,8 @@ class Stage:
     def _plan(self, call: Call) -> None:
         from scheduler.compiler.native import plans
 
-        self._add(plans.plan(self, call), call)
+        if not self._find(call):  # The job before may have ended since the caller looked.
+            self._add(plans.plan(self, call), call)
 
     def _add(self, plan: "Plan | None", call: Call) -> bool:
         if plan:

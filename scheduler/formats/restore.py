@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import trio
 
 from devices.dtypes import ARRAYS, DType
-from devices.errors import invalid
+from devices.errors import Error, invalid
 from devices.kernels import Context, Mixed, Tensor, Waits, kernel
 from scheduler.background import has_virtual_clock
 from scheduler.formats.bundle import Bundle
@@ -40,7 +41,10 @@ def restore_v2(
         Path(os.fsdecode(prefix.item())), lambda path: context.readable(os.fsencode(path))
     )
     tensors = map(bundle.read, tensor_names, dtypes, shape_and_slices)
-    if bundle.check_shards() <= MAX_BYTES_ON_THE_LOOP:
+    size = 0
+    with suppress(Error):  # A missing data file is an error only for the tensors that it has.
+        size = bundle.check_shards()
+    if size <= MAX_BYTES_ON_THE_LOOP:
         return list(tensors)
     read: list[Any] = yield Await(_read_on_a_thread, (tensors,))
     return read

@@ -71,7 +71,7 @@ def SYNC_OP(inputs: Mixed[Tin], /, *, code: UserCode, Tout: tuple[DType, ...]) -
     except StopIteration as stop:  # No coroutine can pass it on.
         raise Error(Code.UNKNOWN, f"The op {code.name!r} raised StopIteration.") from stop
     except Exception as exception:
-        raise UsersException(exception) from None
+        raise _passed_on(exception, code) from None
     if inspect.iscoroutine(returned):
         returned.close()
         raise TypeError(f"The op {code.name!r} returned a coroutine. Define it with `async def`.")
@@ -98,12 +98,21 @@ async def _await_user(code: UserCode, inputs: Sequence[Any]) -> Sequence[Any]:
         try:
             returned = await code.call(inputs)
         except (Exception, SystemExit) as exception:
-            raise UsersException(exception) from None
+            raise _passed_on(exception, code) from None
         return code.accept(inputs, returned)  # At once, before the user can reuse a buffer.
 
     elsewhere = on_callers_loop.get()
     outputs: Sequence[Any] = await (elsewhere(work) if elsewhere else work())
     return outputs
+
+
+def _passed_on(exception: BaseException, code: UserCode) -> Exception:
+    if type(exception) is ValueError and str(exception).endswith("is read-only"):
+        exception.add_note(
+            f"The op {code.name!r} is given read-only arrays. Have it change a copy and return "
+            "that, or close over an array that it may change."
+        )
+    return UsersException(exception)
 
 
 @trio.lowlevel.disable_ki_protection

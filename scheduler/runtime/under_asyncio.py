@@ -18,6 +18,7 @@ from scheduler.ops.user import Work
 from scheduler.runtime.asyncio_pauses import pausing
 from scheduler.runtime.facade import Facade
 from scheduler.runtime.isolation import Receipt, receipts
+from scheduler.runtime.process import Runtime
 from scheduler.runtime.trio_thread import PATIENCE_AFTER_CTRL_C, Opener, TrioThread
 
 
@@ -59,14 +60,17 @@ def _counting(ctrl_c: _Presses) -> Iterator[None]:
 
 
 async def _wait(thread: TrioThread, ctrl_c: _Presses, work: Work) -> Any:
-    receipt, is_received = Receipt(thread.opened.result().runs.isolation), True
+    # A server's requests may each make several steps, and have no caller here to cancel them.
+    opened = thread.opened.result()
+    receipt = Receipt(opened.runs.isolation) if isinstance(opened, Runtime) else None
+    is_received = True
 
     def with_receipt() -> Awaitable[Any]:
         receipts.set(receipt)
         return work()
 
     def settle(_: object) -> None:
-        if receipt.step:
+        if receipt and receipt.step:
             thread.call_soon(
                 partial(receipt.isolation.give_up_turn, is_kept=is_received), receipt.step
             )

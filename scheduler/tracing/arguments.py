@@ -1,6 +1,6 @@
-"""A function works on copies of its arguments, so a write to one is lost unless it is returned."""
+"""A function or an op works on copies of its arguments, so a write to one would be lost."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from devices.errors import Error
@@ -16,24 +16,29 @@ def lost_write(what: str, source: str | None) -> Error:
     )
 
 
-class Containers:
-    """The lists and dicts among a call's arguments, with what each held at the start."""
+class Snapshot:
+    """Some lists, dicts or other objects, with what each holds now."""
 
-    def __init__(self, arguments: Any) -> None:
-        self._before = [(container, contents(container)) for container in _within(arguments)]
+    def __init__(self, holders: Iterable[Any]) -> None:
+        self.before = [(holder, contents(holder)) for holder in holders]
+
+    def changed(self, returned: Any = ()) -> Any:
+        """The first that has changed since, and is not among those `returned`, or else None."""
+        for holder, before in self.before:
+            now = contents(holder)
+            is_same = now.keys() == before.keys() and all(now[key] is before[key] for key in now)
+            if not (is_same or any(holder is kept for kept in containers_in(returned))):
+                return holder
+        return None
 
     def refuse_lost_writes(self, returned: Any, source: str | None) -> None:
-        kept = set(map(id, _within(returned)))
-        for container, before in self._before:
-            now = contents(container)
-            is_same = now.keys() == before.keys() and all(now[key] is before[key] for key in now)
-            if not is_same and id(container) not in kept:
-                raise lost_write(f"A {type(container).__name__} that is an argument", source)
+        if (changed := self.changed(returned)) is not None:
+            raise lost_write(f"A {type(changed).__name__} that is an argument", source)
 
 
-def _within(tree: Any) -> Iterator[Any]:
+def containers_in(tree: Any) -> Iterator[Any]:
     if issubclass(cls := type(tree), list | dict | tuple):
         if not issubclass(cls, tuple):
             yield tree
         for child in tree.values() if issubclass(cls, dict) else tree:
-            yield from _within(child)
+            yield from containers_in(child)

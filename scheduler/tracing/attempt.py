@@ -17,14 +17,15 @@ from typing import Any
 
 from attrs import frozen
 
-from devices.errors import Error
+from devices.errors import Error, invalid
 from scheduler.functions.values import Spec
 from scheduler.graph.attributes import fingerprint
 from scheduler.graph.nodes import Node, Output
 from scheduler.tracing import trees
-from scheduler.tracing.arguments import Containers, lost_write
+from scheduler.tracing.arguments import Snapshot, containers_in, lost_write
 from scheduler.tracing.captures import Captures
 from scheduler.tracing.changes import ABSENT, Change, changes_of, restored
+from scheduler.tracing.holders import is_value
 from scheduler.tracing.leaves import History, Input, Leaves, Mark, Retrace, have_same_contents
 from scheduler.tracing.observer import Observer
 from scheduler.tracing.op_calls import OpCalls
@@ -95,9 +96,11 @@ def _until_it_works(
         try:
             with suppress(Retrace):
                 attempt.run()
-        except Exception:
+        except Exception as error:
             if not attempt.blame(is_careful=count < MAX_CAREFUL_ATTEMPTS):
-                raise
+                if not attempt.can_end_with(error):
+                    raise
+                attempt.run(ending=error)
         if attempt.leaves.asked <= marks:
             break
         marks |= attempt.leaves.asked
@@ -120,17 +123,17 @@ class Attempt:
         self._overwritten: Place | None = None  # A real array that it changed.
         self._generators: list[tuple[Place, bytes]] = []
 
-    def run(self) -> None:
+    def run(self, ending: Exception | None = None) -> None:
         self.trace.observer, self.trace.ops = self._observer, self._ops
         try:
             with entered(self.scope):
-                self._run()
+                self._end_with(ending) if ending else self._run()
         finally:
             self.trace.observer = self.trace.ops = None
 
     def _run(self) -> None:
         given = trees.unflatten(self._subject.structure, self._arguments())
-        containers = Containers((*given[:-1], *(given[-1] or {}).values()))
+        containers = Snapshot(containers_in((*given[:-1], *(given[-1] or {}).values())))
         function = self.captures.function(self._subject.function)
         returned = self._call(function, given[:-1], given[-1] or {})
         if self.trace.refusal:
@@ -145,6 +148,24 @@ class Attempt:
         self._refuse_opaque()
         self._ops.finish()
 
+    def can_end_with(self, error: Exception) -> bool:
+        """Whether the user's exception follows ops or assignments, which Python would have made."""
+        subject = self._subject
+        is_a_call = not (subject.is_for_export or any(type(x) is Spec for x in subject.leaves))
+        is_users = not (isinstance(error, Error) or self.trace.refusal)
+        return bool(self.scope.targets) and is_users and is_a_call and not subject.is_open
+
+    def _end_with(self, error: Exception) -> None:
+        """Have this one call do what it has traced, and then raise."""
+        from scheduler.tracing.op import UserOp
+
+        def raises() -> None:
+            raise error
+
+        UserOp(raises, None, None)()
+        self.results, self.outputs = trees.flatten(None)[1], []
+        self._root.require("False")
+
     def _arguments(self) -> list[Any]:
         subject = self._subject
         given = []
@@ -155,6 +176,7 @@ class Attempt:
             if spec:
                 given.append(self.leaves.argument(place, name, spec))
             else:
+                self.captures.given(leaf, name)
                 is_open = subject.is_for_export or not isinstance(leaf, str | bytes)
                 given.append(self.leaves.value(place, name=name, is_open=is_open))
         self.arguments = {found.place.label: found for found in self.leaves.inputs.values()}
@@ -179,6 +201,11 @@ class Attempt:
             if isinstance(leaf, Tracer):
                 output_of(leaf)
                 return leaf
+            if not (is_value(leaf) or hasattr(type(leaf), "__array__")):  # It may hold tracers.
+                raise invalid(
+                    f"A result is a {type(leaf).__name__}, which is not a number, a string or an "
+                    "array of them. Return a dict, a tuple or a namedtuple of those."
+                )
             tracer: Tracer = constant(as_tensor(leaf, "A result"))
             return tracer
         except Error as error:  # The line that returned it is no longer on the stack.
@@ -341,11 +368,15 @@ class Attempt:
 
     def guard(self, inputs: Sequence[Input]) -> Guard:
         sources = [(found.place, found.convert) for found in inputs]
-        return write_guard([self._root, *self.captures.roots], self.captures.aliases, sources)
+        return write_guard([self._root, *self.captures.roots], *self._relations, sources)
 
     def guard_of_captured(self) -> Guard:
         """One that doesn't look at the arguments."""
-        return write_guard(self.captures.roots, self.captures.aliases, ())
+        return write_guard(self.captures.roots, *self._relations, ())
+
+    @property
+    def _relations(self) -> tuple[Sequence[tuple[Place, Place]], Sequence[Place]]:
+        return self.captures.aliases, self.captures.distinct
 
 
 def _described(node: Node) -> Hashable:

@@ -1,6 +1,7 @@
 """What a function's bytecode shows: the names that it uses, and the blocks around a call."""
 
 import dis
+import re
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
@@ -16,14 +17,21 @@ _MUTATORS = frozenset(
     """add append appendleft clear discard extend fill insert pop popitem popleft remove reverse
     setdefault sort update""".split()
 )
+_FILLERS = frozenset({"at", "copyto", "put", "putmask", "shuffle"})  # Of their first argument.
+_PASSING = frozenset({"EXTENDED_ARG", "FOR_ITER", "GET_ITER", "PUSH_NULL"})
+_BROAD_ERRORS = frozenset({"AttributeError", "BaseException", "Exception", "TypeError"})
+_WORD = re.compile(r"[^\W\d]\w*")
 
 
 class Names(NamedTuple):
     globals: frozenset[str]
-    attributes: frozenset[str]  # With its strings, which `match` and `getattr` take for names.
+    attributes: frozenset[str]  # With the words in its strings, which `getattr` may take for names.
     imports: frozenset[str]
     lines: dict[str, int]  # Where each name is first used.
     written: dict[str, int]  # Where each is first rebound, or what it names is changed.
+    operations: frozenset[str]
+    # It could tell a traced number or string from a real one, with no error that we would see.
+    needs_real_values: bool
 
 
 @lru_cache(1024)
@@ -57,26 +65,94 @@ def _names_in(code: CodeType, filename: str) -> Names:
     attributes = (i.argval for i in named if i.opname not in _GLOBALS and i.opcode in dis.hasname)
     return Names(
         frozenset(i.argval for i in named if i.opname in _GLOBALS),
-        frozenset([*attributes, *(c for c in strings if type(c) is str and c.isidentifier())]),
+        frozenset([*attributes, *(word for c in strings for word in _names_in_text(c))]),
         frozenset(i.argval for i in named if i.opname == "IMPORT_NAME"),
         {i.argval: _line(i) for i in reversed(named)},
-        {i.argval: _line(i) for i in reversed([*_written(code)])},
+        dict(reversed([*_written(code)])),
+        frozenset(i.opname for i in _instructions(code)),
+        _catches_misuse(_instructions(code)) or _asks_if_a_result_is_true(code),
     )
 
 
-def _written(code: CodeType) -> Iterator[dis.Instruction]:
-    latest: dict[object, dis.Instruction] = {}  # In `a.b[c.d]`, `a` and `b` start where it does.
-    for before, instruction in pairwise(_instructions(code)):
-        if instruction.opname.endswith("_DEREF") and instruction.argval not in code.co_freevars:
-            continue  # It is the function's own variable.
-        if instruction.opname in _REBINDINGS:
-            yield instruction
-        elif instruction.opname in _ITEM_WRITES and _start(instruction) in latest:
-            yield latest[_start(instruction)]
-        elif _is_named(instruction):
-            if instruction.argval in _MUTATORS and _is_named(before):
-                yield before
-            latest[_start(instruction)] = instruction
+def _names_in_text(constant: object) -> list[str]:
+    """As in "rate", "optimizer.rate" and "{0.rate}"."""
+    is_a_path = type(constant) is str and ("{" in constant or " " not in constant)
+    return _WORD.findall(str(constant)) if is_a_path else []
+
+
+def _catches_misuse(instructions: list[dis.Instruction]) -> bool:
+    """Whether an `except` would take the TypeError that C code raises for a tracer."""
+    classes: set[object] = set()
+    for before, instruction in pairwise(instructions):
+        if instruction.opname == "CHECK_EXC_MATCH" and not classes.isdisjoint(_BROAD_ERRORS):
+            return True
+        if (before.opname, instruction.opname) == ("PUSH_EXC_INFO", "POP_TOP"):  # It names none.
+            return True
+        classes = classes | {instruction.argval} if instruction.opname in _GLOBALS else classes
+        classes = set() if instruction.opname == "PUSH_EXC_INFO" else classes
+    return False
+
+
+def _asks_if_a_result_is_true(code: CodeType) -> bool:
+    """As `(n > 0) is True` does. A bool that is an argument or an attribute is a real one."""
+    steps, arguments = _instructions(code), code.co_varnames[: code.co_argcount]
+    return any(
+        test.opname == "IS_OP"
+        and type(constant.argval) is bool
+        and (value.opname == "COMPARE_OP" or (_is_local(value) and value.argval not in arguments))
+        for value, constant, test in zip(steps, steps[1:], steps[2:], strict=False)
+    )
+
+
+def _is_local(instruction: dis.Instruction) -> bool:
+    return instruction.opname.startswith("LOAD_FAST")
+
+
+def _written(code: CodeType) -> Iterator[tuple[str, int]]:
+    """With the lines. A local variable stands for the name that it was set from."""
+    latest: dict[object, str | None] = {}  # In `a.b[c.d]`, `a` and `b` start where it does.
+    aliases: dict[str, str | None] = {}
+    last: str | None = None  # The name that gave the value on top of the stack.
+    is_filling = False
+    for before, step in pairwise(_instructions(code)):
+        name, value = step.opname, step.argval
+        is_own_cell = name.endswith("_DEREF") and value not in code.co_freevars
+        written = None
+        if name in _REBINDINGS and not is_own_cell:
+            written = value
+        elif name in _ITEM_WRITES:
+            written = latest.get(_start(step))
+        elif name.startswith("STORE_FAST"):
+            local = value[0] if type(value) is tuple else value
+            if before.opname == "BINARY_OP" and before.argrepr.endswith("="):
+                written = aliases.get(local)
+            else:
+                aliases[local] = last
+        elif _is_local(step):
+            locals_ = value if type(value) is tuple else (value,)
+            last = latest[_start(step)] = aliases.get(locals_[-1])
+        elif _is_named(step) and not is_own_cell:
+            written = last if value in _MUTATORS else None
+            last = latest[_start(step)] = value
+            is_filling |= value in _FILLERS
+        elif name in ("KW_NAMES", "LOAD_CONST") and _ends_with_out(code.co_consts[step.arg or 0]):
+            written = last
+        elif name not in _PASSING:
+            last = None
+        if is_filling and last not in _FILLERS and not _is_followed(step, code):
+            written, is_filling = last, False
+        if written:
+            yield written, _line(step)
+
+
+def _ends_with_out(keywords: object) -> bool:
+    return type(keywords) is tuple and keywords[-1:] == ("out",)
+
+
+def _is_followed(step: dis.Instruction, code: CodeType) -> bool:
+    """Whether the next instruction takes an attribute of its value."""
+    later = (i for i in _instructions(code) if i.offset > step.offset)
+    return step.opname in _PASSING or next(later, step).opname == "LOAD_ATTR"
 
 
 def names_to_come(frame: FrameType) -> set[str]:

@@ -10,56 +10,42 @@ Some code can't be copied, such as a property's. What that reaches is *real*: th
 watched where it is. A real array is a constant of the trace, which the guard compares each time.
 """
 
+import gc
 import inspect
+import logging
+import operator
 import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
-from types import CellType, CodeType, FrameType, FunctionType, ModuleType
+from types import (
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
-from attrs import define, field
 
 from scheduler.tracing import holders, proxies
 from scheduler.tracing.bytecode import names_in
 from scheduler.tracing.holders import Item, Slots, Wrapper, is_library, is_value
 from scheduler.tracing.leaves import Leaves, Mark
 from scheduler.tracing.places import Place
+from scheduler.tracing.watched import Watched
 
 MAX_ITEMS_COPIED = 64  # Of a larger container, only the items that are looked up are watched.
 
-_REFLECTION = frozenset({"__dict__", "format_map"})
+_REFLECTION = frozenset(
+    {"__dict__", "attrgetter", "format_map", "getattr", "hasattr", "methodcaller"}
+)
 _FIXED_PACKAGES = frozenset({"math", "numpy", "scheduler", "scipy"})
 _METHODS = (FunctionType, Wrapper, staticmethod, classmethod)
-
-
-@define(eq=False)
-class Watched:
-    """An object with slots, and the copy that the trace has of it, or else itself."""
-
-    place: Place
-    used: Any
-    found: Slots  # What the user's object held.
-    is_namespace: bool = False  # It is a module's or a class's dict, whose slots are names.
-    owner: type | None = None  # The class, if it is a class's.
-    given: Slots = field(init=False)  # What `used` held before the trace wrote anything.
-    members: Slots = field(init=False)  # The descriptors of its `__slots__`, by name.
-    opened: dict[Any, Place | None] = field(factory=dict)
-
-    def __attrs_post_init__(self) -> None:
-        self.given = self.found.copy()
-        self.members = {s.__name__: s for s in self.found if inspect.ismemberdescriptor(s)}
-
-    def contents(self) -> Slots:
-        return self.used.copy() if self.is_namespace else holders.contents(self.used)
-
-    def give(self, slot: Any, value: Any) -> None:
-        self.given[slot] = value
-        if self.is_namespace:
-            self.used[slot] = value
-        else:
-            holders.put(self.used, slot, value)
+_COMPOSITES = (tuple, partial, MappingProxyType, *_METHODS[1:])
 
 
 class Captures:
@@ -67,6 +53,7 @@ class Captures:
         self.leaves = leaves
         self.roots: list[Place] = []
         self.aliases: list[tuple[Place, Place]] = []
+        self.distinct: list[Place] = []  # No two of these may come to hold one object.
         self.watched: list[Watched] = []
         self.stands_for: dict[int, Place] = {}  # By a stand-in's id.
         self.opaque: dict[int, Place] = {}  # Real objects that can't be looked into, by their ids.
@@ -77,7 +64,12 @@ class Captures:
         self._unopened: deque[tuple[Watched, Iterable[Any]]] = deque()
         self._with_attributes: dict[Watched, None] = {}
         self._classes: set[type] = set()
-        self._methods: dict[CodeType, list[FunctionType]] = defaultdict(list)
+        self._methods: dict[CodeType, list[tuple[type, str, FunctionType]]] = defaultdict(list)
+        self._inner_codes: set[CodeType] = set()  # Of the functions that the trace itself makes.
+        self._real_codes: set[CodeType] = set()
+        self._objects: dict[int, Watched] = {}
+        self._twins: list[tuple[Watched, Watched]] = []  # A copy and the real one, both in use.
+        self._tests_identity = self._matches = False
         self._entered: set[tuple[CodeType, int]] = set()
         self._attributes: set[str] = set()
         self._evaluated: dict[int, Any] = {}  # Dicts that the trace made, to be `eval`'s globals.
@@ -96,6 +88,23 @@ class Captures:
         self._settle()
         return given
 
+    def given(self, value: Any, label: str) -> None:
+        """Watch what the trace can reach through a value that it uses as it is."""
+        if isinstance(value, type):
+            self._expose(value, value.__name__)
+        elif isinstance(value, tuple | frozenset):
+            for item in (*value, *([type(value)] if not is_library(type(value)) else ())):
+                self.given(item, label)
+        elif not is_library(type(value)) and (id(value), True) not in self._met:
+            self._met[id(value), True] = (root := self._root(value, label, is_real=True)), value
+            self._watch(root, value, holders.contents(value))
+
+    def keep_twins_alike(self) -> None:
+        """Code that can't be copied uses the real one, so neither may miss a write to the other."""
+        for copy, real in self._twins:
+            if not copy.agrees_with(real):
+                self.leaves.ask(Mark.REAL, copy.place)
+
     def is_real(self, value: Any) -> bool:
         return (id(value), True) in self._met
 
@@ -112,6 +121,9 @@ class Captures:
         )
         self.lines = read | self.lines | written
         self._imports |= used.imports
+        self._inner_codes.update(c for c in code.co_consts if type(c) is CodeType)
+        self._tests_identity |= "IS_OP" in used.operations
+        self._matches |= not used.operations.isdisjoint({"MATCH_MAPPING", "MATCH_SEQUENCE"})
         if id(names) not in self.globals and "__name__" not in names and code.co_name == "<module>":
             self._evaluated[id(names)] = names
         if id(names) not in self._evaluated:
@@ -122,7 +134,7 @@ class Captures:
         if new := used.attributes - self._attributes:
             self._attributes |= new
             self._unopened += ((watched, new) for watched in self._with_attributes)
-        if not _REFLECTION.isdisjoint(used.attributes):
+        if not _REFLECTION.isdisjoint(used.attributes | used.globals):
             self.follow_all()
         self._settle()
 
@@ -130,11 +142,24 @@ class Captures:
         used = names_in(code).globals
         namespace = self.globals.get(id(names)) or self._globals(names, is_real=True)
         self._unopened.append((namespace, [*names] if "globals" in used else used))
-        if namespace.place.is_real:  # Its frame doesn't lead to its cells, but its class does.
-            for method in self._methods.get(code, ()):
-                self._expose(method, "")
-        elif "type" in used and "type" not in names:
-            namespace.give("type", proxies.Type)
+        if namespace.place.is_real:
+            self._watch_real_function(code)
+            return
+        for name, stand_in in proxies.builtins_for(self).items():
+            if name in used and name not in names:
+                namespace.give(name, stand_in)
+
+    def _watch_real_function(self, code: CodeType) -> None:
+        """A frame doesn't lead to its function's cells, but its class or the collector does."""
+        for base, name, method in self._methods.get(code, ()):
+            self._expose(method, "")
+            namespace = self._namespace(base, vars(base), base.__name__, is_real=True)
+            self._unopened.append((namespace, [name]))
+        is_known = code in self._methods or code in self._inner_codes or code in self._real_codes
+        if code.co_freevars and not is_known:
+            for function in gc.get_referrers(code):
+                if type(function) is FunctionType and id(function) not in self.stands_for:
+                    self._expose(function, "")
 
     def follow_all(self) -> None:
         """The code computes names, so it may use any attribute."""
@@ -147,6 +172,11 @@ class Captures:
         """Watch what was imported on the way, and the attributes that were looked for in vain."""
         for name in self._imports & sys.modules.keys():
             self._expose(sys.modules[name], name)
+        for place in self.leaves.large if self._matches else ():
+            self.leaves.ask(Mark.WHOLE, place)
+        if self._tests_identity:
+            met = (place for place, _ in self._met.values() if not place.is_real)
+            self.distinct = [place for place in met if isinstance(place.value, np.ndarray)]
         for place in self._lookups:
             place.require_itself()
             for answer in holders.possible_answers(place.value):
@@ -165,10 +195,7 @@ class Captures:
     def close(self) -> None:
         """Copies and places form cycles, which would keep the user's arrays past their time."""
         for watched in (watched for watched in self.watched if not watched.place.is_real):
-            if watched.is_namespace:
-                watched.used.clear()
-            for slot in () if watched.is_namespace else reversed(watched.contents()):
-                holders.remove(watched.used, slot)
+            holders.empty(watched.used)
         while self.roots:
             self.roots += (place := self.roots.pop()).children
             place.children = []
@@ -187,8 +214,12 @@ class Captures:
     def _reach(self, place: Place) -> Any:
         value, cls = place.value, type(place.value)
         if is_value(value) and not (issubclass(cls, tuple) and self.leaves.varies(place)):
+            if not place.is_fixed:
+                self.given(value, place.label)
             return self.leaves.value(place)
         place.is_real |= self.leaves.is_marked(Mark.REAL, place) or hasattr(cls, "__del__")
+        if cls is FunctionType:
+            place.is_real |= (Mark.REAL, id(value.__globals__)) in self.leaves.marks
         if (key := (id(value), place.is_real)) in self._met:
             first, given = self._met[key]
             if place.is_fixed or first.is_fixed or not first.parent:
@@ -198,6 +229,9 @@ class Captures:
             return given
         given = self.leaves.array(place) if issubclass(cls, np.ndarray) else self._make(place)
         self._met[key] = place, given
+        if issubclass(cls, np.ndarray) and value.dtype == object:
+            for item in (item for item in value.flat if not is_value(item)):
+                self._expose(item, place.label)
         if given is not value:
             self.stands_for[id(given)] = place
         return given
@@ -206,7 +240,7 @@ class Captures:
         value, cls = place.value, type(place.value)
         if cls is FunctionType and not is_library(value):
             return self._function(place)
-        if issubclass(cls, (tuple, partial, *_METHODS[1:])) or holders.is_bound(value):
+        if issubclass(cls, _COMPOSITES) or holders.is_bound(value):
             return self._composite(place)
         if issubclass(cls, ModuleType | type) or holders.is_stateless(value):
             place.require_itself()
@@ -238,13 +272,13 @@ class Captures:
             namespace.place.is_fixed, namespace.place.label = own.is_fixed, place.label
             self._follow(namespace)
         elif isinstance(value, type):
-            bases = self._bases(value)
-            held = (item for base in bases for item in vars(base).values())
-            # Code may tell a class from its stand-in, so there is one only for its arrays' sake.
-            if not place.is_real and any(type(item) is np.ndarray for item in held):
-                return proxies.by_attribute(place, self)
-            for base in bases:
+            for base in self._bases(value):
                 self._follow(self._namespace(base, vars(base), base.__name__, is_real=True))
+        elif isinstance(value, logging.Logger | logging.LoggerAdapter):
+            place.require("{0}.getEffectiveLevel() == {1}", value.getEffectiveLevel())
+        elif isinstance(value, operator.attrgetter | operator.methodcaller):
+            self._is_reflective = True
+            self._unopened += ((w, self._names_for(w)) for w in self._with_attributes)
         elif (
             inspect.isroutine(value)
             and holders.package_of(type(value).__module__) not in holders.OURS
@@ -265,6 +299,11 @@ class Captures:
             for name in ("__defaults__", "__kwdefaults__")
             if (part := getattr(function, name))
         }
+        if place.is_real:
+            self._real_codes.add(code)
+        is_a_method = any(name == code.co_name for _, name, _ in self._methods.get(code, ()))
+        if (id(function), not place.is_real) in self._met and not is_a_method:
+            self.leaves.ask(Mark.REAL, place)  # Or `is` would tell the two apart.
         if not place.is_real:
             names = self._globals(function.__globals__, is_real=False).used
             copy = holders.function_like(function, names, tuple(cells), parts)
@@ -282,6 +321,8 @@ class Captures:
             place.require("(len({0}.args), *{0}.keywords) == {1}", holders.arity(value))
         elif inspect.isbuiltin(value):
             place.require("{0}.__name__ == {1}", value.__name__)
+        if isinstance(value, tuple) and not is_library(cls):
+            self._expose(cls, cls.__name__)
         parts = [self._reach(place.child(*part)) for part in holders.parts_of(value)]
         return value if place.is_real else holders.rebuilt(value, parts)
 
@@ -310,7 +351,7 @@ class Captures:
     # Slots.
 
     def _watch(self, place: Place, used: Any, found: Slots) -> None:
-        self.watched.append(watched := Watched(place, used, found))
+        self._add(watched := Watched(place, used, found), place.value)
         cls = type(place.value)
         items = {slot: held for slot, held in found.items() if not holders.name_of_slot(slot)}
         if holders.container_of(cls) is set:
@@ -347,16 +388,23 @@ class Captures:
             cls = owner if isinstance(owner, type) else None
             place.path, used = (id(owner),), names if is_real else names.copy()
             self._namespaces[key] = Watched(place, used, used.copy(), True, cls)
-            self.watched.append(self._namespaces[key])
+            self._add(self._namespaces[key], owner)
         return self._namespaces[key]
+
+    def _add(self, watched: Watched, owner: Any) -> None:
+        self.watched.append(watched)
+        twin = self._objects.setdefault(id(owner), watched)
+        if twin is not watched and not watched.owner:
+            self._twins.append((twin, watched) if watched.place.is_real else (watched, twin))
 
     def _bases(self, cls: type) -> list[type]:
         """Those that the user wrote."""
         bases = [base for base in cls.__mro__ if not is_library(base)]
         for base in set(bases) - self._classes:
             self._classes.add(base)
-            for function in (f for item in list(vars(base).values()) for f in _functions_in(item)):
-                self._methods[function.__code__].append(function)
+            for name, item in list(vars(base).items()):
+                for function in _functions_in(item):
+                    self._methods[function.__code__].append((base, name, function))
         return bases
 
     def _settle(self) -> None:
@@ -400,7 +448,9 @@ class Captures:
         found, given = namespace.found[name], namespace.given[name]
         if isinstance(found, classmethod):
             self._expose(cls, cls.__name__)
-        if given is not found:
+        if type(found) is holders.LOOKUPS[0] and given is not found:
+            watched.give(name, MethodType(given, watched.used))
+        elif given is not found:
             is_method = isinstance(found, _METHODS)
             watched.give(name, given.__get__(watched.used, cls) if is_method else given)
 

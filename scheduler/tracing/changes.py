@@ -1,7 +1,7 @@
 """What a trace has written to the objects that it captured, and the way back from its stand-ins."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from types import CellType, FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,18 +10,28 @@ from attrs import define, field
 from scheduler.tracing import holders
 from scheduler.tracing.holders import Item, are_same
 from scheduler.tracing.tracer import Tracer
+from scheduler.tracing.watched import Watched
 
 if TYPE_CHECKING:
-    from scheduler.tracing.captures import Captures, Watched
+    from scheduler.tracing.captures import Captures
 
 ABSENT = object()
 
 
 class Change(NamedTuple):
-    watched: "Watched"
+    watched: Watched
     slot: Any
     old: Any
     new: Any
+
+    @property
+    def is_a_setup(self) -> bool:
+        """Whether it looks like the filling of a cache, which nobody minds having early."""
+        cls, is_unset = type(self.watched.used), self.old is ABSENT or self.old is None
+        is_cached = type(self.slot) is str and isinstance(
+            getattr(cls, self.slot, None), cached_property
+        )
+        return is_unset and (is_cached or not holders.is_value(self.new))
 
     def write(self, value: Any, captures: "Captures") -> None:
         """Put a value in this slot of the user's own object."""
@@ -51,19 +61,26 @@ def changes_of(captures: "Captures") -> Iterator[Change]:
                 yield Change(watched, slot, old, new)
 
 
-def restored(value: Any, captures: "Captures", tracers: list[Tracer] | None = None) -> Any:
+def restored(
+    value: Any,
+    captures: "Captures",
+    tracers: list[Tracer] | None = None,
+    holders_made: list[Any] | None = None,
+) -> Any:
     """A value that outlasts the trace, with the user's own objects in place of stand-ins.
 
     The trace then fits only calls that have those very objects. Any other tracer that the value
-    holds is added to `tracers`.
+    holds is added to `tracers`, and any object that the trace made to `holders_made`.
     """
-    return _Restorer(captures, [] if tracers is None else tracers).restore(value)
+    tracers, holders_made = ([] if x is None else x for x in (tracers, holders_made))
+    return _Restorer(captures, tracers, holders_made).restore(value)
 
 
 @define
 class _Restorer:
     captures: "Captures"
     tracers: list[Tracer]
+    holders_made: list[Any]
     made: dict[int, tuple[Any, Any]] = field(factory=dict)  # By id: a value, and what it became.
 
     def restore(self, value: Any) -> Any:
@@ -95,10 +112,10 @@ class _Restorer:
         elif _may_hold_stand_ins(value):
             slots = holders.contents(value)
             if any(restore(held) is not held for held in slots.values()):
-                copy = holders.blank(value)
+                value = holders.blank(value)
                 for slot, held in slots.items():
-                    holders.put(copy, slot, restore(held))
-                return copy
+                    holders.put(value, slot, restore(held))
+            self.holders_made.append(value)
         return value
 
 

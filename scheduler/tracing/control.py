@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from types import CellType
 from typing import Any, NamedTuple
 
@@ -19,13 +20,14 @@ from scheduler.tracing import trees
 from scheduler.tracing.direct import by_value
 from scheduler.tracing.function import name_of_callable
 from scheduler.tracing.holders import are_same, contents
+from scheduler.tracing.op_calls import changed_in_a_branch
 from scheduler.tracing.scope import (
     Scope,
     call_users,
     current_scope,
     entered,
-    final_refusal,
     located,
+    ops_of,
     refusal,
     this_thread,
     users_line,
@@ -221,14 +223,11 @@ def _traced_once(function: Callable[..., Any], *args: Any) -> Any:
     names = getattr(getattr(function, "__code__", None), "co_freevars", ())
     cells = dict(zip(names, getattr(function, "__closure__", None) or (), strict=False))
     before = {name: _shallow_state(cell) for name, cell in cells.items()}
-    returned = call_users(function, *args)
+    returned = ops_of(current_scope()).require_no_changes_in(partial(call_users, function, *args))
     for name, cell in cells.items():
         now = _shallow_state(cell)
         if len(now) != len(before[name]) or not all(map(are_same, now, before[name])):
-            raise final_refusal(
-                f"A branch or a loop's body changes `{name}`, which would happen once, as it is "
-                "traced. Return the new value from it, or use a scheduler.Variable."
-            )
+            raise changed_in_a_branch(name)
     return returned
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from scheduler.tracing import trees
-from scheduler.tracing.arguments import Containers, lost_write
+from scheduler.tracing.arguments import Snapshot, containers_in, lost_write
 from scheduler.tracing.leaves import have_same_contents
 from scheduler.tracing.scope import this_thread
 
@@ -19,7 +19,7 @@ def call_directly(
         return function(*args, **kwargs)
     theirs = trees.flatten((tuple(args), dict(kwargs)))[0]
     args, kwargs = copied = trees.map_leaves(_copy, (tuple(args), dict(kwargs)))
-    ours, containers = trees.flatten(copied)[0], Containers((*args, *kwargs.values()))
+    ours, containers = trees.flatten(copied)[0], Snapshot(containers_in((*args, *kwargs.values())))
     this_thread.is_direct = True
     try:
         returned = function(*args, **kwargs)

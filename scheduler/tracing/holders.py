@@ -23,6 +23,7 @@ from types import (
     EllipsisType,
     FunctionType,
     GenericAlias,
+    MappingProxyType,
     MemberDescriptorType,
     MethodType,
     MethodWrapperType,
@@ -50,12 +51,13 @@ _VALUES = (
 )
 _STATELESS = (
     *(np.ufunc, type(np.sum), type(np.s_), type(np.r_), type(np.c_), type(np.mgrid), np.finfo),
-    *(type(np.ogrid), GenericAlias, UnionType, operator.itemgetter, slice),
+    *(type(np.ogrid), GenericAlias, UnionType, slice),
+    *(operator.attrgetter, operator.itemgetter, operator.methodcaller),
     *(BaseException, logging.Logger, logging.LoggerAdapter),
 )
 _CONTAINERS = (OrderedDict, dict, list, deque, set)
 _HEAP_TYPE, _IMMUTABLE = 1 << 9, 1 << 8  # Bits of a class's `__flags__`.
-_BASES_WITHOUT_STATE = frozenset({"abc", "builtins", "collections.abc", "types", "typing"})
+_BASES_WITHOUT_STATE = frozenset({"abc", "builtins", "collections.abc", "typing"})
 
 
 class Item(NamedTuple):
@@ -120,6 +122,8 @@ def is_stateless(value: Any) -> bool:
     cls = type(value)
     if package_of(cls.__module__) in OURS:
         return not cls.__module__.startswith("scheduler.runtime")
+    if cls is frozenset:
+        return all(is_value(item) or isinstance(item, type) for item in value)
     is_code = inspect.isroutine(value) or inspect.isdatadescriptor(value)
     is_listed = cls is object or cls.__module__ == "typing" or issubclass(cls, _STATELESS)
     return is_listed or (is_code and cls not in LOOKUPS)
@@ -223,7 +227,8 @@ def test_of_items(cls: type, items: Slots) -> tuple[str, Any]:
     """For a guard: that a container of plain values holds those that it does now."""
     base = container_of(cls)
     values = base.values if issubclass(base, dict) else base.__iter__
-    return "[*{1}[0]({0})] == {1}[1]", (values, list(items.values()))
+    test = "[*{1}[0]({0})] == {1}[1] and [*map(type, {1}[0]({0}))] == {1}[2]"
+    return test, (values, [*items.values()], [*map(type, items.values())])
 
 
 def arity(value: partial[Any]) -> tuple[Any, ...]:
@@ -242,7 +247,10 @@ def parts_of(value: Any) -> list[tuple[Any, str, Any, str]]:
         ]
     if isinstance(value, Wrapper):
         return [(value.python_function, "{0}.python_function", None, "")]
-    parts = [("__self__", "self"), ("__func__", "")]
+    if isinstance(value, MappingProxyType):
+        return [(gc.get_referents(value)[0], "{1}({0})[0]", gc.get_referents, "")]
+    owner = getattr(value, "__self__", None)
+    parts = [("__self__", "self" if not is_library(type(owner)) else ""), ("__func__", "")]
     return [
         (getattr(value, n), f"{{0}}.{n}", None, label) for n, label in parts if hasattr(value, n)
     ]
@@ -261,7 +269,7 @@ def rebuilt(value: Any, parts: Sequence[Any]) -> Any:
         )
     if isinstance(value, Wrapper):
         return value.around(parts[0])
-    if isinstance(value, staticmethod | classmethod):
+    if isinstance(value, staticmethod | classmethod | MappingProxyType):
         return type(value)(parts[0])
     if type(value) is MethodType and type(parts[0]) is type(value.__self__):
         return MethodType(parts[1], parts[0])
@@ -322,3 +330,11 @@ def remove(holder: Any, slot: Any) -> None:
             del vars(holder)[slot]
         else:
             slot.__delete__(holder)
+
+
+def empty(holder: Any) -> None:
+    """Without hashing a key, which may have been emptied already."""
+    if base := container_of(type(holder)):
+        base.clear(holder)
+    for slot in contents(holder):
+        remove(holder, slot)

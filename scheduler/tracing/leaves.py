@@ -50,6 +50,11 @@ class Input(NamedTuple):
     convert: Callable[[Any], Any] | None  # From the place's value to a tensor, unless it is one.
 
     @property
+    def is_captured(self) -> bool:
+        """As opposed to an argument, whose place is straight below the call's."""
+        return not (self.place.parent and self.place.parent.source == "leaves")
+
+    @property
     def tensor(self) -> Any:
         return self.convert(self.place.value) if self.convert else self.place.value
 

@@ -14,9 +14,11 @@ from typing import Any
 import numpy as np
 
 from scheduler.background import checkpoint
+from scheduler.tracing import trees
 from scheduler.tracing.bytecode import names_in
 from scheduler.tracing.captures import Captures
-from scheduler.tracing.holders import EVENT_LOOPS, LIBRARIES, OURS, is_library
+from scheduler.tracing.holders import EVENT_LOOPS, LIBRARIES, OURS, is_bound, is_library
+from scheduler.tracing.leaves import Mark
 from scheduler.tracing.proxies import refuse_unwatchable
 from scheduler.tracing.scope import Trace, final_refusal, package_of
 from scheduler.tracing.tracer import Form, Tracer
@@ -27,7 +29,7 @@ _SEEN_LIBRARIES = frozenset({"os"})  # For `getenv`.
 _REFLECTIVE_LIBRARIES = frozenset({"copy", "dataclasses"})
 _OUTSIDE = frozenset({"_io", "_socket", "io", "nt", "posix", "select", "time"})
 _CLOCKS = frozenset({"date.today", "datetime.now", "datetime.today", "datetime.utcnow", "input"})
-_HARMLESS = frozenset({"fspath", "sleep"})
+_HARMLESS = frozenset({"fspath", "sleep", "text_encoding"})
 _ARRAY_ATTRIBUTES = frozenset("__array__ __iter__ __len__ dtype ndim shape size".split())
 _BLOCKS = {
     getattr(cls, method).__code__: step
@@ -72,7 +74,9 @@ class Observer:
             self._on_builtin(frame, called)
         elif event != "return":
             self._builtin = None
-        elif frame.f_code in _BLOCKS:
+        elif frame.f_code not in _BLOCKS:
+            self._captures.keep_twins_alike()
+        else:
             self._trace.harmless_blocks += _BLOCKS[frame.f_code]
             if _BLOCKS[frame.f_code] > 0 and package_of(frame.f_back or frame) not in LIBRARIES:
                 _refuse_raising(frame)
@@ -87,9 +91,13 @@ class Observer:
         elif package not in LIBRARIES or package in _SEEN_LIBRARIES:
             checkpoint()
             self._captures.enter(frame)
+            self._captures.keep_twins_alike()
             if self.on_enter:
                 self.on_enter(frame)
-            if "type" in names_in(frame.f_code).globals and "type" not in frame.f_globals:
+            names = names_in(frame.f_code)
+            if names.needs_real_values or (
+                "type" in names.globals and "type" not in frame.f_globals
+            ):
                 self._need_numbers(frame)
 
     def _on_builtin(self, frame: FrameType, called: Any) -> None:
@@ -102,18 +110,27 @@ class Observer:
         elif called in (getattr, hasattr, setattr, vars, dir):
             if package not in LIBRARIES or package in _REFLECTIVE_LIBRARIES:
                 self._captures.follow_all()
-                if not _ARRAY_ATTRIBUTES.isdisjoint(names_in(frame.f_code).attributes):
+                named = names_in(frame.f_code).attributes
+                if called is hasattr or not _ARRAY_ATTRIBUTES.isdisjoint(named):
                     self._need_numbers(frame)
         elif _reaches_outside(called.__module__, called.__qualname__):
             if self._is_strict:
                 raise _varies(called.__qualname__)
             self._captures.leaves.is_doubtful = True
-        elif package not in LIBRARIES and called.__module__ and not is_library(called):
+        elif package not in LIBRARIES and not is_library(
+            type(owner) if is_bound(called) else called
+        ):
             self._captures.leaves.is_doubtful = True
+            self._captures.follow_all()  # C code reads what it likes, and knows no tracers.
+            for found in list(self._captures.leaves.inputs.values()):
+                if found.is_captured and found.tracer.form is not Form.ARRAY:
+                    self._captures.leaves.retrace(Mark.CONSTANT, found.place)
 
     def _need_numbers(self, frame: FrameType) -> None:
         """This code asks what its values are, in a way that a traced number can't answer."""
-        tracers = (value for value in frame.f_locals.values() if type(value) is Tracer)
+        captured = (x.tracer for x in self._captures.leaves.inputs.values() if x.is_captured)
+        local = trees.flatten([*frame.f_locals.values()])[0]
+        tracers = [*captured, *(value for value in local if type(value) is Tracer)]
         self._trace.wanted += (tracer for tracer in tracers if tracer.form is Form.WEAK)
 
 
@@ -130,8 +147,8 @@ def _reaches_outside(module: str | None, name: str) -> bool:
 def _varies(name: str) -> Exception:
     if name == "urandom":
         return final_refusal(
-            "A generator that is made in a traced function would give the same draws at every "
-            "call. Write scheduler.random.normal(...), or the like."
+            "A generator or an id that is made in a traced function would be the same at every "
+            "call. Write scheduler.random.normal(...) or the like, or use a @scheduler.op."
         )
     return final_refusal(
         f"`{name}` would be called only as the function is traced, and not at each call. "

@@ -1,10 +1,12 @@
 """`@scheduler.op`: the user's own Python, async or not, as one node of a graph."""
 
 import inspect
+import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
 from functools import cached_property, update_wrapper
-from types import MethodType
+from types import MappingProxyType, MethodType
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,9 @@ from devices.simulated import users_ops
 from scheduler.functions.values import Spec
 from scheduler.ops.user import ASYNC_OP, POSITION, SYNC_OP, UserCode, supplied_ops
 from scheduler.tracing import scalars, trees
+from scheduler.tracing.arguments import Snapshot, containers_in
 from scheduler.tracing.function import name_of_callable
+from scheduler.tracing.proxies import Proxy
 from scheduler.tracing.scope import (
     current_scope,
     located,
@@ -65,6 +69,7 @@ class UserOp:
         self._returns = returns
         users_ops.add(self.name)
         self._given_name = name
+        self._is_local = this_thread.scope is not None  # It may hold objects that a trace made.
 
     def __repr__(self) -> str:
         return f"<op {self.name!r}>"
@@ -112,18 +117,20 @@ class UserOp:
             for name, value in bound.kwargs.items()
             if not any(isinstance(leaf, Tracer | np.ndarray) for leaf in trees.flatten(value)[0])
         }
-        leaves, structure = trees.flatten((bound.args, keywords))
-        op = self
-        if scope := this_thread.scope:
-            for_the_run = ops_of(scope).for_the_run
-            settings = {name: for_the_run(value) for name, value in settings.items()}
-            parts = for_the_run(self.function), for_the_run(self._returns)
-            op = (
-                self
-                if parts == (self.function, self._returns)
-                else UserOp(*parts, self._given_name)
-            )
-        return leaves, _Use(op, structure, settings)
+        objects = {n: arg for n, arg in enumerate(bound.args) if _is_passed_as_it_is(arg)}
+        args = tuple(None if n in objects else arg for n, arg in enumerate(bound.args))
+        leaves, structure = trees.flatten((args, keywords))
+        if (scope := this_thread.scope) is None:
+            return leaves, _Use(self, structure, settings, objects)
+        made: list[Any] = []
+        for_the_run = ops_of(scope).for_the_run
+        settings = {name: for_the_run(value, made) for name, value in settings.items()}
+        objects = {position: for_the_run(value, made) for position, value in objects.items()}
+        function = for_the_run(self.function, made if self._is_local else None)
+        returns = for_the_run(self._returns)
+        is_same = function is self.function and returns is self._returns
+        op = self if is_same else UserOp(function, returns, self._given_name)
+        return leaves, _Use(op, structure, settings, objects, ops_of(scope).watch(made))
 
     def _add_node(self, use: "_Use", leaves: Sequence[Any]) -> Any:
         scope = current_scope()
@@ -146,7 +153,7 @@ class UserOp:
         )
         scope.nodes[node.name] = evolve(node, op=self._given_name or node.op)
         scope.targets.append(node.name)
-        ops_of(scope).add(self.name, self.function, node.name)
+        ops_of(scope).add(self.name, use.function, node.name)
         outputs = tracers_of(node, [*(spec.shape for spec in specs), *(() for _ in added)])
         for number, kind in zip(use.kinds.reported, outputs[len(specs) :], strict=True):
             outputs[number].kind = kind
@@ -164,10 +171,21 @@ class UserOp:
 class _Use:
     """One node's call: where its tensors go among the arguments, and what else is passed."""
 
-    def __init__(self, op: UserOp, arguments: trees.Structure, settings: Mapping[str, Any]) -> None:
-        self._op = op
+    def __init__(
+        self,
+        op: UserOp,
+        arguments: trees.Structure,
+        settings: Mapping[str, Any],
+        objects: Mapping[int, Any] = MappingProxyType({}),
+        made_by_the_trace: Snapshot | None = None,
+    ) -> None:
+        self._op, self.function = op, op.function
         self._arguments = arguments
         self._settings = settings
+        self._objects = objects  # By their positions.
+        self._made = made_by_the_trace or Snapshot(())
+        args, kwargs = trees.unflatten(arguments, itertools.count())
+        self._has_containers = any(True for _ in containers_in((args, *kwargs.values())))
         self._dtypes: tuple[DType, ...] | None = None
         self.kinds: scalars.Kinds | None = None  # For a traced call. A file's has only arrays.
         self.known_results: tuple[trees.Structure, list[Spec]] | None = None
@@ -181,14 +199,40 @@ class _Use:
         return self._dtypes
 
     def results(self, inputs: Sequence[Spec]) -> tuple[trees.Structure, list[Spec]]:
-        args, kwargs = trees.unflatten(self._arguments, inputs)
+        args, kwargs = self._unflatten(inputs)
         declared = self._op.declared(args, {**kwargs, **self._settings})
         return _flat_specs(declared, f"`returns` of the op {self._op.name!r}")
 
-    def call(self, inputs: Sequence[Any]) -> Any:
-        inputs = self.kinds.arguments(inputs) if self.kinds else inputs
+    def _unflatten(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
         args, kwargs = trees.unflatten(self._arguments, inputs)
-        return self._op.function(*args, **kwargs, **self._settings)
+        if self._objects:
+            args = [self._objects.get(position, arg) for position, arg in enumerate(args)]
+        return args, kwargs
+
+    def call(self, inputs: Sequence[Any]) -> Any:
+        args, kwargs = self._unflatten(self.kinds.arguments(inputs) if self.kinds else inputs)
+        if not (self._has_containers or self._made.before):
+            return self.function(*args, **kwargs, **self._settings)
+        given = [arg for n, arg in enumerate(args) if n not in self._objects]
+        copies = Snapshot(containers_in((*given, *kwargs.values())))
+        returned = self.function(*args, **kwargs, **self._settings)
+
+        async def later() -> Any:
+            return self._unless_lost(copies, await returned)
+
+        return later() if self._op.is_async else self._unless_lost(copies, returned)
+
+    def _unless_lost(self, copies: Snapshot, returned: Any) -> Any:
+        for changed, why in (
+            (copies.changed(returned), "that it was given, which is a copy"),
+            (self._made.changed(), "that the traced function made, which every call would share"),
+        ):
+            if changed is not None:
+                raise invalid(
+                    f"The op {self._op.name!r} changed a {type(changed).__name__} {why}. Have it "
+                    "return the new value, or close over an object that is made outside."
+                )
+        return returned
 
     def accept(self, inputs: Sequence[Any], returned: Any) -> list[Any]:
         name = self._op.name
@@ -270,6 +314,16 @@ class _Supplied:
             f"`returns` of the op {self._op.name!r} must work on Specs whose shape is None, as a "
             f"loaded graph's are until the run, but it raised {failures[0]!r}."
         ) from failures[0]
+
+
+def _is_passed_as_it_is(argument: Any) -> bool:
+    """Whether it is an object that no tensor could stand for, such as a connection or an enum."""
+    leaves, cls = trees.flatten(argument)[0], type(argument)
+    if cls is Proxy:
+        return True
+    is_plain = (Tracer, np.ndarray, np.generic, int, float, complex, str, bytes)
+    tensors = [x for x in leaves if issubclass(type(x), is_plain) and not issubclass(type(x), Enum)]
+    return len(tensors) < len(leaves) and not any(type(x) in is_plain[:2] for x in tensors)
 
 
 def _flat_specs(declared: Any, what: str) -> tuple[trees.Structure, list[Spec]]:

@@ -52,13 +52,14 @@ class Place:
 def write_guard(
     roots: Sequence[Place],
     aliases: Sequence[tuple[Place, Place]],
+    distinct: Sequence[Place],
     inputs: Sequence[tuple[Place, Callable[[Any], Any] | None]],
 ) -> Guard:
     """Each input has a function that makes a tensor of its value, unless that is one."""
     places = list(roots)
     for place in places:  # Which grows.
         places += place.children
-    needed = {place for place, *_ in inputs}.union(*aliases)
+    needed = {place for place, *_ in inputs}.union(distinct, *aliases)
     for place in reversed(places):
         if (place.tests or place in needed) and place.parent:
             needed |= {place, place.parent}
@@ -76,6 +77,9 @@ def write_guard(
         if tests := [f"({filled(test, place, constant)})" for test, constant in place.tests]:
             lines.append(f"if not ({' and '.join(tests)}): return None")
     lines += (f"if {names[first]} is not {names[second]}: return None" for first, second in aliases)
+    if len(distinct) > 1:
+        ids = ", ".join(f"id({names[place]})" for place in distinct)
+        lines.append(f"if len({{{ids}}}) != {len(distinct)}: return None")
     tensors = (filled("{1}({0})" if make else "{0}", place, make) for place, make in inputs)
     lines.append(f"return [{', '.join(tensors)}]")
     body = "".join(f"        {line}\n" for line in lines)

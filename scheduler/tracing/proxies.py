@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from scheduler.tracing import holders
 from scheduler.tracing.changes import restored
 from scheduler.tracing.leaves import Mark
 from scheduler.tracing.places import Place
-from scheduler.tracing.scope import final_refusal
+from scheduler.tracing.scope import call_users, final_refusal
 from scheduler.tracing.tracer import Tracer
 
 if TYPE_CHECKING:
@@ -18,8 +17,8 @@ if TYPE_CHECKING:
 _ABSENT = object()
 
 _SPECIAL_METHODS = """abs add array bool bytes call contains delattr delitem enter eq exit float ge
-getitem gt index instancecheck int invert iter le len lt matmul mul ne neg next or pow radd reversed
-rmatmul rmul ror rpow rsub rtruediv setattr setitem str sub subclasscheck truediv""".split()
+getitem gt index int invert iter le len lt matmul mul ne neg next or pow radd repr
+reversed rmatmul rmul ror rpow rsub rtruediv setattr setitem str sub truediv""".split()
 
 
 class Proxy:
@@ -62,7 +61,8 @@ class _TypeOfType(type):
         if len(args) == 1 and type(args[0]) is Tracer:
             return args[0].python_class
         is_proxy = len(args) == 1 and type(args[0]) is Proxy
-        return args[0].__class__ if is_proxy else type(*args, **kwargs)
+        found = args[0].__class__ if is_proxy else type(*args, **kwargs)
+        return cls if found is type else found
 
     def __instancecheck__(cls, instance: Any) -> bool:
         return isinstance(instance, type)
@@ -72,6 +72,23 @@ class Type(metaclass=_TypeOfType):
     """The builtin `type`, answering for a stand-in as it would for the real value."""
 
 
+def builtins_for(captures: "Captures") -> dict[str, Any]:
+    """Those that would tell a stand-in from the real value."""
+
+    def id_(value: Any) -> int:
+        if place := captures.stands_for.get(id(value)):
+            place.require_itself()
+        return id(place.value if place else value)
+
+    return {"hasattr": _has_attribute, "id": id_, "type": Type}
+
+
+def _has_attribute(value: Any, name: str) -> bool:
+    if type(value) is Tracer:
+        return hasattr(value.python_class, name)
+    return bool(call_users(hasattr, value, name))
+
+
 def unwatchable(place: Place) -> Proxy:
     """It may be passed to an op, and no more."""
     return Proxy(type(place.value), partial(refuse_unwatchable, place))
@@ -79,20 +96,17 @@ def unwatchable(place: Place) -> Proxy:
 
 def refuse_unwatchable(place: Place, source: str | None = None) -> NoReturn:
     cls = type(place.value)
-    if cls.__module__.startswith(("random", "numpy.random")):
-        why = "Its draws would be the same at every call. Write scheduler.random.normal(...)."
-    else:
-        why = (
-            "Nothing shows when it changes, so later calls would repeat this one. "
-            "Use it in a @scheduler.op, or pass what it gives as an argument."
-        )
-    raise final_refusal(
-        f"A traced function can't use `{place.label}`, which is a {cls.__name__}. {why}", source
+    why = (
+        f", which is a {cls.__name__}. Nothing shows when it changes, so later calls would repeat "
+        "this one. Use it in a @scheduler.op, or pass what it gives as an argument."
     )
+    if cls.__module__.startswith(("random", "numpy.random")):
+        why = ". Its draws would be the same at every call. Write scheduler.random.normal(...)."
+    raise final_refusal(f"A traced function can't use `{place.label}`{why}", source)
 
 
 def by_attribute(place: Place, captures: "Captures") -> Proxy:
-    """For a module or a class."""
+    """For a module."""
     value = place.value
 
     @cache
@@ -102,13 +116,7 @@ def by_attribute(place: Place, captures: "Captures") -> Proxy:
         given = captures.stand_in(child)
         return getattr(value, name) if found is _ABSENT else given
 
-    methods: dict[str, Any] = {}
-    if not isinstance(value, ModuleType):
-        methods["call"] = value
-        methods["instancecheck"] = lambda instance: isinstance(instance, value)
-        methods["subclasscheck"] = lambda cls: issubclass(cls, value)
-    fail = partial(captures.leaves.retrace, Mark.REAL, place)
-    return Proxy(type(value), fail, getattr=attribute, **methods)
+    return Proxy(type(value), partial(captures.leaves.retrace, Mark.REAL, place), getattr=attribute)
 
 
 def by_item(place: Place, captures: "Captures") -> Proxy:

@@ -17,7 +17,7 @@ from scheduler.functions.model import Model
 from scheduler.functions.values import Spec
 from scheduler.graph.definitions import ModelDef
 from scheduler.tracing.op import UserOp
-from scheduler.tracing.scope import current_scope, this_thread
+from scheduler.tracing.scope import current_scope, refusal, this_thread
 from scheduler.tracing.tensors import as_tracer, constant, emit, tracers_of
 from scheduler.tracing.tracer import Tracer, lowering
 from scheduler.tracing.variable import Variable
@@ -52,6 +52,11 @@ class Generator:
 
     def default_rng(self, seed: int | None = None) -> "Generator":
         """Another generator. Make one that has a seed outside the traced function."""
+        if seed is not None and this_thread.scope is not None:
+            raise refusal(
+                "A generator with a seed would start afresh at each call. Make it outside the "
+                "traced function, or for the same draws each time write np.random.default_rng."
+            )
         return Generator(seed)
 
     def _plain(self) -> np.random.Generator:
@@ -164,6 +169,25 @@ class Generator:
         return np.take(x, np.argsort(self.random(x.sizes()[axis])), axis)
 
     @_traced
+    def permuted(self, x: Any, *, axis: int | None = None) -> Any:
+        x = as_tracer(x)
+        if axis is None:
+            return self.permutation(x.ravel()).reshape(x.sizes())
+        return np.take_along_axis(x, np.argsort(self.random(x.sizes()), axis), axis)
+
+    @_traced
+    def multinomial(self, n: Any, pvals: Any, size: Any = None) -> Any:
+        pvals = as_tracer(pvals)
+        shape = _common_size(n, pvals[..., 0]) if size is None else _sizes(size)
+        zeros = np.broadcast_to(as_tracer(False), (*shape, pvals.sizes()[-1]))
+        return _multinomial(self._next_seed(), zeros, n, pvals)
+
+    @_traced
+    def multivariate_normal(self, mean: Any, cov: Any, size: Any = None) -> Any:
+        zeros = np.broadcast_to(as_tracer(False), (*_sizes(size), *as_tracer(mean).sizes()))
+        return _multivariate_normal(self._next_seed(), zeros, mean, cov)
+
+    @_traced
     def shuffle(self, x: Any, axis: int = 0) -> None:
         x[...] = self.permutation(x, axis)
 
@@ -189,6 +213,18 @@ class Generator:
             bounds = np.cumsum(p)
             places = np.searchsorted(bounds, self.random(size) * bounds[-1], side="right")
         return np.take(a, places, axis)
+
+
+def _op_of_vectors(name: str, dtype: Any) -> UserOp:
+    def draw(seed: Any, zeros: Any, *args: Any) -> Any:
+        return getattr(np.random.default_rng(seed), name)(*args, size=zeros.shape[:-1])
+
+    draw.__name__ = name
+    return UserOp(draw, lambda seed, zeros, *args: Spec(dtype, zeros.shape), None)
+
+
+_multinomial = _op_of_vectors("multinomial", INT64)
+_multivariate_normal = _op_of_vectors("multivariate_normal", FLOAT64)
 
 
 def _declare_op(name: str, dtype: Any) -> None:

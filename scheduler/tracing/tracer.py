@@ -15,7 +15,7 @@ from scheduler.background import checkpoint
 from scheduler.functions.values import Spec, Symbolic
 from scheduler.graph.nodes import Output
 from scheduler.tracing import trees
-from scheduler.tracing.holders import OURS
+from scheduler.tracing.holders import LIBRARIES, OURS
 from scheduler.tracing.scope import Scope, package_of, refusal, this_thread, users_line
 
 if TYPE_CHECKING:
@@ -90,7 +90,18 @@ def _operators(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
     return operate, lambda self, other: operate(other, self), in_place
 
 
-class Tracer(Symbolic):
+class _Featureless:
+    __hash__ = None  # type: ignore[assignment]
+
+
+class _TracerType(type):
+    @property  # type: ignore[misc]
+    def __mro__(cls) -> tuple[type, ...]:
+        """Where `Iterable` and `Sized` look for methods. They then go by `__class__` alone."""
+        return (_Featureless,)
+
+
+class Tracer(Symbolic, metaclass=_TracerType):
     """A tensor of the graph that is being traced. Only `views` changes one, as `+=` asks."""
 
     __slots__ = (
@@ -162,6 +173,12 @@ class Tracer(Symbolic):
         """`isinstance` asks for this when its first answer is no."""
         if this_thread.is_lowering or package_of(sys._getframe(1)) in OURS:
             return Tracer
+        is_unsure = self.kind is not None and self.dtype.kind not in "fc"  # NumPy's are Python's.
+        if is_unsure and package_of(sys._getframe(1)) not in LIBRARIES:
+            self.refusal(
+                "Only the run knows whether this op returns a Python value or a NumPy scalar. "
+                "Test its type in an op."
+            )
         if self.python_class is str:  # `np.isscalar`, and C code, would not take it for one.
             self.scope.trace.wanted.append(self)
         return self.python_class

@@ -10,6 +10,16 @@ Structure: TypeAlias = Any
 
 LEAF = None
 _NONE = (type(None), None, ())
+_STRINGS = frozenset({str})
+
+
+class _TypedKeys(tuple[Any, ...]):
+    """A dict takes 1, 1.0 and True for one key, but code that reads the keys does not."""
+
+    __hash__ = tuple.__hash__
+
+    def __eq__(self, other: Any) -> bool:
+        return tuple.__eq__(self, other) is True and [*map(type, self)] == [*map(type, other)]
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
@@ -22,7 +32,10 @@ def _flatten(tree: Any, leaves: list[Any]) -> Structure:
     if kind is tuple or kind is list:
         return kind, None, tuple([_flatten(child, leaves) for child in tree])
     if kind is dict or kind is OrderedDict:
-        return kind, tuple(tree), tuple([_flatten(child, leaves) for child in tree.values()])
+        keys = tuple(tree)
+        if not _STRINGS.issuperset(map(type, keys)):
+            keys = _TypedKeys(keys)
+        return kind, keys, tuple([_flatten(child, leaves) for child in tree.values()])
     if tree is None:
         return _NONE
     if isinstance(tree, tuple) and (fields := getattr(kind, "_fields", None)) is not None:

@@ -8,10 +8,9 @@ import pytest
 from google.protobuf import text_format
 
 from devices.errors import Error
-from devices.kernels import Context
+from devices.kernels import Context, find_op
 from scheduler.formats import messages, read_model, write_bundle
 from scheduler.graph.attributes import fingerprint
-from tests.kernels.calling import call
 
 DATA = Path(__file__).resolve().parent / "data"
 
@@ -116,9 +115,18 @@ def attr(text):
 
 
 def restore(prefix, name, dtype, slice_spec=b"", folder=None):
-    strings = (np.array(value, object) for value in (bytes(prefix), [name], [slice_spec]))
-    context = Context({}, "restore", folder or prefix.parent)
-    return call("RestoreV2", *strings, dtypes=(np.dtype(dtype),), context=context)[0]
+    return restore_all(prefix, [name], [dtype], [slice_spec], folder)[0]
+
+
+def restore_all(prefix, names, dtypes, slice_specs, folder=None):
+    strings = (np.array(value, object) for value in (bytes(prefix), names, slice_specs))
+    attrs = {
+        "dtypes": tuple(map(np.dtype, dtypes)),
+        "context": Context({}, "restore", folder or prefix.parent),
+    }
+    with pytest.raises(StopIteration) as ended:  # A small checkpoint is read with no wait.
+        next(find_op("RestoreV2").run(*strings, **attrs))
+    return ended.value.value
 
 
 def contents(model):

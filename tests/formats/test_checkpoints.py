@@ -13,7 +13,7 @@ from scheduler.formats import messages, write_bundle
 from scheduler.formats.files import File
 from scheduler.formats.table import MAGIC, Table, encode_block, encode_table
 from scheduler.formats.wire import checksum, varints
-from tests.formats.samples import DATA, fails, restore
+from tests.formats.samples import DATA, fails, restore, restore_all
 from tests.kernels.calling import call
 
 WHOLE, SLICED = DATA / "whole", DATA / "sliced"
@@ -125,10 +125,8 @@ def test_the_writer_stores_what_tensorflow_does(tmp_path):
 
 def test_an_index_of_many_blocks(tmp_path):
     write_bundle(tmp_path / "c", {f"v{n}": np.array(n, np.int64) for n in range(300)})
-    names = np.array([b"v%d" % n for n in range(300)], object)
-    inputs = (np.array(b"c", object), names, np.full(300, b"", object))
-    context = Context({}, "", tmp_path)
-    values = call("RestoreV2", *inputs, dtypes=(dtypes.INT64,) * 300, context=context)
+    names = [b"v%d" % n for n in range(300)]
+    values = restore_all(tmp_path / "c", names, [dtypes.INT64] * 300, [b""] * 300)
     assert values == list(range(300))
 
 

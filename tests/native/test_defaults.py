@@ -33,6 +33,7 @@ def output_of(script, **variables):
 def test_numpy_alone_loads_no_llvm_and_starts_no_thread(jit, argument):
     script = f"""
         async def main():
+            square.select([{argument}], {{}})  # Tracing takes a thread.
             threading.Thread.start = None
             async with scheduler.open_runtime() as runtime:
                 before, call = threads(), await runtime.instantiate(square, jit={jit})

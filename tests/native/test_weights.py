@@ -40,6 +40,10 @@ def held():
 
 @pytest.fixture(scope="module")
 def functions():
+    return functions_of_a_model(scatters=False)
+
+
+def functions_of_a_model(*, scatters):
     g = Graph()
     x, ids, v = (
         g.placeholder("x"),
@@ -53,14 +57,15 @@ def functions():
         g.MatMul(x, g.read(v), transpose_b=True),
         g.MatMul(one, g.Transpose(g.read(v), [1, 0])),
     ]
-    whole, write = g.read(v), g.ResourceScatterUpdate(v, [2], np.ones((1, 1000), FLOAT32))
+    whole = g.read(v)
+    writes = [g.ResourceScatterUpdate(v, [2], np.ones((1, 1000), FLOAT32))] if scatters else [whole]
     model = g.model()
     return {
         "product": model.subgraph([x], products[:1]),
         "one row": model.subgraph([one], products[1:]),
         "rows": model.subgraph([ids], [rows]),
         "whole": model.subgraph([], [whole]),
-        "write": model.subgraph([], [], [write]),
+        "write": model.subgraph([], [], writes),
     }
 
 
@@ -114,7 +119,8 @@ async def test_saving_or_failing_leaves_no_second_copy(runtime, functions, held,
     assert bits([result]) == bits([W.T.copy()])
 
 
-async def test_a_packed_variable_can_be_read_and_written(runtime, functions):
+async def test_a_packed_variable_can_be_read_and_written(runtime):
+    functions = functions_of_a_model(scatters=True)
     await multiply(runtime, functions["product"], 3)
     assert bits(await runtime.run(functions["whole"])) == bits([W])
     await runtime.run(functions["write"])

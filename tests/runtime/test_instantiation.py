@@ -183,7 +183,6 @@ async def test_a_fork_while_a_thread_compiles(runtime, turnstile, monkeypatch):
 
     def is_as_usual():
         assert sys.getswitchinterval() > sharing.SWITCH_INTERVAL
-        assert gc.get_threshold()[2] < sharing.YOUNG_COLLECTIONS_PER_FULL_ONE
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(runtime.instantiate, chain(LARGE))

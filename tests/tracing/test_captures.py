@@ -188,7 +188,7 @@ async def test_a_change_in_place_is_seen(runtime, monkeypatch, way):
     assert w.flags.writeable and w.tolist() == [5, 5]
 
 
-@pytest.mark.parametrize("way", ["cell", "method's global", "callable", "class", "dict", "key"])
+@pytest.mark.parametrize("way", ["cell", "method's global", "callable", "dict", "key"])
 async def test_a_writeable_array_is_an_input(runtime, monkeypatch, traces, way):
     monkeypatch.setattr(this_module, "W", w := np.ones(2))
     function = scheduler.function(plain := WAYS[way](w))

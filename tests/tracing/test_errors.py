@@ -45,7 +45,7 @@ VARIABLE = scheduler.Variable(1.0)
         (lambda x: x + x[:2], r"shapes \(3,\) and \(2,\)"),
         (lambda x: x.sum(2), "axis 2 is out of bounds"),
         (lambda x: scheduler.device("what?").__enter__(), "not a device name"),
-        (lambda x: {1, 2}, "A result is {1, 2}"),
+        (lambda x: {1, 2}, "A result is a set"),
         # These only the run can find.
         (lambda x: x[x.astype(int)], r"is not in \[0, 3\)"),
         (lambda x: x[x > 9].max(), "empty array"),

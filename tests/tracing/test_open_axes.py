@@ -45,7 +45,7 @@ NEEDS_THE_SIZE = {
     "loop": lambda x: sum(row for row in x),
     "table": lambda x: x * {n: n % 3 for n in range(99)}[x.shape[0]],
     "text": lambda x: x + len(f"{x.shape[0]}") + len(str(x.shape)),
-    "hasattr": lambda x: x + hasattr(x.shape[0], "bit_length"),
+    "getattr": lambda x: x + callable(getattr(x.shape[0], "bit_length", None)),
     "caught refusal": swallowing,
     "large integer": lambda x: x * (2 ** x.shape[0] / 2.0**70),
 }

@@ -40,6 +40,9 @@ def operate(ufunc: np.ufunc, is_users: bool, /, *operands: Any) -> Any:
     if all(_is_text(x) for x in operands):
         return detached(result, Form.WEAK)
     if type(result) is Tracer and all(python_type(x) or _kind(x) is not None for x in operands):
+        if is_users and result.dtype == INT64:  # The op may have returned Python's integers.
+            for condition, message in _range_conditions(ufunc, operands):
+                result = required(as_tracer(condition), message, result)
         result.kind = next(kind for x in operands if (kind := _kind(x)) is not None)
     return result
 
@@ -110,7 +113,12 @@ def _conditions(
     if ufunc is np.power and result.dtype != INT64:
         is_due = ~(np.isfinite(first) & np.isfinite(last))
         yield np.isfinite(result) | is_due, "A power of Python numbers has no finite, real value."
-    if result.dtype != INT64 or ufunc not in _GROWING or (bound or MAX_INTEGER) < MAX_INTEGER:
+    if result.dtype == INT64 and (bound or MAX_INTEGER) >= MAX_INTEGER:
+        yield from _range_conditions(ufunc, numbers)
+
+
+def _range_conditions(ufunc: np.ufunc, numbers: tuple[Any, ...]) -> Iterator[tuple[Any, str]]:
+    if ufunc not in _GROWING:
         return
     steps = (x for x in numbers if not isinstance(x, Tracer) and abs(x) <= MAX_UNCHECKED_STEP)
     if ufunc not in (np.add, np.subtract) or next(steps, None) is None:
