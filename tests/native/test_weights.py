@@ -159,7 +159,7 @@ def test_a_packing_of_a_part_frees_nothing():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize(("inner", "columns"), [(300, 517), (65, 2100), (1030, 130)])
+@pytest.mark.parametrize(("inner", "columns"), [(300, 517), (65, 2100), (1030, 130), (520, 1030)])
 async def test_a_writeable_matrix_gives_the_bits_of_a_packed_one(runtime, dtype, inner, columns):
     """It is read in bands for few rows, and packed at each call for many."""
     random = np.random.default_rng(0)

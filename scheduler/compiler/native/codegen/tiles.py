@@ -47,8 +47,8 @@ _SHORTER_BY = 2
 # A far matrix that is not packed has each row on another page. So a cell takes it in bands of a few
 # rows, and keeps the sums of many tiles in memory meanwhile.
 _BAND_ROWS, _BAND_BYTES, _BAND_TILES_DOWN = 64, 2048, 8
-_THIN_BAND_ROWS, _THIN_BAND_BYTES = 8, 8192  # For one row of results.
-_LONGEST_BANDED_CELL = 500_000
+_THIN_BAND_ROWS, _THIN_BAND_BYTES = 8, 16384  # For one row of results.
+_LONGEST_BANDED_CELL = 1_000_000
 _LONG_FORMULA = 20
 
 _Span = tuple[Value, Value]  # Of a cell's tiles along one axis.
@@ -134,8 +134,8 @@ def _divide(
         # The kernel has room for the sums of no larger a block than this.
         block_down = ceil_div(down, ceil_div(down, _tiles_down(form)))
         widest = min(_tiles_in_a_band(form), int(_LONGEST_BANDED_CELL / (tile_time * block_down)))
-        turns = ceil_div(across, max(widest, 1) * target.threads)
-        block_across = ceil_div(across, turns * target.threads)
+        sharers = ceil_div(target.threads, matrices)
+        block_across = ceil_div(across, ceil_div(across, max(widest, 1) * sharers) * sharers)
     elif form.by_rows:
         block_across = block_size(across, wanted)
         block_down = block_size(down, wanted / block_across)
@@ -229,22 +229,26 @@ def _write_in_bands(
         sums: Pointer = results + index * (tile.rows * tile.columns)
         return sums
 
-    def sums_at(number: Value, column: Value) -> Sums:
-        return Sums(form, tile.rows, grid, own, number * tile.rows, column, number)
-
     # One row reads each weight once. More gain by a copy, whose lines don't crowd one cache set.
     depth = _BAND_ROWS if tile.rows > 1 else _THIN_BAND_ROWS
     size = _tiles_in_a_band(form) * depth * tile.columns
     band = code.stack(ELEMENTS[form.dtype], size) if tile.rows > 1 else None
+    spans = [(form, across)]
+    if form.last_widths and not band:  # Loads through a mask are slow, and few need one.
+        whole = across[1].at_most(grid.columns // tile.columns)
+        spans = [(form._replace(last_widths=()), (across[0], whole)), (form, (whole, across[1]))]
     with code.loop(0, own.depth, depth) as first:
         last = (first + depth).at_most(own.depth)
         if band:
             with code.loop(first, last) as k, code.loop(*across) as column:
                 row = (column - across[0]) * depth + (k - first)
-                sums_at(down[0], column).copy_weights(k, band + row * tile.columns)
-        with code.loop(*across) as column, code.loop(*down) as number:
-            panel = band and band + (column - across[0]) * (depth * tile.columns)
-            sums_at(number, column).add_band(sums_of(number, column), first, last, panel)
+                sums = Sums(form, tile.rows, grid, own, down[0] * tile.rows, column, down[0])
+                sums.copy_weights(k, band + row * tile.columns)
+        for own_form, span in spans:
+            with code.loop(*span) as column, code.loop(*down) as number:
+                panel = band and band + (column - across[0]) * (depth * tile.columns)
+                sums = Sums(own_form, tile.rows, grid, own, number * tile.rows, column, number)
+                sums.add_band(sums_of(number, column), first, last, panel)
     with code.loop(*down) as number, code.loop(*across) as column:
         top, left = number * tile.rows, column * tile.columns
         height = (grid.rows - top).at_most(tile.rows)

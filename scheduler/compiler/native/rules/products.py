@@ -12,6 +12,9 @@ from scheduler.compiler.native.symbols import all_equal, equal, is_static, typic
 from scheduler.compiler.native.views import View, broadcast_shapes
 from scheduler.graph.nodes import Node
 
+_PARTS = 8  # Not the number of threads, on which no bit may depend.
+_MIN_SIZE_TO_SPLIT = 1 << 19
+
 
 @rule("MatMul")
 def matmul(builder: Builder, node: Node, a: View, b: View) -> View:
@@ -31,6 +34,18 @@ def _turned(matrices: View, is_transposed: bool) -> View:
     return matrices.move_axis(-1, -2) if is_transposed else matrices
 
 
+def _is_split_by_rows(builder: Builder, vector: View, matrix: View) -> bool:
+    """Whether threads should share out the rows of a large matrix that is read once, unpacked.
+
+    Each then reads one stretch of memory, which is a third quicker than a part of every row.
+    """
+    if matrix.rank > 2 or not all(map(is_static, (*vector.shape, *matrix.shape))):
+        return False
+    is_large = matrix.size >= _MIN_SIZE_TO_SPLIT and matrix.shape[0] % _PARTS == 0
+    is_read_once = not (matrix.is_steady or builder.depth) and vector.size == matrix.shape[0]
+    return is_large and is_read_once and matrix.is_contiguous
+
+
 def multiply(builder: Builder, a: View, b: View) -> View:
     """`a @ b`."""
     require(a.dtype in FLOATS, "It has native code only for floats.")
@@ -44,6 +59,11 @@ def multiply(builder: Builder, a: View, b: View) -> View:
         return builder.filled(shape, 0, a.dtype)
     if inner == 1:  # A sum starts from zero, which a negative zero does not survive.
         return builder.apply("Add", builder.apply("Mul", a, b), 0)
+    if _is_split_by_rows(builder, a, b):
+        parts = (_PARTS, inner // _PARTS)
+        a = builder.reshape(a, (*parts, 1)).move_axis(-1, -2)
+        sums = matrix_product(builder, a, builder.reshape(b, (*parts, columns)))
+        return builder.reshape(reduced(builder, "Add", sums, [0]), shape)
     a, b = a.broadcast((*batch, rows, inner)), b.broadcast((*batch, inner, columns))
     if set(b.strides[:-2]) <= {0}:  # The whole batch shares one matrix.
         rows, b = math.prod(batch) * rows, b.transpose([-2, -1])
