@@ -92,6 +92,7 @@ async def test_11_steps_are_whole_or_absent_and_readers_see_between_them(
         step = await how.instantiate(runtime, model.subgraph([], [before], [last]))
         look = await how.instantiate(runtime, model.subgraph([], reads))
         with patience():
+            await caller(True, 0, None)  # The first scatter copies, and later ones work in place.
             async with trio.open_nursery() as nursery:
                 for arguments in calls:
                     nursery.start_soon(caller, *arguments)

@@ -103,14 +103,17 @@ async def test_5_a_fetched_reference_shows_no_update_by_halves(home, target, how
         updated = g.ScatterUpdate(updated, ROWS, number * ONES)
     model = g.model()
 
-    async def caller():
+    async def caller(call):
         for _ in range(ROUNDS):
             (counts,) = await call()
             assert counts.min() == counts.max()
 
     async with how.open() as runtime:
-        call = await runtime.instantiate(model.subgraph([], [updated]), target=target)
+        step, look = [
+            await runtime.instantiate(model.subgraph([], [fetch]), target=target)
+            for fetch in (updated, v)
+        ]
         with patience():
             async with trio.open_nursery() as nursery:
-                for _ in range(3):
-                    nursery.start_soon(caller)
+                for call in (step, look, step, look):
+                    nursery.start_soon(caller, call)
