@@ -106,7 +106,7 @@ async def test_5_a_fetched_reference_shows_no_update_by_halves(home, target, how
     async def caller(call):
         for _ in range(ROUNDS):
             (counts,) = await call()
-            assert counts.min() == counts.max()
+            assert counts.min() == counts.max() in (0, ROUNDS - 1)
 
     async with how.open() as runtime:
         step, look = [
