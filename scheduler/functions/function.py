@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic
 
 from attrs import field, frozen
+from typing_extensions import ParamSpec, TypeVar
 
 from devices.errors import invalid
 from devices.names import DeviceSpec
@@ -15,6 +16,10 @@ from scheduler.graph.graph import Body
 
 if TYPE_CHECKING:
     from scheduler.functions.model import Model
+
+# A function's parameters and result. Those of a loaded function are known only at run time.
+P = ParamSpec("P", default=...)
+R = TypeVar("R", default=Any, covariant=True)
 
 # From a call's positional and keyword arguments to checked tensors.
 Flatten = Callable[[Sequence[Any], Mapping[str, Any]], list[Any]]
@@ -32,7 +37,7 @@ class Concrete:
     shapes: Sequence[Shape] = ()  # Those declared for the body's arguments, if any are.
 
 
-class Function(ABC):
+class Function(ABC, Generic[P, R]):
     """Something to instantiate and call: a signature, a subgraph, or a function of a library."""
 
     name: str
@@ -67,17 +72,18 @@ class Function(ABC):
     def unsupported_ops(self, attrs: Attrs) -> list[str]:
         return []
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Call it from a traced function. Elsewhere, use `runtime.run`."""
         from scheduler.tracing.models import call_loaded  # Which builds on this module.
 
-        return call_loaded(self, args, kwargs)
+        result: R = call_loaded(self, args, kwargs)
+        return result
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}>"
 
 
-class Polymorphic(Function):
+class Polymorphic(Function[P, R]):
     """A function that has a graph for each set of argument types, such as one traced from NumPy."""
 
     has_examples = False

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from types import CellType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple, cast
 
 import numpy as np
 from attrs import evolve
@@ -42,6 +42,9 @@ from scheduler.tracing.tensors import (
 from scheduler.tracing.tracer import Dims, Form, Tracer, lowered
 from scheduler.tracing.views import local_copy, output_of
 
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
 _OBEYS_DEVICES: dict[str, Any] = {"_lower_using_switch_merge": True}
 _KINDS = "bifc"
 
@@ -70,12 +73,10 @@ def device(name: str | Device) -> Iterator[None]:
         scope.trace.harmless_blocks -= 1
 
 
-def cond(
-    pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any
-) -> Any:
+def cond(pred: Any, if_true: Callable[[*Ts], T], if_false: Callable[[*Ts], T], *operands: *Ts) -> T:
     """`if_true(*operands) if pred else if_false(*operands)`. Both are traced, and one runs."""
     if this_thread.scope is None:
-        return by_value((if_true if pred else if_false)(*by_value(operands)))
+        return cast(T, by_value((if_true if pred else if_false)(*by_value(operands))))
     truth = _truth(pred, "The predicate of cond")
     then, then_tree = _branch(if_true, operands)
     other, other_tree = _branch(if_false, operands)
@@ -101,10 +102,10 @@ def cond(
         Tout=tuple(type_.dtype for type_ in types),
         **_OBEYS_DEVICES,
     )
-    return trees.unflatten(structure, _results(node, types))
+    return cast(T, trees.unflatten(structure, _results(node, types)))
 
 
-def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:
+def while_loop(cond: Callable[[T], Any], body: Callable[[T], T], state: T) -> T:
     """`while cond(state): state = body(state)`, and then the state, whose types must not change."""
     state = trees.map_leaves(lambda leaf: np.bool_(leaf) if type(leaf) is bool else leaf, state)
     if this_thread.scope is None:
@@ -129,7 +130,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], state: An
         body=step.finish([*outputs, *map(step.reach, captured)], captured),
         **_OBEYS_DEVICES,
     )
-    return trees.unflatten(structure, _results(node, types))
+    return cast(T, trees.unflatten(structure, _results(node, types)))
 
 
 def _settled_body(

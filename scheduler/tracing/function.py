@@ -6,12 +6,12 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial, update_wrapper
 from types import MethodType
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, Self, cast, overload
 
 import numpy as np
 
 from devices.errors import Error, invalid
-from scheduler.functions.function import Polymorphic
+from scheduler.functions.function import P, Polymorphic, R
 from scheduler.functions.values import Spec
 from scheduler.tracing import trees
 from scheduler.tracing.attempt import Subject, traced_faithfully
@@ -24,12 +24,13 @@ from scheduler.tracing.tracer import Tracer
 from scheduler.tracing.traces import MAX_TRACES, Traced, Traces, joined_paths, traces_of
 from scheduler.tracing.views import output_of
 
+Q = ParamSpec("Q")  # The parameters of a method, after `self`.
 Selected = tuple[Traced, list[Any]]
 
 _PLAIN = frozenset({*WEAK_DTYPES, str, bytes})
 
 
-def function(python_function: Callable[..., Any], /) -> "TracedFunction":
+def function(python_function: Callable[P, R], /) -> "TracedFunction[P, R]":
     """Make NumPy code a function that a runtime can place, partition and run.
 
     It is traced for each structure, dtypes and shapes of its arguments, until an axis whose size
@@ -56,11 +57,11 @@ def name_of_callable(given: Any) -> str:
     return str(getattr(given, "__name__", None) or getattr(given, "name", type(given).__name__))
 
 
-class TracedFunction(Polymorphic, Wrapper):
-    def __init__(self, python_function: Callable[..., Any], traces: Traces) -> None:
+class TracedFunction(Polymorphic[P, R], Wrapper):
+    def __init__(self, python_function: Callable[P, R], traces: Traces) -> None:
         update_wrapper(self, python_function, updated=())
         self.name = name_of_callable(python_function)
-        self.python_function = python_function
+        self.python_function: Callable[..., Any] = python_function
         self.traces = traces
 
     @property
@@ -73,6 +74,12 @@ class TracedFunction(Polymorphic, Wrapper):
     def __hash__(self) -> int:
         return hash(self.traces)
 
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "TracedFunction[Concatenate[Any, Q], R]", instance: object, owner: type | None = None
+    ) -> "TracedFunction[Q, R]": ...
     def __get__(self, instance: Any, owner: type | None = None) -> "TracedFunction":
         if instance is None:
             return self
@@ -84,11 +91,11 @@ class TracedFunction(Polymorphic, Wrapper):
     ) -> "TracedFunction":
         return TracedFunction(function, traces or Traces())
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """In a trace, trace through. Outside any, run as plain NumPy."""
         if this_thread.scope is None:
-            return call_directly(partial(self.apply, self.python_function), args, kwargs)
-        return self.apply(self.python_function, *args, **kwargs)
+            return cast(R, call_directly(partial(self.apply, self.python_function), args, kwargs))
+        return cast(R, self.apply(self.python_function, *args, **kwargs))
 
     def apply(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if this_thread.scope is None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from devices.dtypes import FLOATS
 from devices.errors import Error, invalid
+from scheduler.functions.function import P
 from scheduler.tracing import trees
 from scheduler.tracing.control import add_call, passed_in
 from scheduler.tracing.function import TracedFunction, require_synchronous
@@ -28,7 +29,7 @@ from scheduler.tracing.views import output_of
 Argnums = int | tuple[int, ...]
 
 
-def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> "Gradient":
+def grad(f: Callable[P, Any], argnums: int | Sequence[int] = 0) -> TracedFunction[P, Any]:
     """The function that gives the gradient of `f`, which returns a float scalar.
 
     It has the structure of argument `argnums`, or for several numbers is a tuple of those.
@@ -50,8 +51,8 @@ def _listed(argnums: Argnums) -> tuple[int, ...]:
     return argnums if isinstance(argnums, tuple) else (argnums,)
 
 
-class Gradient(TracedFunction):
-    def __init__(self, f: Callable[..., Any], traces: Traces, argnums: Argnums) -> None:
+class Gradient(TracedFunction[P, Any]):
+    def __init__(self, f: Callable[P, Any], traces: Traces, argnums: Argnums) -> None:
         super().__init__(f, traces)
         self._of, self.name = self.name, f"grad_{self.name}"
         self.__name__ = self.name

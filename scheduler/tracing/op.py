@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from functools import cached_property, update_wrapper
 from types import MappingProxyType, MethodType
-from typing import Any
+from typing import Any, Concatenate, Generic, Self, overload
 
 import numpy as np
 from attrs import evolve
@@ -16,11 +16,12 @@ from devices.dtypes import ARRAYS, FLOAT32, DType
 from devices.errors import Error, invalid
 from devices.kernels import find_op
 from devices.simulated import users_ops
+from scheduler.functions.function import P
 from scheduler.functions.values import Spec
 from scheduler.ops.user import ASYNC_OP, POSITION, SYNC_OP, UserCode, supplied_ops
 from scheduler.tracing import scalars, trees
 from scheduler.tracing.arguments import Snapshot, containers_in
-from scheduler.tracing.function import name_of_callable
+from scheduler.tracing.function import Q, name_of_callable
 from scheduler.tracing.proxies import Proxy
 from scheduler.tracing.scope import (
     current_scope,
@@ -38,7 +39,7 @@ _COUNT = re.compile("M|N[a-z]*")  # What TensorFlow calls the length of a list o
 _TRIAL_SHAPES = (None, *((1,) * rank for rank in (1, 2, 3, 4, 5, 0)))
 
 
-def op(*, returns: Any, name: str | None = None) -> Callable[[Callable[..., Any]], "UserOp"]:
+def op(*, returns: Any, name: str | None = None) -> Callable[[Callable[Q, Any]], "UserOp[Q]"]:
     """Make a function, async or not, an op that traced functions call at each run.
 
     `returns` is a Spec, a tree of Specs, or a function from the arguments' Specs to one.
@@ -49,7 +50,7 @@ def op(*, returns: Any, name: str | None = None) -> Callable[[Callable[..., Any]
     if name is not None and not isinstance(name, str):
         raise invalid(f"An op's name is a string, not {name!r:.80}.")
 
-    def declare(function: Callable[..., Any]) -> UserOp:
+    def declare(function: Callable[Q, Any]) -> UserOp[Q]:
         if not callable(function):
             raise invalid(f"scheduler.op takes a function, not {function!r:.80}.")
         user_op = UserOp(function, returns, name)
@@ -60,10 +61,12 @@ def op(*, returns: Any, name: str | None = None) -> Callable[[Callable[..., Any]
     return declare
 
 
-class UserOp:
-    def __init__(self, function: Callable[..., Any], returns: Any, name: str | None) -> None:
+class UserOp(Generic[P]):
+    """A function declared with `scheduler.op`. Its result has the types that `returns` gives."""
+
+    def __init__(self, function: Callable[P, Any], returns: Any, name: str | None) -> None:
         update_wrapper(self, function, updated=())
-        self.function = function
+        self.function: Callable[..., Any] = function
         self.name = name or name_of_callable(function)
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self._returns = returns
@@ -74,6 +77,12 @@ class UserOp:
     def __repr__(self) -> str:
         return f"<op {self.name!r}>"
 
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "UserOp[Concatenate[Any, Q]]", instance: object, owner: type | None = None
+    ) -> "UserOp[Q]": ...
     def __get__(self, instance: Any, owner: type | None = None) -> "UserOp":
         if instance is None:
             return self
@@ -87,7 +96,7 @@ class UserOp:
         except ValueError:  # It is written in C.
             return inspect.signature(lambda *args, **kwargs: None)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """In a trace, add a node. Outside any traced function, this is the function itself."""
         if this_thread.scope is None and not this_thread.is_direct:
             return self.function(*args, **kwargs)
