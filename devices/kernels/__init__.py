@@ -2,7 +2,7 @@
 
 from devices.kernels.context import Context
 from devices.kernels.registry import all_ops, find_op, kernel
-from devices.kernels.schema import Arg, Many, Mixed, N, Op, Ref, T, Tensor, Waits
+from devices.kernels.schema import Arg, Many, Mixed, N, Op, Ref, T, Tensor, Trait, Waits
 
 __all__ = [
     "Arg",
@@ -14,6 +14,7 @@ __all__ = [
     "Ref",
     "T",
     "Tensor",
+    "Trait",
     "Waits",
     "all_ops",
     "find_op",

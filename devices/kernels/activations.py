@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from devices.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, INEXACT, REALS, DType
-from devices.kernels import T, Tensor, kernel
+from devices.kernels import T, Tensor, Trait, kernel
 from devices.kernels.numerics import Binary, constant, halves_in_float32, widened
 from devices.kernels.operands import check_same_shape
 from devices.kernels.unary import sigmoid
@@ -86,7 +86,7 @@ def leaky_relu_grad(
 def _declare_by_features(name: str, function: Binary, dtypes: Iterable[DType]) -> None:
     compute = halves_in_float32(function)
 
-    @kernel(name, outputs="backprops", elementwise=True, T=dtypes)
+    @kernel(name, Trait.BROADCASTS, outputs="backprops", elementwise=True, T=dtypes)
     def gradient(gradients: Tensor[T], features: Tensor[T], /) -> Tensor[T]:
         check_same_shape(gradients, features)
         return compute(gradients, features)
@@ -101,10 +101,10 @@ def _declare_by_outputs(name: str, function: Binary) -> None:
         return compute(gradients, outputs)
 
 
-def _declare_by_y(name: str, function: Binary) -> None:
+def _declare_by_y(name: str, function: Binary, *traits: Trait) -> None:
     compute = halves_in_float32(function)
 
-    @kernel(name, outputs="z", elementwise=True, T=INEXACT)
+    @kernel(name, *traits, outputs="z", elementwise=True, T=INEXACT)
     def gradient(y: Tensor[T], dy: Tensor[T], /) -> Tensor[T]:
         if y.shape != dy.shape:  # TensorFlow asks only for as many elements.
             dy = dy.reshape(y.shape)
@@ -126,8 +126,8 @@ _declare_by_outputs(
     "SeluGrad", lambda dy, y: dy * np.where(y >= 0, SELU_SCALE, y + SELU_SCALED_ALPHA)
 )
 
-_declare_by_y("SigmoidGrad", lambda y, dy: dy * y * (1 - y))
-_declare_by_y("TanhGrad", lambda y, dy: dy * (1 - y * y))
+_declare_by_y("SigmoidGrad", lambda y, dy: dy * y * (1 - y), Trait.BROADCASTS)
+_declare_by_y("TanhGrad", lambda y, dy: dy * (1 - y * y), Trait.BROADCASTS)
 _declare_by_y("SqrtGrad", _steep(lambda y, dy: 0.5 * dy / y))
 _declare_by_y("RsqrtGrad", _steep(lambda y, dy: -0.5 * (dy * y) * (y * y)))
 _declare_by_y("ReciprocalGrad", _steep(lambda y, dy: -dy * y * y))

@@ -8,7 +8,7 @@ import numpy as np
 
 from devices.dtypes import FLOATS, HALVES, INEXACT, NUMBERS, REALS, STRING, VARIANT, DType
 from devices.errors import invalid
-from devices.kernels import Many, N, T, Tensor, kernel
+from devices.kernels import Many, N, T, Tensor, Trait, kernel
 from devices.kernels.numerics import Binary, constant, halves_in_float32, widened
 from devices.kernels.operands import check_same_shape
 from devices.shapes import Shape
@@ -84,7 +84,7 @@ declare_binary("Xlogy", _zero_if_x_is(lambda x, y: x * np.log(y)), INEXACT)
 declare_binary("Xlog1py", _zero_if_x_is(lambda x, y: x * np.log1p(y)), INEXACT)
 
 
-@kernel("Atan2", outputs="z", elementwise=True, T=FLOATS)
+@kernel("Atan2", Trait.BROADCASTS, outputs="z", elementwise=True, T=FLOATS)
 def atan2(y: Tensor[T], x: Tensor[T], /) -> Tensor[T]:
     return np.arctan2(y, x)
 
@@ -105,7 +105,7 @@ def clip_by_value(
     return np.maximum(np.minimum(t, clip_value_max), clip_value_min)
 
 
-@kernel("AddN", outputs="sum", shaped_by="", T=NUMBERS | {VARIANT}, gpu=REALS)
+@kernel("AddN", Trait.BROADCASTS, outputs="sum", shaped_by="", T=NUMBERS | {VARIANT}, gpu=REALS)
 def add_n(inputs: Many[N, T], /) -> Tensor[T]:
     if not inputs:
         raise invalid("There must be at least one input to add.")

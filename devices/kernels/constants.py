@@ -20,7 +20,7 @@ from devices.dtypes import (
     name_of,
 )
 from devices.errors import invalid
-from devices.kernels import Many, Mixed, N, T, Tensor, kernel
+from devices.kernels import Many, Mixed, N, T, Tensor, Trait, kernel
 from devices.kernels.operands import filled, integer, integers, scalar, zeros
 from devices.shapes import Shape, checked_shape
 
@@ -30,60 +30,77 @@ out_type = TypeVar("out_type")
 Tidx = TypeVar("Tidx")
 
 
-@kernel("Const", dtype=ARRAYS)
+@kernel("Const", Trait.INSTANT, dtype=ARRAYS)
 def const(*, value: np.ndarray[Any, Any], dtype: DType) -> Tensor[dtype]:
     return value
 
 
-@kernel("Identity", T=ANY)
-@kernel("Snapshot", T=ANY)
-@kernel("StopGradient", T=ANY)
-@kernel("GuaranteeConst", T=ANY)
+@kernel(
+    "Identity",
+    Trait.FORWARDS,
+    Trait.REMOVABLE,
+    Trait.VIEW,
+    Trait.BROADCASTS,
+    Trait.INSTANT,
+    Trait.FOLLOWS_INPUT,
+    T=ANY,
+)
+@kernel("Snapshot", Trait.FORWARDS, T=ANY)
+@kernel("StopGradient", Trait.FORWARDS, Trait.REMOVABLE, Trait.BROADCASTS, T=ANY)
+@kernel("GuaranteeConst", Trait.FORWARDS, T=ANY)
 def identity(input: Tensor[T], /) -> Tensor[T]:
     return input
 
 
-@kernel("IdentityN", T=ANY)
+@kernel("IdentityN", Trait.FORWARDS, Trait.REMOVABLE, Trait.INSTANT, Trait.FOLLOWS_INPUT, T=ANY)
 def identity_n(input: Mixed[T], /) -> Mixed[T]:
     return input
 
 
-@kernel("PreventGradient", T=ANY)
+@kernel("PreventGradient", Trait.FORWARDS, T=ANY)
 def prevent_gradient(input: Tensor[T], /, *, message: bytes = b"") -> Tensor[T]:
     return input
 
 
-@kernel("PlaceholderWithDefault", dtype=ANY)
+@kernel("PlaceholderWithDefault", Trait.FORWARDS, Trait.REMOVABLE, dtype=ANY)
 def placeholder_with_default(input: Tensor[dtype], /, *, shape: Shape) -> Tensor[dtype]:
     return input
 
 
-@kernel("DeepCopy", outputs="y", T=ANY)
+@kernel("DeepCopy", Trait.FORWARDS, outputs="y", T=ANY)
 def deep_copy(x: Tensor[T], /) -> Tensor[T]:
     return x  # No kernel writes to an input, so nothing could tell it from a copy.
 
 
-@kernel("NoOp")
+@kernel("NoOp", Trait.INSTANT, Trait.FOLLOWS_INPUT)
 def no_op() -> None:
     pass
 
 
-@kernel("Shape", shaped_by="", T=ANY, out_type=INDICES)
+@kernel(
+    "Shape",
+    Trait.MEASURES,
+    Trait.INSTANT,
+    Trait.FOLLOWS_INPUT,
+    shaped_by="",
+    T=ANY,
+    out_type=INDICES,
+)
 def shape_of(input: Tensor[T], /, *, out_type: DType = INT32) -> Tensor[out_type]:
     return _sizes(input.shape, out_type)
 
 
-@kernel("ShapeN", shaped_by="", T=ANY, out_type=INDICES)
+@kernel("ShapeN", Trait.MEASURES, Trait.FOLLOWS_INPUT, shaped_by="", T=ANY, out_type=INDICES)
 def shape_n(input: Many[N, T], /, *, out_type: DType = INT32) -> Many[N, out_type]:
     return [_sizes(tensor.shape, out_type) for tensor in input]
 
 
-@kernel("Size", shaped_by="", T=ANY, out_type=INDICES)
+@kernel("Size", Trait.MEASURES, Trait.FOLLOWS_INPUT, shaped_by="", T=ANY, out_type=INDICES)
 def size(input: Tensor[T], /, *, out_type: DType = INT32) -> Tensor[out_type]:
     return _sizes(input.size, out_type)
 
 
-@kernel("Rank", shaped_by="", T=ANY)
+@kernel("Rank", Trait.MEASURES, Trait.FOLLOWS_INPUT, shaped_by="", T=ANY)
 def rank(input: Tensor[T], /) -> Tensor[np.int32]:
     return np.array(input.ndim, INT32)
 
@@ -95,7 +112,7 @@ def _sizes(sizes: int | tuple[int, ...], dtype: DType) -> Any:
         raise invalid(f"{sizes} does not fit in {name_of(dtype)}. Use out_type=int64.") from None
 
 
-@kernel("ZerosLike", outputs="y", shaped_by="", T=ARRAYS | {VARIANT}, gpu=ARRAYS)
+@kernel("ZerosLike", Trait.BROADCASTS, outputs="y", shaped_by="", T=ARRAYS | {VARIANT}, gpu=ARRAYS)
 def zeros_like(x: Tensor[T], /) -> Tensor[T]:
     return x.zeros_like() if isinstance(x, Variant) else zeros(x.shape, x.dtype)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from devices.dtypes import FLOATS, INDICES, INT32
 from devices.errors import Code, Error, invalid
-from devices.kernels import T, Tensor, kernel
+from devices.kernels import T, Tensor, Trait, kernel
 from devices.kernels.channels import Format2D, Format3D, channel_axis, channels_last, in_format
 from devices.kernels.correlation import correlate, filter_gradient, input_gradient
 from devices.kernels.numerics import working_dtype
@@ -26,7 +26,7 @@ from devices.shapes import checked_shape
 Tshape = TypeVar("Tshape")
 
 
-@kernel("Conv2D", shaped_by="", T=FLOATS | {INT32}, gpu=FLOATS)
+@kernel("Conv2D", Trait.CONTRACTION, shaped_by="", T=FLOATS | {INT32}, gpu=FLOATS)
 def conv_2d(
     input: Tensor[T],
     filter: Tensor[T],
@@ -43,7 +43,7 @@ def conv_2d(
     return _convolve(input, filter, sliding)
 
 
-@kernel("Conv2DBackpropInput", shaped_by="input_sizes", T=FLOATS | {INT32})
+@kernel("Conv2DBackpropInput", Trait.CONTRACTION, shaped_by="input_sizes", T=FLOATS | {INT32})
 def conv_2d_backprop_input(
     input_sizes: Tensor[np.int32],
     filter: Tensor[T],
@@ -84,7 +84,7 @@ def conv_2d_backprop_filter(
     return _backprop_filter(input, filter_sizes, out_backprop, sliding)
 
 
-@kernel("DepthwiseConv2dNative", shaped_by="", T=FLOATS, gpu=FLOATS)
+@kernel("DepthwiseConv2dNative", Trait.CONTRACTION, shaped_by="", T=FLOATS, gpu=FLOATS)
 def depthwise_conv_2d(
     input: Tensor[T],
     filter: Tensor[T],
@@ -134,7 +134,7 @@ def depthwise_conv_2d_backprop_filter(
     return _backprop_filter(input, filter_sizes, out_backprop, sliding, depthwise=True)
 
 
-@kernel("Conv3D", shaped_by="", T=FLOATS)
+@kernel("Conv3D", Trait.CONTRACTION, shaped_by="", T=FLOATS)
 def conv_3d(
     input: Tensor[T],
     filter: Tensor[T],

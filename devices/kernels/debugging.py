@@ -6,7 +6,7 @@ import numpy as np
 
 from devices.dtypes import ANY, FLOATS, STRING, Opaque, name_of
 from devices.errors import invalid
-from devices.kernels import Mixed, T, Tensor, kernel
+from devices.kernels import Mixed, T, Tensor, Trait, kernel
 from devices.shapes import Shape
 
 # A model chooses what its messages hold, but not how long they get.
@@ -14,7 +14,7 @@ _MAX_ITEMS = 100
 _MAX_TEXT = 500
 
 
-@kernel("Assert", stateful=True, T=ANY)
+@kernel("Assert", Trait.NO_EFFECT, stateful=True, T=ANY)
 def assert_(condition: Tensor[np.bool_], data: Mixed[T], /, *, summarize: int = 3) -> None:
     if condition.shape not in ((), (1,)):
         raise invalid(f"The condition must be a scalar, not of shape {list(condition.shape)}.")
@@ -36,8 +36,8 @@ def _quoted(text: bytes) -> str:
     return f"{quoted}..." if len(text) > _MAX_TEXT else quoted
 
 
-@kernel("CheckNumerics", stateful=True, T=FLOATS)
-@kernel("CheckNumericsV2", stateful=True, T=FLOATS)
+@kernel("CheckNumerics", Trait.NO_EFFECT, stateful=True, T=FLOATS)
+@kernel("CheckNumericsV2", Trait.NO_EFFECT, stateful=True, T=FLOATS)
 def check_numerics(tensor: Tensor[T], /, *, message: bytes) -> Tensor[T]:
     if np.count_nonzero(np.isfinite(tensor)) == tensor.size:
         return tensor

@@ -11,7 +11,7 @@ from attrs import frozen
 
 from devices.dtypes import FLOATS, HALVES, NUMBERS
 from devices.errors import invalid
-from devices.kernels import Many, N, T, Tensor, kernel
+from devices.kernels import Many, N, T, Tensor, Trait, kernel
 from devices.kernels.matmul import multiply_matrices
 from devices.kernels.numerics import widened
 from devices.shapes import checked_shape
@@ -53,7 +53,7 @@ class _Plan:
     is_dot: bool  # A vector times a vector or a matrix, which needs no arranging.
 
 
-@kernel("Einsum", shaped_by="", T=NUMBERS, gpu=FLOATS)
+@kernel("Einsum", Trait.CONTRACTION, shaped_by="", T=NUMBERS, gpu=FLOATS)
 def einsum(inputs: Many[N, T], /, *, equation: str) -> Tensor[T]:
     plan = _plan(equation, *[x.shape for x in inputs])
     dtype = inputs[0].dtype

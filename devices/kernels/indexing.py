@@ -17,7 +17,7 @@ from devices.dtypes import (
     DType,
 )
 from devices.errors import invalid
-from devices.kernels import T, Tensor, kernel
+from devices.kernels import T, Tensor, Trait, kernel
 from devices.kernels.operands import (
     POSITIONS,
     Ints,
@@ -48,6 +48,7 @@ NAN_COUNTS_AS: dict[np.ufunc | None, float] = {np.maximum: -np.inf, np.minimum: 
 
 @kernel(
     "GatherV2",
+    Trait.MAY_FAIL,
     shaped_by="axis",
     Tparams=ARRAYS,
     Tindices=POSITIONS,
@@ -107,7 +108,7 @@ def gather(
     return gather_v2(params, indices, np.int32(0))
 
 
-@kernel("GatherNd", shaped_by="", Tparams=ARRAYS, Tindices=POSITIONS)
+@kernel("GatherNd", Trait.MAY_FAIL, shaped_by="", Tparams=ARRAYS, Tindices=POSITIONS)
 def gather_nd(
     params: Tensor[Tparams], indices: Tensor[Tindices], /, *, bad_indices_policy: BadIndices = ""
 ) -> Tensor[Tparams]:
@@ -204,7 +205,7 @@ def scatter_nd(
 
 
 def _declare_tensor_scatter(name: str, combine: np.ufunc | None, dtypes: frozenset[DType]) -> None:
-    @kernel(name, shaped_by="", T=dtypes, Tindices=POSITIONS | {UINT16})
+    @kernel(name, Trait.MAY_FAIL, shaped_by="", T=dtypes, Tindices=POSITIONS | {UINT16})
     def tensor_scatter(
         tensor: Tensor[T],
         indices: Tensor[Tindices],

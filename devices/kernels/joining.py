@@ -9,7 +9,7 @@ import numpy as np
 
 from devices.dtypes import ARRAYS, INDICES, INT8
 from devices.errors import invalid
-from devices.kernels import Many, N, T, Tensor, kernel
+from devices.kernels import Many, N, T, Tensor, Trait, kernel
 from devices.kernels.operands import (
     Ints,
     along,
@@ -71,7 +71,7 @@ def pack(values: Many[N, T], /, *, axis: int = 0) -> Tensor[T]:
     return np.concatenate([value[new_axis] for value in values], axis)
 
 
-@kernel("Unpack", shaped_by="", T=ARRAYS, gpu=ARRAYS)
+@kernel("Unpack", Trait.VIEW, shaped_by="", T=ARRAYS, gpu=ARRAYS)
 def unpack(value: Tensor[T], /, *, num: int, axis: int = 0) -> Many[num, T]:
     return [value[index] for index in _layers(value.shape, axis, num)]
 
@@ -84,7 +84,7 @@ def _layers(shape: Ints, axis: int, count: int) -> tuple[Any, ...]:
     return tuple(along(axis, layer) for layer in range(count))
 
 
-@kernel("Split", shaped_by="split_dim", T=ARRAYS, gpu=ARRAYS)
+@kernel("Split", Trait.VIEW, shaped_by="split_dim", T=ARRAYS, gpu=ARRAYS)
 def split(
     split_dim: Tensor[np.int32], value: Tensor[T], /, *, num_split: int
 ) -> Many[num_split, T]:
@@ -100,7 +100,14 @@ def _equal_pieces(shape: Ints, axis: int, count: int) -> tuple[Any, ...]:
     return _pieces(shape, axis, (size // count,) * count)
 
 
-@kernel("SplitV", shaped_by="size_splits split_dim", T=ARRAYS, Tlen=INDICES | {INT8}, gpu=ARRAYS)
+@kernel(
+    "SplitV",
+    Trait.VIEW,
+    shaped_by="size_splits split_dim",
+    T=ARRAYS,
+    Tlen=INDICES | {INT8},
+    gpu=ARRAYS,
+)
 def split_v(
     value: Tensor[T], size_splits: Tensor[Tlen], split_dim: Tensor[np.int32], /, *, num_split: int
 ) -> Many[num_split, T]:

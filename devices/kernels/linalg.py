@@ -7,7 +7,7 @@ import numpy as np
 
 from devices.dtypes import INDICES, INEXACT, INT32, REALS, DType
 from devices.errors import invalid
-from devices.kernels import T, Tensor, kernel
+from devices.kernels import T, Tensor, Trait, kernel
 from devices.kernels.numerics import widened
 from devices.kernels.operands import check_min_rank, check_same_shape, scalar, zeros
 from devices.shapes import checked_shape
@@ -17,13 +17,13 @@ output_idx_type = TypeVar("output_idx_type")
 _SINGULAR = "The matrix is not invertible."
 
 
-@kernel("Cholesky", shaped_by="", T=INEXACT)
+@kernel("Cholesky", Trait.MAY_FAIL, shaped_by="", T=INEXACT)
 @kernel("BatchCholesky", shaped_by="", T=INEXACT)
 def cholesky(input: Tensor[T], /) -> Tensor[T]:
     return _cholesky(_square(input, "input")).astype(input.dtype, copy=False)
 
 
-@kernel("MatrixInverse", shaped_by="", T=INEXACT)
+@kernel("MatrixInverse", Trait.MAY_FAIL, shaped_by="", T=INEXACT)
 @kernel("BatchMatrixInverse", shaped_by="", T=INEXACT)
 def matrix_inverse(input: Tensor[T], /, *, adjoint: bool = False) -> Tensor[T]:
     a = _square(input, "input")
@@ -43,7 +43,7 @@ def log_matrix_determinant(input: Tensor[T], /) -> tuple[Tensor[T], Tensor[T]]:
     return sign.astype(input.dtype), logarithm.astype(input.dtype)
 
 
-@kernel("MatrixSolve", shaped_by="", T=INEXACT)
+@kernel("MatrixSolve", Trait.MAY_FAIL, shaped_by="", T=INEXACT)
 @kernel("BatchMatrixSolve", shaped_by="", T=INEXACT)
 def matrix_solve(matrix: Tensor[T], rhs: Tensor[T], /, *, adjoint: bool = False) -> Tensor[T]:
     a, b = _square(matrix, "matrix"), _matrices(rhs, "rhs")

@@ -19,7 +19,7 @@ from devices.dtypes import (
     name_of,
 )
 from devices.errors import Code, Error, invalid
-from devices.kernels import T, Tensor, kernel
+from devices.kernels import T, Tensor, Trait, kernel
 from devices.kernels.numerics import MANTISSA_BITS, Binary, constant, widened
 from devices.kernels.operands import check_same_shape
 
@@ -100,7 +100,7 @@ def select(condition: Tensor[np.bool_], t: Tensor[T], e: Tensor[T], /) -> Tensor
     return _where(condition.reshape(condition.shape + (1,) * (t.ndim - condition.ndim)), t, e)
 
 
-@kernel("SelectV2", shaped_by="", T=ANY, gpu=ARRAYS)
+@kernel("SelectV2", Trait.BROADCASTS, shaped_by="", T=ANY, gpu=ARRAYS)
 def select_v2(condition: Tensor[np.bool_], t: Tensor[T], e: Tensor[T], /) -> Tensor[T]:
     if not condition.ndim and t.shape == e.shape:
         return t if condition else e
@@ -120,7 +120,7 @@ def _where(condition: Any, t: Any, e: Any) -> Any:
     return bits.view(np.float32)
 
 
-@kernel("Cast", outputs="y", shaped_by="", SrcT=ANY, DstT=ANY, gpu=ARRAYS)
+@kernel("Cast", Trait.BROADCASTS, outputs="y", shaped_by="", SrcT=ANY, DstT=ANY, gpu=ARRAYS)
 def cast(x: Tensor[SrcT], /, *, DstT: DType, Truncate: bool = False) -> Tensor[DstT]:
     source = x.dtype
     if source == DstT:

@@ -7,7 +7,7 @@ import numpy as np
 
 from devices.dtypes import BFLOAT16, FLOAT32, FLOATS, HALVES, NUMBERS, DType, name_of
 from devices.errors import invalid
-from devices.kernels import T, Tensor, kernel
+from devices.kernels import T, Tensor, Trait, kernel
 from devices.kernels.numerics import widened
 from devices.shapes import checked_shape
 
@@ -47,7 +47,7 @@ def multiply_matrices(a: Any, b: Any) -> Any:
     return a @ b
 
 
-@kernel("MatMul", outputs="product", shaped_by="", T=NUMBERS, gpu=FLOATS)
+@kernel("MatMul", Trait.CONTRACTION, outputs="product", shaped_by="", T=NUMBERS, gpu=FLOATS)
 def matmul(
     a: Tensor[T],
     b: Tensor[T],
@@ -84,7 +84,7 @@ def sparse_matmul(
     return matmul(widened(a), widened(b), transpose_a=transpose_a, transpose_b=transpose_b)
 
 
-@kernel("BatchMatMulV2", shaped_by="", T=NUMBERS, gpu=FLOATS)
+@kernel("BatchMatMulV2", Trait.CONTRACTION, shaped_by="", T=NUMBERS, gpu=FLOATS)
 def batch_matmul_v2(
     x: Tensor[T],
     y: Tensor[T],
@@ -100,7 +100,7 @@ def batch_matmul_v2(
     return multiply_matrices(_adjoint(x) if adj_x else x, _adjoint(y) if adj_y else y)
 
 
-@kernel("BatchMatMul", shaped_by="", T=NUMBERS, gpu=FLOATS)
+@kernel("BatchMatMul", Trait.CONTRACTION, shaped_by="", T=NUMBERS, gpu=FLOATS)
 def batch_matmul(
     x: Tensor[T],
     y: Tensor[T],
@@ -119,7 +119,7 @@ def batch_matmul(
     return batch_matmul_v2(x, y, adj_x=adj_x, adj_y=adj_y)
 
 
-@kernel("BatchMatMulV3", shaped_by="", Ta=NUMBERS, Tb=NUMBERS, Tout=NUMBERS)
+@kernel("BatchMatMulV3", Trait.CONTRACTION, shaped_by="", Ta=NUMBERS, Tb=NUMBERS, Tout=NUMBERS)
 def batch_matmul_v3(
     x: Tensor[Ta],
     y: Tensor[Tb],

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from devices.dtypes import DType
 from devices.kernels.refusals import refusal_of
-from devices.kernels.schema import Op
+from devices.kernels.schema import Op, Trait
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -92,7 +92,7 @@ _ops: dict[str, Op] = {}
 def kernel(
     name: str,
     /,
-    *,
+    *traits: Trait,
     outputs: str = "output",
     stateful: bool = False,
     elementwise: bool = False,
@@ -104,6 +104,7 @@ def kernel(
 ) -> Callable[[F], F]:
     """Declare the decorated function as the op `name`. `schema` says how its signature is read.
 
+    traits:      what passes may assume of it; see `Trait`.
     outputs:     TensorFlow's names for the outputs, with spaces between.
     stateful:    it reads or changes state, or must run for its effect: never folded or merged.
     elementwise: its one output is an array, and its cost is proportional to that array's size.
@@ -125,9 +126,8 @@ def kernel(
         names = tuple(outputs.split())
         shaping = tuple((shaped_by or "").split()) if elementwise or shaped_by is not None else None
         on_gpu = frozenset(gpu), (*(shaping or ()), *on_host.split())
-        _ops[name] = Op(
-            name, function, run or function, names, sets, stateful, elementwise, shaping, *on_gpu
-        )
+        options = stateful, elementwise, shaping, *on_gpu, frozenset(traits)
+        _ops[name] = Op(name, function, run or function, names, sets, *options)
         return function
 
     return declare

@@ -19,6 +19,7 @@ A kernel that may wait is a generator of what it waits for, and returns `Waits[.
 
 import inspect
 from collections.abc import Callable, Generator, Mapping, Sequence
+from enum import StrEnum, auto
 from functools import cached_property
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
@@ -41,6 +42,29 @@ Waits = TypeAliasType("Waits", Generator[Any, Any, T], type_params=(T,))
 
 REQUIRED: Any = inspect.Parameter.empty
 MAX_LIST_LENGTH = 1 << 20
+
+
+class Trait(StrEnum):
+    """A property of an op that its signature does not show. Passes ask for these, not for names."""
+
+    # What it computes.
+    FORWARDS = auto()  # Each output is the input in the same position.
+    REMOVABLE = auto()  # It forwards, and the optimizer may bypass it.
+    VIEW = auto()  # Each output is a view of the input.
+    MEASURES = auto()  # It reads only the shapes of its inputs.
+    BROADCASTS = auto()  # The output's shape is that of all the inputs, broadcast together.
+    LOOP = auto()  # It calls its functions again and again.
+    MAY_FAIL = auto()  # It fails for some values of its inputs, so a trace keeps it in order.
+    # What it costs, and where it runs.
+    INSTANT = auto()  # It is bookkeeping, which takes no time whatever the sizes of its values.
+    CONTRACTION = auto()  # It is a matrix product or a convolution, worth native code by itself.
+    FOLLOWS_INPUT = auto()  # Unless it asks for a device, it goes on that of its first input.
+    # What a stateful op does. With none of the first three, it is taken to change shared state.
+    READ_ONLY = auto()  # It reads the variable or table that it is given, and does not change it.
+    RUN_LOCAL = auto()  # Its resource, such as a stack, lasts for one run.
+    NO_EFFECT = auto()  # It leaves nothing behind: it checks, calls, or names a resource.
+    INITIALIZES = auto()  # It can give a variable or a table its first value.
+    READS_FILE = auto()  # It reads a file in the model's folder.
 
 
 @frozen
@@ -100,6 +124,7 @@ class Op:
     shaped_by: tuple[str, ...] | None = None
     gpu_dtypes: frozenset[DType] = frozenset()
     host_inputs: tuple[str, ...] = ()
+    traits: frozenset[Trait] = frozenset()
 
     @cached_property
     def _signature(self) -> inspect.Signature:
@@ -109,6 +134,18 @@ class Op:
     def is_pure(self) -> bool:
         """Whether running it does nothing but compute its outputs from its inputs."""
         return not (self.stateful or self.waits)
+
+    @cached_property
+    def has_effects(self) -> bool:
+        """Whether anything outside its run could tell that it ran. Its callees are not counted."""
+        harmless = (Trait.READ_ONLY, Trait.RUN_LOCAL, Trait.NO_EFFECT)
+        return self.stateful and self.traits.isdisjoint(harmless)
+
+    @cached_property
+    def broadcasts(self) -> bool:
+        """Whether it has that trait, which an elementwise ufunc or unary op need not declare."""
+        is_implied = self.elementwise and (self.run is not self.declaration or not self.inputs[1:])
+        return is_implied or Trait.BROADCASTS in self.traits
 
     @cached_property
     def inputs(self) -> tuple[Arg, ...]:

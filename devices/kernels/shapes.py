@@ -11,7 +11,7 @@ import numpy as np
 
 from devices.dtypes import ARRAYS, COMPLEX, INDICES
 from devices.errors import invalid
-from devices.kernels import T, Tensor, kernel
+from devices.kernels import T, Tensor, Trait, kernel
 from devices.kernels.operands import (
     Ints,
     check_indices,
@@ -28,7 +28,7 @@ Tperm = TypeVar("Tperm")
 Tshape = TypeVar("Tshape")
 
 
-@kernel("Reshape", shaped_by="shape", T=ARRAYS, Tshape=INDICES, gpu=ARRAYS)
+@kernel("Reshape", Trait.VIEW, shaped_by="shape", T=ARRAYS, Tshape=INDICES, gpu=ARRAYS)
 def reshape(tensor: Tensor[T], shape: Tensor[Tshape], /) -> Tensor[T]:
     # Old graphs give a scalar for a shape of rank one.
     sizes = per_axis(shape, "shape") if shape.ndim else (int(shape),)
@@ -48,7 +48,7 @@ def _reshaped(old: Ints, sizes: Ints) -> Ints:
     return new
 
 
-@kernel("ExpandDims", shaped_by="dim", T=ARRAYS, Tdim=INDICES, gpu=ARRAYS)
+@kernel("ExpandDims", Trait.VIEW, shaped_by="dim", T=ARRAYS, Tdim=INDICES, gpu=ARRAYS)
 def expand_dims(input: Tensor[T], dim: Tensor[Tdim], /) -> Tensor[T]:
     return input.reshape(_expanded(input.shape, sole_integer(dim, "dim")))
 
@@ -59,7 +59,7 @@ def _expanded(shape: Ints, axis: int) -> Ints:
     return (*shape[:axis], 1, *shape[axis:])
 
 
-@kernel("Squeeze", shaped_by="", T=ARRAYS, gpu=ARRAYS)
+@kernel("Squeeze", Trait.VIEW, shaped_by="", T=ARRAYS, gpu=ARRAYS)
 def squeeze(input: Tensor[T], /, *, squeeze_dims: tuple[int, ...] = ()) -> Tensor[T]:
     return input.reshape(_squeezed(input.shape, squeeze_dims))
 
@@ -74,7 +74,7 @@ def _squeezed(shape: Ints, axes: Ints) -> Ints:
     return tuple(size for axis, size in enumerate(shape) if axis not in dropped)
 
 
-@kernel("Transpose", outputs="y", shaped_by="perm", T=ARRAYS, Tperm=INDICES, gpu=ARRAYS)
+@kernel("Transpose", Trait.VIEW, outputs="y", shaped_by="perm", T=ARRAYS, Tperm=INDICES, gpu=ARRAYS)
 def transpose(x: Tensor[T], perm: Tensor[Tperm], /) -> Tensor[T]:
     return x.transpose(_permutation(per_axis(perm, "perm"), x.ndim))
 
@@ -103,7 +103,7 @@ def invert_permutation(x: Tensor[T], /) -> Tensor[T]:
     return y
 
 
-@kernel("BroadcastTo", shaped_by="shape", T=ARRAYS, Tidx=INDICES, gpu=ARRAYS)
+@kernel("BroadcastTo", Trait.VIEW, shaped_by="shape", T=ARRAYS, Tidx=INDICES, gpu=ARRAYS)
 def broadcast_to(input: Tensor[T], shape: Tensor[Tidx], /) -> Tensor[T]:
     sizes = per_axis(shape, "shape")
     if sizes == input.shape:

@@ -7,7 +7,7 @@ import numpy as np
 
 from devices.dtypes import ARRAYS, INDICES
 from devices.errors import invalid
-from devices.kernels import T, Tensor, kernel
+from devices.kernels import T, Tensor, Trait, kernel
 from devices.kernels.operands import (
     ALL,
     BACKWARDS,
@@ -31,7 +31,7 @@ Tlen = TypeVar("Tlen")
 Tshift = TypeVar("Tshift")
 
 
-@kernel("Slice", shaped_by="begin size", T=ARRAYS, Index=INDICES, gpu=ARRAYS)
+@kernel("Slice", Trait.VIEW, shaped_by="begin size", T=ARRAYS, Index=INDICES, gpu=ARRAYS)
 def slice_box(input: Tensor[T], begin: Tensor[Index], size: Tensor[Index], /) -> Tensor[T]:
     return input[box_index(input.shape, per_axis(begin, "begin"), per_axis(size, "size"))]
 
@@ -129,7 +129,9 @@ def checked_strided_index(
     return tuple(index) if ellipsis_mask & used else (*index, ...)
 
 
-@kernel("StridedSlice", shaped_by="begin end strides", T=ARRAYS, Index=POSITIONS, gpu=ARRAYS)
+@kernel(
+    "StridedSlice", Trait.VIEW, shaped_by="begin end strides", T=ARRAYS, Index=POSITIONS, gpu=ARRAYS
+)
 def strided_slice(
     input: Tensor[T],
     begin: Tensor[Index],
@@ -193,7 +195,7 @@ def tensor_strided_slice_update(
     return output
 
 
-@kernel("ReverseV2", shaped_by="", T=ARRAYS, Tidx=INDICES, gpu=ARRAYS, on_host="axis")
+@kernel("ReverseV2", Trait.VIEW, shaped_by="", T=ARRAYS, Tidx=INDICES, gpu=ARRAYS, on_host="axis")
 def reverse_v2(tensor: Tensor[T], axis: Tensor[Tidx], /) -> Tensor[T]:
     return tensor[_flipped(tensor.ndim, per_axis(axis, "axis"))]
 

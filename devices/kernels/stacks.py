@@ -7,7 +7,7 @@ from attrs import Factory, define
 
 from devices.dtypes import ANY, DType, Resource, name_of
 from devices.errors import invalid
-from devices.kernels import T, Tensor, kernel
+from devices.kernels import T, Tensor, Trait, kernel
 from devices.kernels.operands import integer
 
 elem_type = TypeVar("elem_type")
@@ -29,12 +29,12 @@ class Stack(Resource):
             raise invalid(f"The stack holds {name_of(self.elem_type)}, not {name_of(dtype)}.")
 
 
-@kernel("StackV2", outputs="handle", stateful=True, elem_type=ANY)
+@kernel("StackV2", Trait.RUN_LOCAL, outputs="handle", stateful=True, elem_type=ANY)
 def new_stack(max_size: Tensor[np.int32], /, *, elem_type: DType, stack_name: str = "") -> Stack:
     return Stack(elem_type, integer(max_size, "max_size"))
 
 
-@kernel("StackPushV2", stateful=True, T=ANY)
+@kernel("StackPushV2", Trait.RUN_LOCAL, stateful=True, T=ANY)
 def stack_push(handle: Stack, elem: Tensor[T], /, *, swap_memory: bool = False) -> Tensor[T]:
     handle.check_usable(elem.dtype)
     if len(handle.pushed) == handle.max_size:
@@ -43,7 +43,7 @@ def stack_push(handle: Stack, elem: Tensor[T], /, *, swap_memory: bool = False) 
     return elem
 
 
-@kernel("StackPopV2", outputs="elem", stateful=True, elem_type=ANY)
+@kernel("StackPopV2", Trait.RUN_LOCAL, outputs="elem", stateful=True, elem_type=ANY)
 def stack_pop(handle: Stack, /, *, elem_type: DType) -> Tensor[elem_type]:
     handle.check_usable(elem_type)
     if not handle.pushed:
@@ -51,7 +51,7 @@ def stack_pop(handle: Stack, /, *, elem_type: DType) -> Tensor[elem_type]:
     return handle.pushed.pop()
 
 
-@kernel("StackCloseV2", stateful=True)
+@kernel("StackCloseV2", Trait.RUN_LOCAL, stateful=True)
 def stack_close(handle: Stack, /) -> None:
     handle.pushed.clear()
     handle.closed = True

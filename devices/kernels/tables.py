@@ -7,7 +7,7 @@ import numpy as np
 
 from devices.dtypes import ARRAYS, INTEGERS, STRING, DType
 from devices.errors import invalid
-from devices.kernels import Context, Ref, Tensor, kernel
+from devices.kernels import Context, Ref, Tensor, Trait, kernel
 from devices.kernels.operands import Ints, check_rank
 from devices.kernels.table_kinds import DenseTable, FixedTable, Table
 from devices.kernels.texts import text
@@ -29,7 +29,14 @@ _MAX_LOAD = float(np.float32(0.8))
 
 
 def _creator(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    return kernel(name, outputs="table_handle", stateful=True, key_dtype=_KEYS, value_dtype=ARRAYS)
+    return kernel(
+        name,
+        Trait.NO_EFFECT,
+        outputs="table_handle",
+        stateful=True,
+        key_dtype=_KEYS,
+        value_dtype=ARRAYS,
+    )
 
 
 def _shared(context: Context, create: Callable[[], Table], keys: DType, values: DType) -> Table:
@@ -167,7 +174,14 @@ def _declare_form(suffix: str, handle: Any) -> None:
         dtypes, sizes = (key_dtype, value_dtype), _value_sizes(value_shape, (1,))
         return _shared(context, lambda: Table(shared_name, *dtypes, sizes), *dtypes)
 
-    @kernel(f"LookupTableFind{suffix}", outputs="values", stateful=True, Tin=_KEYS, Tout=ARRAYS)
+    @kernel(
+        f"LookupTableFind{suffix}",
+        Trait.READ_ONLY,
+        outputs="values",
+        stateful=True,
+        Tin=_KEYS,
+        Tout=ARRAYS,
+    )
     def find(
         table_handle: handle, keys: Tensor[Tin], default_value: Tensor[Tout], /
     ) -> Tensor[Tout]:
@@ -177,12 +191,13 @@ def _declare_form(suffix: str, handle: Any) -> None:
     def insert(table_handle: handle, keys: Tensor[Tin], values: Tensor[Tout], /) -> None:
         _table(table_handle).insert(keys, values)
 
-    @kernel(f"LookupTableImport{suffix}", stateful=True, Tin=_KEYS, Tout=ARRAYS)
+    @kernel(f"LookupTableImport{suffix}", Trait.INITIALIZES, stateful=True, Tin=_KEYS, Tout=ARRAYS)
     def import_(table_handle: handle, keys: Tensor[Tin], values: Tensor[Tout], /) -> None:
         _table(table_handle).replace(keys, values)
 
     @kernel(
         f"LookupTableExport{suffix}",
+        Trait.READ_ONLY,
         outputs="keys values",
         stateful=True,
         Tkeys=_KEYS,
@@ -195,16 +210,16 @@ def _declare_form(suffix: str, handle: Any) -> None:
         table.check_dtypes(Tkeys, Tvalues)
         return table.export()
 
-    @kernel(f"LookupTableSize{suffix}", outputs="size", stateful=True)
+    @kernel(f"LookupTableSize{suffix}", Trait.READ_ONLY, outputs="size", stateful=True)
     def size(table_handle: handle, /) -> Tensor[np.int64]:
         return np.int64(len(_table(table_handle).seen().entries))
 
-    @kernel(f"InitializeTable{suffix}", stateful=True, Tkey=_KEYS, Tval=ARRAYS)
+    @kernel(f"InitializeTable{suffix}", Trait.INITIALIZES, stateful=True, Tkey=_KEYS, Tval=ARRAYS)
     def initialize(table_handle: handle, keys: Tensor[Tkey], values: Tensor[Tval], /) -> None:
         check_rank(keys, 1, "keys")
         _fixed(table_handle).replace(keys, values)
 
-    @kernel(f"InitializeTableFromTextFile{suffix}", stateful=True)
+    @kernel(f"InitializeTableFromTextFile{suffix}", Trait.READS_FILE, stateful=True)
     def initialize_from_text_file(
         table_handle: handle,
         filename: Tensor[bytes],

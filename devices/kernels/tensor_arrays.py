@@ -8,7 +8,7 @@ from attrs import Factory, define
 
 from devices.dtypes import ANY, ARRAYS, INT64, DType, Resource, name_of
 from devices.errors import Code, Error, invalid
-from devices.kernels import T, Tensor, kernel
+from devices.kernels import T, Tensor, Trait, kernel
 from devices.kernels.elements import (
     add,
     checked_count,
@@ -121,7 +121,7 @@ class TensorArray(Resource):
         return self.gradients[source]
 
 
-@kernel("TensorArrayV3", outputs="handle flow", stateful=True, dtype=ANY)
+@kernel("TensorArrayV3", Trait.RUN_LOCAL, outputs="handle flow", stateful=True, dtype=ANY)
 def new_tensor_array(
     size: Tensor[np.int32],
     /,
@@ -138,14 +138,14 @@ def new_tensor_array(
     return TensorArray(dtype, element_shape, length, *options), _FLOW
 
 
-@kernel("TensorArrayGradV3", outputs="grad_handle flow_out", stateful=True)
+@kernel("TensorArrayGradV3", Trait.RUN_LOCAL, outputs="grad_handle flow_out", stateful=True)
 def tensor_array_grad(
     handle: TensorArray, flow_in: Tensor[np.float32], /, *, source: str
 ) -> tuple[TensorArray, Tensor[np.float32]]:
     return handle.gradient(source), _FLOW
 
 
-@kernel("TensorArrayGradWithShape", outputs="grad_handle flow_out", stateful=True)
+@kernel("TensorArrayGradWithShape", Trait.RUN_LOCAL, outputs="grad_handle flow_out", stateful=True)
 def tensor_array_grad_with_shape(
     handle: TensorArray,
     flow_in: Tensor[np.float32],
@@ -158,19 +158,19 @@ def tensor_array_grad_with_shape(
     return handle.gradient(source, prefix), _FLOW
 
 
-@kernel("TensorArraySizeV3", outputs="size", stateful=True)
+@kernel("TensorArraySizeV3", Trait.RUN_LOCAL, outputs="size", stateful=True)
 def tensor_array_size(handle: TensorArray, flow_in: Tensor[np.float32], /) -> Tensor[np.int32]:
     handle.check_open()
     return np.int32(handle.length)
 
 
-@kernel("TensorArrayCloseV3", stateful=True)
+@kernel("TensorArrayCloseV3", Trait.RUN_LOCAL, stateful=True)
 def tensor_array_close(handle: TensorArray, /) -> None:
     handle.elements.clear()
     handle.closed = True
 
 
-@kernel("TensorArrayReadV3", outputs="value", stateful=True, dtype=ANY)
+@kernel("TensorArrayReadV3", Trait.RUN_LOCAL, outputs="value", stateful=True, dtype=ANY)
 def tensor_array_read(
     handle: TensorArray, index: Tensor[np.int32], flow_in: Tensor[np.float32], /, *, dtype: DType
 ) -> Tensor[dtype]:
@@ -178,7 +178,7 @@ def tensor_array_read(
     return handle.load(integer(index, "index"))
 
 
-@kernel("TensorArrayWriteV3", outputs="flow_out", stateful=True, T=ANY)
+@kernel("TensorArrayWriteV3", Trait.RUN_LOCAL, outputs="flow_out", stateful=True, T=ANY)
 def tensor_array_write(
     handle: TensorArray, index: Tensor[np.int32], value: Tensor[T], flow_in: Tensor[np.float32], /
 ) -> Tensor[np.float32]:
@@ -187,7 +187,7 @@ def tensor_array_write(
     return flow_in
 
 
-@kernel("TensorArrayGatherV3", outputs="value", stateful=True, dtype=ARRAYS)
+@kernel("TensorArrayGatherV3", Trait.RUN_LOCAL, outputs="value", stateful=True, dtype=ARRAYS)
 def tensor_array_gather(
     handle: TensorArray,
     indices: Tensor[np.int32],
@@ -204,7 +204,9 @@ def tensor_array_gather(
     return stack(elements) if elements else _no_rows(element_shape, dtype)
 
 
-@kernel("TensorArrayConcatV3", outputs="value lengths", stateful=True, dtype=ARRAYS)
+@kernel(
+    "TensorArrayConcatV3", Trait.RUN_LOCAL, outputs="value lengths", stateful=True, dtype=ARRAYS
+)
 def tensor_array_concat(
     handle: TensorArray,
     flow_in: Tensor[np.float32],
@@ -245,7 +247,7 @@ def _no_rows(row_shape: Shape, dtype: DType) -> Any:
     return zeros((0, *sizes), dtype)
 
 
-@kernel("TensorArrayScatterV3", outputs="flow_out", stateful=True, T=ARRAYS)
+@kernel("TensorArrayScatterV3", Trait.RUN_LOCAL, outputs="flow_out", stateful=True, T=ARRAYS)
 def tensor_array_scatter(
     handle: TensorArray, indices: Tensor[np.int32], value: Tensor[T], flow_in: Tensor[np.float32], /
 ) -> Tensor[np.float32]:
@@ -255,7 +257,7 @@ def tensor_array_scatter(
     return flow_in
 
 
-@kernel("TensorArraySplitV3", outputs="flow_out", stateful=True, T=ARRAYS)
+@kernel("TensorArraySplitV3", Trait.RUN_LOCAL, outputs="flow_out", stateful=True, T=ARRAYS)
 def tensor_array_split(
     handle: TensorArray, value: Tensor[T], lengths: Tensor[np.int64], flow_in: Tensor[np.float32], /
 ) -> Tensor[np.float32]:

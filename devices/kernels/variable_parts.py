@@ -8,7 +8,7 @@ import numpy as np
 
 from devices.dtypes import ARRAYS, BOOL, INDICES, INTEGERS, NUMBERS, REALS, UINT64, DType
 from devices.errors import Code, invalid
-from devices.kernels import Ref, T, Tensor, kernel
+from devices.kernels import Ref, T, Tensor, Trait, kernel
 from devices.kernels.indexing import BadIndices, gather_nd, gather_v2, scatter_nd_into
 from devices.kernels.operands import check_indices, check_min_rank
 from devices.kernels.slicing import strided_index
@@ -24,7 +24,7 @@ RowUpdate: TypeAlias = Callable[[Any, Any, Any], None]
 
 
 # Both gathers give new arrays, never views, so they need no snapshot.
-@kernel("ResourceGather", stateful=True, dtype=ARRAYS, Tindices=INDICES)
+@kernel("ResourceGather", Trait.READ_ONLY, stateful=True, dtype=ARRAYS, Tindices=INDICES)
 def resource_gather(
     resource: Variable,
     indices: Tensor[Tindices],
@@ -42,7 +42,7 @@ def resource_gather(
     return gather_v2(params, indices, np.int64(batch_dims), batch_dims=batch_dims)
 
 
-@kernel("ResourceGatherNd", stateful=True, dtype=ARRAYS, Tindices=INDICES)
+@kernel("ResourceGatherNd", Trait.READ_ONLY, stateful=True, dtype=ARRAYS, Tindices=INDICES)
 def resource_gather_nd(
     resource: Variable, indices: Tensor[Tindices], /, *, dtype: DType
 ) -> Tensor[dtype]:

@@ -10,7 +10,7 @@ from attrs import frozen
 
 from devices.dtypes import ANY, ARRAYS, INDICES, INT32, NUMBERS, DType, name_of
 from devices.errors import Code, Error, invalid
-from devices.kernels import Context, Ref, T, Tensor, kernel
+from devices.kernels import Context, Ref, T, Tensor, Trait, kernel
 from devices.kernels.elements import describe, frozen_copy, full_sizes
 from devices.kernels.operands import zeros
 from devices.shapes import UNKNOWN_SHAPE, Shape
@@ -173,7 +173,7 @@ def _check_dtype(variable: Variable, value: Any, dtype: DType) -> None:
         raise invalid(f"The {variable} holds {name_of(value.dtype)}, not {name_of(dtype)}.")
 
 
-@kernel("VarHandleOp", outputs="resource", stateful=True, dtype=ANY)
+@kernel("VarHandleOp", Trait.INSTANT, Trait.NO_EFFECT, outputs="resource", stateful=True, dtype=ANY)
 def var_handle(
     *,
     container: str = "",
@@ -189,13 +189,13 @@ def var_handle(
     return context.state(lambda: Variable(debug_name or shared_name))
 
 
-@kernel("ReadVariableOp", outputs="value", stateful=True, dtype=ANY)
+@kernel("ReadVariableOp", Trait.INSTANT, Trait.READ_ONLY, outputs="value", stateful=True, dtype=ANY)
 def read_variable(resource: Variable, /, *, dtype: DType) -> Tensor[dtype]:
     resource.check(dtype)
     return resource.read()
 
 
-@kernel("AssignVariableOp", stateful=True, dtype=ANY)
+@kernel("AssignVariableOp", Trait.INITIALIZES, stateful=True, dtype=ANY)
 def assign_variable(
     resource: Variable, value: Tensor[dtype], /, *, validate_shape: bool = False
 ) -> None:
@@ -210,12 +210,12 @@ def _check_assignment(variable: Variable, value: Any, validate_shape: bool) -> N
         raise invalid(f"Cannot assign {describe(value)} to the {variable}, {describe(current)}.")
 
 
-@kernel("VarIsInitializedOp", outputs="is_initialized", stateful=True)
+@kernel("VarIsInitializedOp", Trait.READ_ONLY, outputs="is_initialized", stateful=True)
 def var_is_initialized(resource: Variable, /) -> Tensor[np.bool_]:
     return np.bool_(resource.is_initialized)
 
 
-@kernel("VariableShape", stateful=True, out_type=INDICES)
+@kernel("VariableShape", Trait.READ_ONLY, stateful=True, out_type=INDICES)
 def variable_shape(input: Variable, /, *, out_type: DType = INT32) -> Tensor[out_type]:
     return np.array(input.check(missing=Code.NOT_FOUND).shape, out_type)
 
@@ -227,14 +227,14 @@ def destroy_resource(resource: Variable, /, *, ignore_lookup_error: bool = True)
     resource.clear()
 
 
-@kernel("DisableCopyOnRead", stateful=True)
+@kernel("DisableCopyOnRead", Trait.READ_ONLY, stateful=True)
 def disable_copy_on_read(resource: Variable, /) -> None:
     # A read never copies here, so only the check is left.
     resource.check()
 
 
-@kernel("Variable", outputs="ref", stateful=True, dtype=ANY)
-@kernel("VariableV2", outputs="ref", stateful=True, dtype=ANY)
+@kernel("Variable", Trait.NO_EFFECT, outputs="ref", stateful=True, dtype=ANY)
+@kernel("VariableV2", Trait.INSTANT, Trait.NO_EFFECT, outputs="ref", stateful=True, dtype=ANY)
 def ref_variable(
     *, shape: Shape, dtype: DType, container: str = "", shared_name: str = "", context: Context
 ) -> Ref[dtype]:
@@ -255,17 +255,19 @@ def temporary_variable(*, shape: Shape, dtype: DType, var_name: str = "") -> Ref
     return variable
 
 
-@kernel("DestroyTemporaryVariable", outputs="value", stateful=True, T=ARRAYS)
+@kernel("DestroyTemporaryVariable", Trait.READ_ONLY, outputs="value", stateful=True, T=ARRAYS)
 def destroy_temporary_variable(ref: Ref[T], /, *, var_name: str) -> Tensor[T]:
     return ref.read()
 
 
-@kernel("RefIdentity", stateful=True, T=ANY)
+@kernel("RefIdentity", Trait.READ_ONLY, stateful=True, T=ANY)
 def ref_identity(input: Ref[T], /) -> Ref[T]:
     return input
 
 
-@kernel("IsVariableInitialized", outputs="is_initialized", stateful=True, dtype=ANY)
+@kernel(
+    "IsVariableInitialized", Trait.READ_ONLY, outputs="is_initialized", stateful=True, dtype=ANY
+)
 def is_variable_initialized(ref: Ref[dtype], /) -> Tensor[np.bool_]:
     return np.bool_(ref.is_initialized)
 

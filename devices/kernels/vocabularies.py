@@ -6,7 +6,7 @@ import numpy as np
 
 from devices.dtypes import FLOAT32, FLOAT64, INDICES, INT32, INT64, STRING, DType, name_of
 from devices.errors import Code, Error, invalid
-from devices.kernels import Context, Tensor, kernel
+from devices.kernels import Context, Tensor, Trait, kernel
 from devices.kernels.table_kinds import FixedTable
 from devices.kernels.texts import check_bytes, numbers, shown, strings, text
 
@@ -16,7 +16,7 @@ _COLUMN_DTYPES = INDICES | {STRING, FLOAT32, FLOAT64}
 _LINE_DTYPES = {_LINE_NUMBER: frozenset({INT64}), _WHOLE_LINE: INDICES | {STRING}}
 
 
-@kernel("ReadFile", outputs="contents", stateful=True)
+@kernel("ReadFile", Trait.NO_EFFECT, Trait.READS_FILE, outputs="contents", stateful=True)
 def read_file(filename: Tensor[bytes], /, *, context: Context) -> Tensor[bytes]:
     return strings([_contents(context, text(filename, "filename"))], ())
 

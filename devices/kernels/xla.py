@@ -6,7 +6,7 @@ import numpy as np
 
 from devices.dtypes import ANY, ARRAYS, INDICES, NUMBERS, REALS
 from devices.errors import invalid
-from devices.kernels import Mixed, T, Tensor, kernel
+from devices.kernels import Mixed, T, Tensor, Trait, kernel
 from devices.kernels.einsum import einsum
 from devices.kernels.numerics import widened
 from devices.kernels.operands import (
@@ -83,7 +83,7 @@ def pad(
     return output
 
 
-@kernel("XlaEinsum", outputs="product", shaped_by="", T=NUMBERS)
+@kernel("XlaEinsum", Trait.CONTRACTION, outputs="product", shaped_by="", T=NUMBERS)
 def xla_einsum(a: Tensor[T], b: Tensor[T], /, *, equation: str) -> Tensor[T]:
     return einsum([a, b], equation=equation)
 

@@ -7,28 +7,25 @@ from typing import Any
 import numpy as np
 
 from devices.dtypes import BOOL, FLOAT32, FLOAT64, INDICES, UINT8, name_of
+from devices.kernels import Trait
 from scheduler.compiler.fallbacks import TOO_LITTLE
 from scheduler.compiler.regions import Outliner
 from scheduler.graph.graph import Body, Graph, callees
 from scheduler.graph.nodes import Node
 from scheduler.ops.regions import REGION, NativeCode
-from scheduler.ops.structure import ARG, INSTANT, VIEWS
+from scheduler.ops.structure import ARG
 from scheduler.ops.weights import DERIVE, Derivation, Recipe
 from scheduler.passes.weights import weight_arithmetic, with_arrays
 
 MIN_NODES = 3  # Fewer gain less than it costs to enter native code, unless one is heavy.
 
 _NATIVE_DTYPES = INDICES | {BOOL, FLOAT32, FLOAT64, UINT8}
-_HEAVY = frozenset(
-    """BatchMatMul BatchMatMulV2 BatchMatMulV3 Conv2D Conv2DBackpropInput Conv3D
-    DepthwiseConv2dNative Einsum MatMul XlaEinsum""".split()
-)
 
 MakeNative = Callable[[Graph], NativeCode]
 
 
 def is_heavy(node: Node) -> bool:
-    return node.schema.name in _HEAVY or any(callees(node))
+    return node.has(Trait.CONTRACTION) or any(callees(node))
 
 
 def why_not_native(node: Node) -> str:
@@ -46,7 +43,7 @@ def outline(
     if make_native:
         cached -= _last_views(group, cached)
     late = [node for node in group if node.name not in cached]
-    work = [n for n in late if n.schema.name not in INSTANT and {*n.dtypes} <= _NATIVE_DTYPES]
+    work = [n for n in late if not n.has(Trait.INSTANT) and {*n.dtypes} <= _NATIVE_DTYPES]
     is_native = len(work) >= MIN_NODES or any(is_heavy(n) for n in (*work, *filter(_waits, late)))
 
     def derive(function: Graph) -> dict[str, Any]:
@@ -76,7 +73,7 @@ def _last_views(group: Sequence[Node], cached: Set[str]) -> set[str]:
     """The views that no cached arithmetic reads. Native code packs those from the weight itself."""
     needed: set[str] = set()
     for node in reversed(group):
-        is_view = node.schema.name in VIEWS or (node.schema.name == "Pack" and not node.inputs[1:])
+        is_view = node.has(Trait.VIEW) or (node.schema.name == "Pack" and not node.inputs[1:])
         if node.name in needed or (node.name in cached and not is_view):
             needed.update([node.name, *node.predecessors])
     return set(cached) - needed

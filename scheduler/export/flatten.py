@@ -4,6 +4,7 @@ from collections.abc import Mapping, Set
 
 from attrs import evolve
 
+from devices.kernels import Trait
 from scheduler.export.bodies import all_nodes, everywhere
 from scheduler.export.edits import refusal, when_done
 from scheduler.export.references import use_resources
@@ -17,8 +18,6 @@ from scheduler.passes.forward import forward
 from scheduler.passes.inline import inline
 from scheduler.passes.rewrite import Replacement, rewrite
 
-_READ_FILES = ("InitializeTableFromTextFileV2", "ReadFile", "RestoreV2")
-
 
 def flatten(graph: Graph) -> Graph:
     """Nothing is folded or merged, and each target keeps its name."""
@@ -31,7 +30,7 @@ def flatten(graph: Graph) -> Graph:
                 "Write it in NumPy as a @scheduler.function, or call it outside the exported "
                 "function and pass its result in as an argument.",
             )
-        if node.op in _READ_FILES:
+        if node.has(Trait.READS_FILE) or node.op == "RestoreV2":
             raise refusal(
                 node,
                 "This op reads a file in the model's folder, which an export leaves behind. "

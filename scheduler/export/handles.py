@@ -5,6 +5,7 @@ handle node, at the top of the file, and callees are passed it. A table counts a
 """
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any, TypeAlias
 
 from attrs import evolve, frozen
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from devices.dtypes import RESOURCE
 from devices.errors import Code, Error
-from devices.kernels import find_op
+from devices.kernels import Trait, find_op
 from devices.kernels.variables import ANONYMOUS
 from devices.names import DeviceSpec
 from devices.shapes import Shape
@@ -185,13 +186,10 @@ def _maybe_assigned(graph: Graph) -> set[str]:
     for node in reversed(graph.nodes):
         handles = [output.node for output in node.inputs if graph.dtype(output) == RESOURCE]
         inside = (inner for body in callees(node) for inner in all_nodes(body.graph))
-        if handles and (node.name in assigned or _assigns(node) or any(map(_assigns, inside))):
+        assigns = (each.has(Trait.INITIALIZES) for each in chain([node], inside))
+        if handles and (node.name in assigned or any(assigns)):
             assigned.update(handles)
     return assigned
-
-
-def _assigns(node: Node) -> bool:
-    return node.op in ("AssignVariableOp", "InitializeTableV2", "LookupTableImportV2")
 
 
 def _names_state(node: Node) -> bool:

@@ -7,7 +7,7 @@ from attrs import field, frozen
 
 from devices.dtypes import DType
 from devices.errors import Error
-from devices.kernels import Op
+from devices.kernels import Op, Trait
 from devices.names import ANYWHERE, DeviceSpec
 from scheduler.graph.attributes import Attrs, read_only_copy
 
@@ -67,6 +67,10 @@ class Node:
     @property
     def outputs(self) -> tuple[Output, ...]:
         return tuple(Output(self.name, slot) for slot in range(len(self.dtypes)))
+
+    def has(self, trait: Trait) -> bool:
+        """Whether a checked node's op has this trait."""
+        return trait in self.schema.traits
 
     def blamed_for(self, error: Error) -> Error:
         if self.origin is None:

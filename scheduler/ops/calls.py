@@ -7,7 +7,7 @@ import numpy as np
 
 from devices.dtypes import STRING, DType
 from devices.errors import invalid
-from devices.kernels import Mixed, T, Tensor, Waits, kernel
+from devices.kernels import Mixed, T, Tensor, Trait, Waits, kernel
 from devices.shapes import Shape
 from scheduler.graph.attributes import FunctionRef
 from scheduler.graph.graph import Body
@@ -31,7 +31,7 @@ PARTITIONED_CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 WHILES = frozenset({"While", "StatelessWhile"})
 
 
-@internal("Call")
+@internal("Call", Trait.NO_EFFECT)
 def CALL_BY_NAME(
     args: Mixed[Tin], /, *, run: Run, f: Callee, Tout: tuple[DType, ...]
 ) -> Waits[Mixed[Tout]]:
@@ -39,7 +39,7 @@ def CALL_BY_NAME(
 
 
 @kernel("PartitionedCall")
-@kernel("StatefulPartitionedCall", stateful=True)
+@kernel("StatefulPartitionedCall", Trait.NO_EFFECT, stateful=True)
 def partitioned_call(
     args: Mixed[Tin],
     /,
@@ -78,7 +78,7 @@ def remote_call(
 
 
 @kernel("StatelessIf")
-@kernel("If", stateful=True)
+@kernel("If", Trait.NO_EFFECT, stateful=True)
 def if_(
     cond: Tensor[Tcond],
     input: Mixed[Tin],
@@ -96,7 +96,7 @@ def if_(
 
 
 @kernel("StatelessCase")
-@kernel("Case", stateful=True)
+@kernel("Case", Trait.NO_EFFECT, stateful=True)
 def case(
     branch_index: Tensor[np.int32],
     input: Mixed[Tin],
@@ -113,8 +113,8 @@ def case(
     return (yield from branch(run, *input))
 
 
-@kernel("StatelessWhile")
-@kernel("While", stateful=True)
+@kernel("StatelessWhile", Trait.LOOP)
+@kernel("While", Trait.LOOP, Trait.NO_EFFECT, stateful=True)
 def while_(
     input: Mixed[T],
     /,

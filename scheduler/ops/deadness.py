@@ -7,7 +7,7 @@ import numpy as np
 
 from devices.dtypes import DType
 from devices.errors import invalid
-from devices.kernels import Many, Mixed, N, Ref, T, Tensor, Waits, kernel
+from devices.kernels import Many, Mixed, N, Ref, T, Tensor, Trait, Waits, kernel
 from rendezvous import DEAD
 from scheduler.ops.calls import Callee
 from scheduler.ops.protocol import Run
@@ -24,14 +24,14 @@ RECVS = frozenset({"Recv", "_Recv", "_HostRecv"})
 SENDS = frozenset({"Send", "_Send", "_HostSend"})
 
 
-@kernel("Switch", outputs="output_false output_true")
+@kernel("Switch", Trait.INSTANT, outputs="output_false output_true")
 def switch(data: Tensor[T], pred: Tensor[np.bool_], /) -> tuple[Tensor[T], Tensor[T]]:
     if pred.ndim:
         raise invalid(f"The predicate must be a scalar, but has shape {list(pred.shape)}.")
     return (DEAD, data) if pred else (data, DEAD)
 
 
-@kernel("Merge", outputs="output value_index")
+@kernel("Merge", Trait.INSTANT, outputs="output value_index")
 def merge(inputs: Many[N, T], /) -> tuple[Tensor[T], Tensor[np.int32]]:
     for index, value in enumerate(inputs):
         if value is not DEAD:
@@ -39,25 +39,25 @@ def merge(inputs: Many[N, T], /) -> tuple[Tensor[T], Tensor[np.int32]]:
     return DEAD, DEAD
 
 
-@kernel("ControlTrigger")
+@kernel("ControlTrigger", Trait.INSTANT)
 def control_trigger() -> None:
     pass
 
 
-@kernel("LoopCond")
+@kernel("LoopCond", Trait.INSTANT)
 def loop_cond(input: Tensor[np.bool_], /) -> Tensor[np.bool_]:
     return input
 
 
-@kernel("Enter")
+@kernel("Enter", Trait.INSTANT)
 def enter(
     data: Tensor[T], /, *, frame_name: str, is_constant: bool = False, parallel_iterations: int = 10
 ) -> Tensor[T]:
     return data
 
 
-@kernel("Exit")
-@kernel("NextIteration")
+@kernel("Exit", Trait.INSTANT)
+@kernel("NextIteration", Trait.INSTANT)
 def leave_iteration(data: Tensor[T], /) -> Tensor[T]:
     return data
 
@@ -85,7 +85,7 @@ def ref_leave_iteration(data: Ref[T], /) -> Ref[T]:
     return data
 
 
-@internal("Frame")
+@internal("Frame", Trait.LOOP, Trait.NO_EFFECT)
 def FRAME(
     entering: Mixed[T],
     /,

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from devices.dtypes import DType
 from devices.errors import Code, Error, invalid
-from devices.kernels import Mixed, Op, Ref, T, Tensor, find_op, kernel
+from devices.kernels import Mixed, Op, Ref, T, Tensor, Trait, find_op, kernel
 from devices.kernels.schema import flat_dtypes
 from devices.shapes import UNKNOWN_SHAPE, Shape
 from scheduler.graph.nodes import Node, Output
@@ -18,9 +18,11 @@ dtype = TypeVar("dtype")
 PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2"})
 
 
-def internal(name: str, *, stateful: bool = True) -> Callable[[Callable[..., Any]], Op]:
-    """Declare an op that is in no registry."""
-    return lambda function: Op(name, function, function, ("output",), stateful=stateful)
+def internal(
+    name: str, *traits: Trait, stateful: bool = True
+) -> Callable[[Callable[..., Any]], Op]:
+    """Declare an op that is in no registry, so that no file can name it."""
+    return lambda f: Op(name, f, f, ("output",), stateful=stateful, traits=frozenset(traits))
 
 
 @kernel("Placeholder")
@@ -29,18 +31,18 @@ def placeholder(*, dtype: DType, shape: Shape = UNKNOWN_SHAPE) -> Tensor[dtype]:
     raise invalid("This placeholder is needed, but not fed. Add it to the feeds.")
 
 
-@internal("Arg")
+@internal("Arg", Trait.NO_EFFECT)
 def ARG(*, dtype: DType, may_be_dead: bool = False) -> Tensor[dtype]:
     raise NotImplementedError("The compiler makes it a parameter.")
 
 
-@internal("Return")
+@internal("Return", Trait.NO_EFFECT)
 def RETURN(results: Mixed[T], /, *, if_dead: Code | None = None) -> None:
     """With `if_dead`, a dead result is an error of that code; without, it is returned."""
     raise NotImplementedError("The compiler makes it a return statement.")
 
 
-@internal("ReadRef")
+@internal("ReadRef", Trait.INSTANT, Trait.READ_ONLY)
 def READ_REF(ref: Ref[T], /) -> Tensor[T]:
     return ref.read()
 
@@ -97,18 +99,4 @@ def is_constant(node: Node) -> bool:
 INSTANT = frozenset(
     "Const ControlTrigger Enter Exit Identity IdentityN LoopCond Merge NextIteration NoOp "
     "ReadRef ReadVariableOp ReadWeight Shape Switch VarHandleOp VariableV2 WeightValue".split()
-)
-
-# Each result is a view of the input.
-VIEWS = frozenset(
-    """BroadcastTo ExpandDims Identity Reshape ReverseV2 Slice Split SplitV Squeeze StridedSlice
-    Transpose Unpack""".split()
-)
-
-# Any other op that is given a variable or a table may change it.
-READERS = frozenset(
-    """DestroyTemporaryVariable DisableCopyOnRead IsVariableInitialized LookupTableExport
-    LookupTableExportV2 LookupTableFind LookupTableFindV2 LookupTableSize LookupTableSizeV2 ReadRef
-    ReadVariableOp ReadWeight RefIdentity ResourceGather ResourceGatherNd VarIsInitializedOp
-    VariableShape""".split()
 )

@@ -10,7 +10,7 @@ from attrs import define
 
 from devices.dtypes import DType
 from devices.errors import Code
-from devices.kernels import Mixed, T, Tensor, Waits
+from devices.kernels import Mixed, T, Tensor, Trait, Waits
 from devices.kernels.variables import Variable
 from devices.weights import Weight, as_weight
 from scheduler.ops.calls import Callee
@@ -26,13 +26,13 @@ _serial_number = operator.attrgetter("serial_number")
 _derived: WeakValueDictionary[Hashable, Weight] = WeakValueDictionary()
 
 
-@internal("ReadWeight")
+@internal("ReadWeight", Trait.INSTANT, Trait.READ_ONLY)
 def READ_WEIGHT(variable: Variable, /, *, dtype: DType, is_gathered: bool = False) -> Tensor[dtype]:
     """A `Weight` in the array's place. A gather's error for a variable with no value is its own."""
     return variable.read_weight(dtype, Code.NOT_FOUND if is_gathered else Code.FAILED_PRECONDITION)
 
 
-@internal("WeightValue", stateful=False)
+@internal("WeightValue", Trait.INSTANT, stateful=False)
 def WEIGHT_VALUE(weight: Tensor[T], /, *, keep: bool) -> Tensor[T]:
     return weight.lend(keep=keep) if type(weight) is Weight else weight
 

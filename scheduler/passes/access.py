@@ -6,12 +6,11 @@ from typing import TypeAlias
 from attrs import define, field, frozen
 
 from devices.dtypes import BOOL, RESOURCE
+from devices.kernels import Trait
 from devices.kernels.variables import ANONYMOUS
 from scheduler.graph.graph import Graph, callees, reachable
 from scheduler.graph.nodes import Node, Output
-from scheduler.ops.calls import WHILES
 from scheduler.ops.deadness import FRAME, RECVS
-from scheduler.ops.structure import READERS
 from scheduler.passes.colocate import is_handle, is_reference, resource_name
 from scheduler.passes.polling import Polls, polls_of
 
@@ -21,7 +20,6 @@ Keys: TypeAlias = frozenset[Hashable]
 ANY = "any"  # The handle comes from where the graph doesn't show, such as from the caller.
 
 _NONE: Keys = frozenset()
-_USE_A_RUNS_OWN = ("Stack", "TensorArray")
 
 
 @frozen(cache_hash=True)
@@ -73,8 +71,7 @@ def uses_resources(node: Node) -> bool:
 
 
 def writes_state(node: Node) -> bool:
-    name = node.schema.name
-    return uses_resources(node) and name not in READERS and not name.startswith(_USE_A_RUNS_OWN)
+    return uses_resources(node) and node.schema.has_effects
 
 
 def resource_inputs(node: Node) -> Iterator[Output]:
@@ -129,7 +126,7 @@ class _Walk:
             self.effects.surely_writes.update(*self._of(resource_inputs(node)))
         elif uses_resources(node):
             self.read_by[node.name] = _union(self._of(resource_inputs(node)))
-        if node.schema.name in ("Identity", "IdentityN"):
+        if node.has(Trait.FORWARDS):
             self._keys.update(zip(node.outputs, self._of(node.inputs), strict=True))
         elif RESOURCE in node.dtypes or is_reference(node, 0):
             passed = (value for value in node.inputs if _may_pass_on(node, value))
@@ -139,7 +136,7 @@ class _Walk:
         bodies = list(callees(node))
         called = [self._known[body.graph] for body in bodies]
         given = self._of(node.inputs)
-        if is_loop := (node.schema is FRAME or node.schema.name in WHILES):
+        if is_loop := node.has(Trait.LOOP):
             given = self._loop_variables(node, given)
         given = given[len(given) - len(bodies[0].input_dtypes) :]  # Less a branch's choice.
         self.read_by[node.name] = _union(_bound(callee.reads, given) for callee in called)

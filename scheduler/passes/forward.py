@@ -2,21 +2,19 @@
 
 from collections.abc import Mapping
 
+from devices.kernels import Trait
 from scheduler.graph.nodes import Node
 from scheduler.ops.structure import ARG
 from scheduler.passes.liveness import makes_dead
 from scheduler.passes.rewrite import Replacement
 
-_IDENTITIES = frozenset({"Identity", "IdentityN", "StopGradient", "PlaceholderWithDefault"})
-
 
 def forward(node: Node, nodes: Mapping[str, Node]) -> Replacement | None:
-    name = node.schema.name
     if _is_always_there(node):
         return Replacement(controls=())
-    if name == "NoOp" and len(node.control_inputs) <= 1:
+    if node.schema.name == "NoOp" and len(node.control_inputs) <= 1:
         return Replacement(controls=node.control_inputs)
-    if name in _IDENTITIES and len(node.inputs) == 1 and not node.control_inputs:
+    if node.has(Trait.REMOVABLE) and len(node.inputs) == 1 and not node.control_inputs:
         source = nodes[node.inputs[0].node]
         if not node.device or node.device == source.device:  # Otherwise it asks for a transfer.
             # Not the source's control edge: one from a Switch is live whichever port is.

@@ -6,6 +6,7 @@ from functools import reduce
 import numpy as np
 
 from devices.dtypes import BOOL, INT32, VARIANT, DType
+from devices.kernels import Trait
 from devices.kernels.elements import full_sizes
 from devices.kernels.operands import Ints
 from scheduler.graph.nodes import Node, Output
@@ -16,12 +17,6 @@ from scheduler.passes.fold import Folder, attempt
 from scheduler.passes.list_facts import list_facts
 from scheduler.passes.stand_ins import MAX_BYTES, hollow, output_shapes
 
-# Each output is the input in its place.
-PASSING = frozenset(
-    "DeepCopy GuaranteeConst Identity IdentityN PlaceholderWithDefault PreventGradient Snapshot "
-    "StopGradient".split()
-)
-_MEASURING = frozenset({"Rank", "Shape", "ShapeN", "Size"})
 _FILLING = frozenset({"OnesLike", "ZerosLike"})
 _DRAWING = frozenset("RandomStandardNormal RandomUniform RandomUniformInt TruncatedNormal".split())
 _READING = frozenset({"ReadRef", "ReadVariableOp"})
@@ -48,7 +43,7 @@ class Inference:
         self, node: Node, inputs: Sequence[Fact], dtypes: Sequence[DType]
     ) -> Sequence[Fact] | None:
         name = node.schema.name
-        if name in _MEASURING:
+        if node.has(Trait.MEASURES):
             return _measured(node, inputs)
         if inputs and VARIANT in (*dtypes, *node.dtypes):
             return list_facts(node, inputs)
@@ -86,7 +81,7 @@ def _of_plumbing(node: Node, inputs: Sequence[Fact]) -> Sequence[Fact] | None:
     name = node.schema.name
     if name == "Const":
         return [Fact.constant(node.attrs["value"])]
-    if name in PASSING:
+    if node.has(Trait.FORWARDS):
         return inputs
     if name in SWITCHES:  # Without the value, which is there on only one of the ports.
         return [inputs[0].without_value()] * 2

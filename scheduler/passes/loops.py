@@ -1,30 +1,29 @@
 """What can be told about a While from its condition and its body."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from devices.errors import Error
+from devices.kernels import Trait
 from scheduler.graph.graph import Graph
 from scheduler.graph.nodes import Node, Output
 from scheduler.ops.structure import ARG
 
-_IDENTITIES = frozenset({"Identity", "IdentityN"})
 
-
-def source_of(value: Output, graph: Graph, through: Set[str] = _IDENTITIES) -> Output:
-    """Look through the Identities that control edges have kept, or through other such ops."""
-    while (node := graph[value.node]).schema.name in through:
+def source_of(value: Output, graph: Graph) -> Output:
+    """The value itself, behind any Identities that control edges have kept."""
+    while (node := graph[value.node]).has(Trait.FORWARDS):
         value = node.inputs[value.slot]
     return value
 
 
-def invariants(body: Graph, through: Set[str] = _IDENTITIES) -> dict[Output, int]:
+def invariants(body: Graph) -> dict[Output, int]:
     """The parameters that go round unchanged, with their positions."""
     pairs = enumerate(zip(map(Output, body.parameters), body.results, strict=True))
-    return {given: n for n, (given, result) in pairs if source_of(result, body, through) == given}
+    return {given: n for n, (given, result) in pairs if source_of(result, body) == given}
 
 
 def counters(body: Graph) -> dict[Output, int]:

@@ -10,6 +10,7 @@ from devices.device import Device
 from devices.device_set import DeviceSet, spec_of
 from devices.dtypes import RESOURCE
 from devices.errors import Error, invalid
+from devices.kernels import Trait
 from devices.names import ANYWHERE, DeviceSpec
 from devices.shapes import Shape
 from scheduler.graph.graph import Graph
@@ -28,8 +29,6 @@ Placement = Callable[[Node], str | Device | None] | Literal["auto"]
 # What a handle or a call asked for, kept in an attr once `device` says where it went.
 REQUESTED = "_requested"
 LOAN = "_loan"  # On a call, the devices that "auto" has left idle meanwhile.
-
-_FOLLOWERS = frozenset({"Identity", "IdentityN", "NoOp", "Rank", "Shape", "ShapeN", "Size"})
 
 
 class Homes(Protocol):
@@ -105,7 +104,7 @@ def place(
             return _named_device(named, leader, devices, site), Reason.PLACEMENT
         if leader.device:
             return find(grant(leader.device)), Reason.ASKED
-        inputs = leader.predecessors if leader.schema.name in _FOLLOWERS else ()
+        inputs = leader.predecessors if leader.has(Trait.FOLLOWS_INPUT) else ()
         if device := next(filter(None, map(chosen.get, inputs)), None):
             return device, Reason.FOLLOWS
         return site.device, Reason.DEFAULT

@@ -14,11 +14,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from devices.dtypes import BOOL
+from devices.kernels import Trait
 from scheduler.graph.graph import Graph, callees, reachable
 from scheduler.graph.nodes import Node, Output
-from scheduler.ops.calls import WHILES
 from scheduler.ops.deadness import FRAME, SWITCHES
-from scheduler.ops.structure import READERS
 from scheduler.passes import loops
 from scheduler.passes.inline import inline
 
@@ -37,7 +36,7 @@ class Polls(NamedTuple):
 
 def polls_of(node: Node) -> Polls | None:
     """None, unless the node is a loop that polls."""
-    if node.schema is not FRAME and node.schema.name not in WHILES:
+    if not node.has(Trait.LOOP):
         return None
     bodies = tuple(callees(node))
     if (key := (Polls, *bodies[1:])) not in bodies[0].derived:
@@ -132,4 +131,4 @@ def _read(values: Iterable[Value]) -> set[Value]:
 
 def _reads(node: Node) -> bool:
     inner = (n for graph in reachable(*(body.graph for body in callees(node))) for n in graph.nodes)
-    return any(n.schema.name in READERS for n in (node, *inner))
+    return any(n.has(Trait.READ_ONLY) for n in (node, *inner))

@@ -54,7 +54,7 @@ def _run(trial: _Trial) -> Sequence[Ints]:
     op, shapes, dtypes = trial.op, trial.shapes, trial.dtypes
     made = [dtype for arg in op.outputs for dtype in arg.dtypes(trial.attrs)]
     # Kernels that broadcast don't vet the size of their result.
-    spread = _broadcast(shapes) if op.elementwise or op.name == "SelectV2" else ()
+    spread = _broadcast(shapes) if op.elementwise or op.broadcasts else ()
     largest = max(map(extent, (*shapes, *spread)), default=0)
     if any(
         dtype not in ARRAYS or largest * dtype.itemsize > MAX_BYTES for dtype in (*dtypes, *made)

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Set
 from attrs import evolve
 
 from devices.dtypes import INT32, OPAQUE, RESOURCE
+from devices.kernels import Trait
 from scheduler.graph.graph import Graph, callees, reachable
 from scheduler.graph.nodes import Node, Output
 from scheduler.ops.regions import REGION
-from scheduler.ops.structure import ARG, READ_REF, READERS, RETURN, is_constant, make_node
+from scheduler.ops.structure import ARG, READ_REF, RETURN, is_constant, make_node
 from scheduler.ops.transfers import RECV_EDGE
 from scheduler.ops.weights import DERIVE, READ_WEIGHT, WEIGHT_VALUE
 from scheduler.passes.colocate import is_handle, is_reference
@@ -17,8 +18,6 @@ from scheduler.passes.liveness import possibly_dead
 from scheduler.passes.polling import polls_of
 
 MIN_WEIGHT_SIZE = 1_024  # What is made of smaller constants alone, folding has refused.
-
-_PASSING = frozenset({"Identity", "IdentityN", "Switch", "RefSwitch", RETURN.name})
 
 
 def is_read(node: Node) -> bool:
@@ -52,7 +51,7 @@ def _written(graph: Graph) -> set[Output]:
 
 
 def _only_reads(node: Node) -> bool:
-    return node.schema.name in READERS or node.schema.name in _PASSING or node.schema is READ_WEIGHT
+    return node.has(Trait.READ_ONLY) or node.schema is RETURN
 
 
 def may_write(graph: Graph) -> bool:

@@ -1,6 +1,5 @@
 """What a version offers under a signature's name: part of a model, or the user's function."""
 
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
@@ -17,19 +16,10 @@ from scheduler.functions.signature import UncheckedSignature
 from scheduler.functions.survey import Survey
 from scheduler.functions.values import Spec
 from scheduler.graph.graph import reachable
-from scheduler.ops.structure import READERS
 
 DEFAULT_SIGNATURE = "serving_default"
 
 Tensors: TypeAlias = Mapping[str, NDArray[Any]]
-
-# Stateful ops that leave nothing behind a call: structure, checks, reads, and a run's own arrays.
-_TRACELESS = re.compile(
-    r"""Arg|Call|Case|Frame|If|Return|StatefulPartitionedCall|While|Assert|CheckNumerics(V2)?
-    |ReadFile|VarHandleOp|Variable(V2)?|\w*HashTable\w*|Stack\w*|TensorArray\w*|"""
-    + "|".join(READERS),
-    re.VERBOSE,
-)
 
 
 @frozen(eq=False)
@@ -55,7 +45,7 @@ class Offer:
 
 
 def _has_effects(ops: Iterable[Op | None]) -> bool:
-    return any(op is None or (op.stateful and not _TRACELESS.fullmatch(op.name)) for op in ops)
+    return any(op is None or op.has_effects for op in ops)
 
 
 class Endpoint:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
 from devices.dtypes import INDICES
+from devices.kernels import Trait
 from scheduler.compiler.native.builder import Builder, NotKnown, Refusal
 from scheduler.compiler.native.codegen.operations import ELEMENTS
 from scheduler.compiler.native.codegen.target import Target
@@ -15,7 +16,7 @@ from scheduler.compiler.native.views import Buffer, View
 from scheduler.compiler.stages import MAX_STEERING_SIZE, Call
 from scheduler.graph.graph import Graph
 from scheduler.graph.nodes import Node, Output
-from scheduler.ops.structure import ARG, VIEWS, is_constant
+from scheduler.ops.structure import ARG, is_constant
 
 TYPICAL_BATCH = 4
 
@@ -133,7 +134,7 @@ def _repeatable(graph: Graph) -> set[str]:
     """What each stage runs for itself: views of weights, which must stay weights, and lists."""
     steady = {name for name in graph.parameters if graph[name].attrs.get("steady")}
     for node in graph.nodes:
-        is_view = node.schema.name in VIEWS and steady.issuperset(node.predecessors)
+        is_view = node.has(Trait.VIEW) and steady.issuperset(node.predecessors)
         if is_view or is_constant(node):
             steady.add(node.name)
     lists = {node.name for node in graph.nodes if node.schema.name in LIST_MAKERS}

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 from devices import Device, Simulated
 from devices.costs import Kernel
 from devices.dtypes import STRING
+from devices.kernels import Trait
 from scheduler.graph.nodes import Node
 from scheduler.ops.calls import WHILES
 from scheduler.ops.deadness import SWITCHES
-from scheduler.ops.structure import ARG, INSTANT, RETURN, is_constant
+from scheduler.ops.structure import ARG, RETURN, is_constant
 from scheduler.ops.user import op_name
 from scheduler.passes.auto.machine import Machine
 from scheduler.passes.auto.ties import Ties
@@ -146,7 +147,7 @@ def _kinds(devices: Sequence[Device], sized: Sized) -> tuple[list[Device], list[
 
 def _is_kernel(node: Node) -> bool:
     op = node.schema
-    return not (op.waits or op.name in INSTANT or op in (ARG, RETURN))
+    return not (op.waits or node.has(Trait.INSTANT) or op in (ARG, RETURN))
 
 
 def _kernel(node: Node, sized: Sized) -> Kernel:

@@ -7,6 +7,7 @@ set reads as zeros too, but making one takes the elements' dtype, which an edge 
 from collections.abc import Sequence
 
 from devices.dtypes import INEXACT, INT32, VARIANT, DType
+from devices.kernels import Trait
 from scheduler.graph.graph import Body, callees
 from scheduler.graph.nodes import Output
 from scheduler.passes.gradients.registry import zero_gradient
@@ -31,7 +32,7 @@ def element_dtype(bodies: Sequence[Body], index: int) -> DType | None:
             for slot in (slot for slot, output in enumerate(node.inputs) if output in aliases):
                 if slot == 0 and (dtype := node.attrs.get("element_dtype")) is not None:
                     return dtype  # type: ignore[no-any-return]
-                if node.op in ("Identity", "IdentityN"):
+                if node.has(Trait.FORWARDS):
                     aliases.add(Output(node.name, slot))
                 for callee in callees(node):
                     place = (callee, slot - len(node.inputs) + len(callee.input_dtypes))
