@@ -69,10 +69,6 @@ def einsum(inputs: Many[N, T], /, *, equation: str) -> Tensor[T]:
     return output
 
 
-def is_plain_dot(equation: str, *shapes: Sizes) -> bool:
-    return _plan(equation, *shapes).is_dot
-
-
 @lru_cache(maxsize=1024)
 def _plan(equation: str, *shapes: Sizes) -> _Plan:
     terms, output = _parse(equation, [len(shape) for shape in shapes])

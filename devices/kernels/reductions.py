@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -50,19 +50,6 @@ def _reduce(reducer: Reducer, x: Any, indices: Any, keep_dims: bool) -> Any:
     if x.dtype in HALVES:
         return reducer(x.astype(FLOAT32), axes, keep_dims).astype(x.dtype)
     return reducer(x, axes, keep_dims)
-
-
-def bound_reduction(op: str, shape: Ints, indices: Any, keep_dims: bool) -> Any:
-    """For float32 or float64 of this shape, the op as a function of one array, if it is simple."""
-    axes = distinct_axes(tuple(indices.ravel().tolist()), len(shape))
-    if op in ("Max", "Min") and axes:
-        ufunc, initial = (np.maximum, -math.inf) if op == "Max" else (np.minimum, math.inf)
-        return partial(ufunc.reduce, axis=axes, keepdims=keep_dims, initial=initial)
-    if op in ("Sum", "Mean") and axes and math.prod(shape) <= _LONG_SUM:
-        total: Any = partial(np.add.reduce, axis=axes, keepdims=keep_dims)
-        count = math.prod(shape[axis] for axis in axes)
-        return total if op == "Sum" else lambda x: total(x) / count
-    return None
 
 
 def _fold(ufunc: np.ufunc) -> Reducer:

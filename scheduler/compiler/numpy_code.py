@@ -16,10 +16,10 @@ from scheduler.compiler.regions import Outliner
 from scheduler.compiler.stages import NativeRegion, Setting
 from scheduler.graph.graph import Body, Graph, callees, with_callees
 from scheduler.graph.nodes import Node, Output
+from scheduler.graph.structure import ARG, is_constant
 from scheduler.ops.calls import WHILES
 from scheduler.ops.protocol import Steps
 from scheduler.ops.regions import REGION
-from scheduler.ops.structure import ARG, is_constant
 from scheduler.ops.weights import DERIVE
 from scheduler.passes.loops import invariants
 from scheduler.passes.place import Site

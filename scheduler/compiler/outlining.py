@@ -12,8 +12,9 @@ from scheduler.compiler.fallbacks import TOO_LITTLE
 from scheduler.compiler.regions import Outliner
 from scheduler.graph.graph import Body, Graph, callees
 from scheduler.graph.nodes import Node
+from scheduler.graph.structure import ARG
+from scheduler.graph.traversal import ancestors
 from scheduler.ops.regions import REGION, NativeCode
-from scheduler.ops.structure import ARG
 from scheduler.ops.weights import DERIVE, Derivation, Recipe
 from scheduler.passes.weights import weight_arithmetic, with_arrays
 
@@ -44,7 +45,8 @@ def outline(
         cached -= _last_views(group, cached)
     late = [node for node in group if node.name not in cached]
     work = [n for n in late if not n.has(Trait.INSTANT) and {*n.dtypes} <= _NATIVE_DTYPES]
-    is_native = len(work) >= MIN_NODES or any(is_heavy(n) for n in (*work, *filter(_waits, late)))
+    calls = [node for node in late if node.schema.waits]
+    is_native = len(work) >= MIN_NODES or any(map(is_heavy, (*work, *calls)))
 
     def derive(function: Graph) -> dict[str, Any]:
         derivation = Derivation(_recipes(function, group[0]), gives_weights=bool(make_native))
@@ -65,18 +67,14 @@ def outline(
     return made
 
 
-def _waits(node: Node) -> bool:
-    return node.schema.waits
-
-
 def _last_views(group: Sequence[Node], cached: Set[str]) -> set[str]:
     """The views that no cached arithmetic reads. Native code packs those from the weight itself."""
-    needed: set[str] = set()
-    for node in reversed(group):
-        is_view = node.has(Trait.VIEW) or (node.schema.name == "Pack" and not node.inputs[1:])
-        if node.name in needed or (node.name in cached and not is_view):
-            needed.update([node.name, *node.predecessors])
-    return set(cached) - needed
+    arithmetic = (node.name for node in group if node.name in cached and not _is_view(node))
+    return set(cached) - {node.name for node in ancestors(group, arithmetic)}
+
+
+def _is_view(node: Node) -> bool:
+    return node.has(Trait.VIEW) or (node.schema.name == "Pack" and not node.inputs[1:])
 
 
 def _recipes(function: Graph, member: Node) -> list[Recipe]:

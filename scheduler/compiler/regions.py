@@ -1,16 +1,18 @@
 """Gather a partition's pure nodes into regions, each of which then runs as one node."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from typing import Any
 
 from attrs import evolve
 
 from devices.kernels import Op
+from scheduler.graph.attributes import Attrs
+from scheduler.graph.editing import rewired
 from scheduler.graph.graph import Graph
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
 from scheduler.graph.order import stable_order
-from scheduler.ops.structure import is_constant, make_arg, make_node, make_return
+from scheduler.graph.outline import as_function, free_values
+from scheduler.graph.structure import is_constant, make_node
 from scheduler.ops.transfers import SEND_EDGE
 from scheduler.ops.weights import DERIVE
 from scheduler.passes.weights import weights_in
@@ -61,17 +63,16 @@ class Outliner:
             for value in node.inputs:
                 self._readers.setdefault(value, []).append(node.name)
 
-    def outline(
-        self, group: Sequence[Node], op: Op, attrs: Callable[[Graph], Mapping[str, Any]]
-    ) -> Node:
+    def outline(self, group: Sequence[Node], op: Op, attrs: Callable[[Graph], Attrs]) -> Node:
         """`attrs` gives the new node's, from the group as a function."""
         graph, names = self.graph, {node.name for node in group}
         outputs = (value for node in group for value in node.outputs)
         results = [v for v in outputs if not names.issuperset(self._readers.get(v, ()))]
-        read = dict.fromkeys(value for node in group for value in node.inputs)
-        inputs = [v for v in read if v.node not in names and not is_constant(graph[v.node])]
+        inputs = [value for value in free_values(group) if not is_constant(graph[value.node])]
         name = self._namer.fresh(f"{group[-1].name}_{op.name.lower()}")
-        function = extract(graph, name, group, inputs, results, self.weights, self._dims)
+        function = as_function(
+            graph, name, group, inputs, results, described(self.weights, self._dims)
+        )
         given, made = (tuple(map(graph.dtype, values)) for values in (inputs, results))
         node = make_node(name, op, inputs, given, Tin=given, Tout=made, **attrs(function))
         after = {other for member in group for other in member.control_inputs} - names
@@ -93,45 +94,10 @@ class Outliner:
         return stable_order(evolve(self.graph, nodes=nodes), first)
 
     def _rewired(self, node: Node) -> Node:
-        inputs = tuple([self._moved.get(value, value) for value in node.inputs])
-        controls = tuple([self._region_of.get(name, name) for name in node.control_inputs])
-        if inputs == node.inputs and controls == node.control_inputs:
-            return node
-        return evolve(node, inputs=inputs, control_inputs=controls)
+        controls = [self._region_of.get(name, name) for name in node.control_inputs]
+        return rewired(node, self._moved, controls)
 
 
-def extract(
-    graph: Graph,
-    name: str,
-    nodes: Sequence[Node],
-    inputs: Sequence[Output],
-    results: Sequence[Output],
-    weights: Set[Output],
-    dims: Mapping[Output, Dims],
-) -> Graph:
-    """Some of a graph's nodes as a function, in order, with the constants that they read."""
-    own = {node.name for node in nodes}
-    read = [*(value for node in nodes for value in node.inputs), *results]
-    constants = {v.node: graph[v.node] for v in read if v.node not in own}
-    constants = {name: node for name, node in constants.items() if is_constant(node)}
-    namer = Namer((*own, *constants))
-    parameters = {}
-    for value in inputs:
-        arg = make_arg(namer.fresh(value.node), graph.dtype(value))
-        known = {"steady": value in weights, "dims": dims.get(value)}
-        parameters[value] = evolve(arg, attrs={**arg.attrs, **known})
-    renamed = {value: Output(arg.name) for value, arg in parameters.items()}
-    body = [
-        evolve(
-            node,
-            inputs=tuple([renamed.get(value, value) for value in node.inputs]),
-            control_inputs=tuple([other for other in node.control_inputs if other in own]),
-        )
-        for node in nodes
-    ]
-    needed = {value.node for value in read}
-    targets = [node.name for node in nodes if node.name not in needed]
-    returned = [renamed.get(value, value) for value in results]
-    end = make_return(namer.fresh("return"), returned, targets, if_dead=None)
-    args = parameters.values()
-    return Graph(name, (*args, *constants.values(), *body, end), tuple(a.name for a in args))
+def described(weights: Set[Output], dims: Mapping[Output, Dims]) -> Callable[[Output], Attrs]:
+    """The attrs that tell a region which of its arguments are weights, and their shapes."""
+    return lambda value: {"steady": value in weights, "dims": dims.get(value)}

@@ -9,13 +9,14 @@ from attrs import evolve
 from devices.dtypes import DType
 from devices.errors import Code, Error
 from devices.names import DeviceSpec
-from scheduler.export.edits import renamed, rewired, when_done
+from scheduler.export.edits import when_done
 from scheduler.export.interface import Interface
 from scheduler.export.uncheck import uncheck
 from scheduler.graph.definitions import ModelDef
+from scheduler.graph.editing import renamed, rewired
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
-from scheduler.ops.structure import ARG, make_const, make_node
+from scheduler.graph.structure import ARG, make_const, make_node
 from scheduler.passes.liveness import possibly_dead
 
 RENAMED = "/partition_renamed"

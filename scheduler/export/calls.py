@@ -16,17 +16,17 @@ from attrs import evolve
 from devices.dtypes import INT32, DType
 from devices.errors import Code
 from devices.names import DeviceSpec
-from scheduler.export.bodies import all_nodes
 from scheduler.export.boundary import RENAMED
-from scheduler.export.edits import in_place_of, legal, renamed
+from scheduler.export.edits import legal
 from scheduler.export.interface import Interface
-from scheduler.graph.graph import Body, Graph, callees
+from scheduler.graph.builder import GraphBuilder
+from scheduler.graph.editing import in_place_of, renamed
+from scheduler.graph.graph import Body, Graph, all_nodes, callees
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
+from scheduler.graph.structure import ARG, make_const, make_identity, make_node, make_return
 from scheduler.ops.deadness import RECVS, SENDS
-from scheduler.ops.structure import ARG, make_const, make_identity, make_node, make_return
 from scheduler.ops.transfers import RECV_EDGE, SEND_EDGE
-from scheduler.passes.building import GraphBuilder
 from scheduler.passes.partition import partition
 
 _INCARNATION = 1  # TensorFlow draws one for each device as it starts. A file has no device yet.

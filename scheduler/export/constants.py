@@ -9,13 +9,12 @@ from numpy.typing import NDArray
 from devices.dtypes import RESOURCE
 from devices.names import ANYWHERE
 from devices.shapes import Shape
-from scheduler.export.bodies import all_nodes, everywhere
-from scheduler.export.edits import in_place_of
 from scheduler.export.handles import Captured, Key, key_of
-from scheduler.graph.graph import Graph
+from scheduler.graph.editing import in_place_of
+from scheduler.graph.graph import Graph, all_nodes, everywhere
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
-from scheduler.ops.structure import make_node
+from scheduler.graph.structure import make_node
 from scheduler.passes.place import REQUESTED
 
 MAX_BYTES_IN_THE_GRAPH = 1 << 20

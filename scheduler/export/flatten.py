@@ -5,18 +5,17 @@ from collections.abc import Mapping, Set
 from attrs import evolve
 
 from devices.kernels import Trait
-from scheduler.export.bodies import all_nodes, everywhere
 from scheduler.export.edits import refusal, when_done
 from scheduler.export.references import use_resources
-from scheduler.graph.graph import Graph
+from scheduler.graph.graph import Graph, all_nodes, everywhere
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node
+from scheduler.graph.structure import make_identity
 from scheduler.ops.deadness import EXITS, FRAME
-from scheduler.ops.structure import make_identity
 from scheduler.ops.user import ASYNC_OP, SYNC_OP
-from scheduler.passes.forward import forward
 from scheduler.passes.inline import inline
 from scheduler.passes.rewrite import Replacement, rewrite
+from scheduler.passes.simplify import forward
 
 
 def flatten(graph: Graph) -> Graph:

@@ -17,14 +17,14 @@ from devices.kernels import Trait, find_op
 from devices.kernels.variables import ANONYMOUS
 from devices.names import DeviceSpec
 from devices.shapes import Shape
-from scheduler.export.bodies import all_nodes
-from scheduler.export.edits import in_place_of, refusal
-from scheduler.graph.graph import Body, Graph, callees, with_callees
+from scheduler.export.edits import refusal
+from scheduler.graph.editing import in_place_of
+from scheduler.graph.graph import Body, Graph, callees, nodes_called_by, with_callees
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
+from scheduler.graph.structure import ARG, make_arg, make_node
 from scheduler.ops.calls import WHILES
 from scheduler.ops.deadness import FRAME
-from scheduler.ops.structure import ARG, make_arg, make_node
 from scheduler.passes.colocate import is_handle, resource_name
 from scheduler.passes.place import REQUESTED
 
@@ -185,9 +185,8 @@ def _maybe_assigned(graph: Graph) -> set[str]:
     assigned: set[str] = set()
     for node in reversed(graph.nodes):
         handles = [output.node for output in node.inputs if graph.dtype(output) == RESOURCE]
-        inside = (inner for body in callees(node) for inner in all_nodes(body.graph))
-        assigns = (each.has(Trait.INITIALIZES) for each in chain([node], inside))
-        if handles and (node.name in assigned or any(assigns)):
+        inside = chain([node], nodes_called_by(node))
+        if handles and (node.name in assigned or any(n.has(Trait.INITIALIZES) for n in inside)):
             assigned.update(handles)
     return assigned
 

@@ -8,13 +8,14 @@ from attrs import evolve
 
 from devices.dtypes import BOOL, RESOURCE
 from devices.shapes import Shape
-from scheduler.export.edits import legal, rewired
+from scheduler.export.edits import legal
 from scheduler.export.handles import Captured
+from scheduler.graph.builder import GraphBuilder
+from scheduler.graph.editing import rewired
 from scheduler.graph.graph import Body, Graph
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
-from scheduler.ops.structure import make_identity, make_node
-from scheduler.passes.building import GraphBuilder
+from scheduler.graph.structure import make_identity, make_node
 
 
 def with_initializers(graph: Graph, variables: Sequence[Captured]) -> Graph:

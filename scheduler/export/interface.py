@@ -20,7 +20,7 @@ from scheduler.graph.attributes import Attrs
 from scheduler.graph.graph import Graph
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Output
-from scheduler.ops.structure import PLACEHOLDERS, make_const
+from scheduler.graph.structure import PLACEHOLDERS, make_const
 from scheduler.passes.check import UnknownOps
 
 

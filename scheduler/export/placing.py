@@ -1,6 +1,5 @@
 """Place a graph for a file: as a runtime would, but feeds, constants and loops need a device."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from attrs import evolve
@@ -9,8 +8,9 @@ from devices.device_set import DeviceSet
 from devices.names import DeviceSpec
 from scheduler.graph.graph import Body, Graph
 from scheduler.graph.nodes import Node
+from scheduler.graph.structure import ARG, is_constant
+from scheduler.graph.traversal import readers_of
 from scheduler.ops.deadness import FRAME
-from scheduler.ops.structure import ARG, is_constant
 from scheduler.passes.place import Placement, Site, place
 
 
@@ -31,17 +31,15 @@ def place_all(
         if request
     }
     working = [node.device for node in nodes if node.name not in requests]
-    readers = defaultdict(list)
-    for node in nodes:
-        for name in node.predecessors:
-            readers[name].append(node.device)
+    readers = readers_of(nodes)
     returned = {*end.predecessors}
 
     def placed(node: Node) -> Node:
         if node.name in asked:
             return evolve(node, device=asked[node.name])
         if node.schema is ARG or (is_constant(node) and node.name in returned):
-            near = readers[node.name] or working or [*asked.values()] or [site.device]
+            near = [reader.device for reader in readers[node.name]]
+            near = near or working or [*asked.values()] or [site.device]
             return evolve(node, device=site.device if site.device in near else near[0])
         return _all_on(node, node.device)
 

@@ -7,15 +7,15 @@ from attrs import evolve
 
 from devices.dtypes import INT32, INT64, UINT16, UINT64, DType
 from devices.errors import Code, Error
-from scheduler.export.bodies import all_nodes, everywhere
-from scheduler.export.edits import in_place_of, refusal, rewired, when_done
+from scheduler.export.edits import refusal, when_done
 from scheduler.formats.writing import SOFT_PLACEMENT
-from scheduler.graph.graph import Body, Graph, callees, with_callees
+from scheduler.graph.editing import in_place_of, rewired
+from scheduler.graph.graph import Body, Graph, all_nodes, callees, everywhere, with_callees
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
+from scheduler.graph.structure import ARG, RETURN, make_identity
 from scheduler.ops.calls import CALL_BY_NAME, PARTITIONED_CALLS, is_plain_call
 from scheduler.ops.deadness import RECVS, SENDS
-from scheduler.ops.structure import ARG, RETURN, make_identity
 from scheduler.passes.colocate import is_handle
 from scheduler.passes.liveness import possibly_dead
 

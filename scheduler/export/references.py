@@ -7,12 +7,13 @@ from attrs import evolve
 from devices.dtypes import RESOURCE, DType
 from devices.kernels import find_op
 from devices.shapes import UNKNOWN_SHAPE
-from scheduler.export.edits import in_place_of, refusal, when_done
+from scheduler.export.edits import refusal, when_done
+from scheduler.graph.editing import in_place_of, rewired
 from scheduler.graph.graph import Body, Graph
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
+from scheduler.graph.structure import READ_REF, RETURN, make_arg, make_node
 from scheduler.ops.deadness import FRAME
-from scheduler.ops.structure import READ_REF, RETURN, make_arg, make_node
 from scheduler.passes.colocate import is_handle, is_reference, wants_reference
 from scheduler.passes.liveness import possibly_dead
 
@@ -92,7 +93,7 @@ class _Converter:
             read = make_node(name, "ReadVariableOp", [handle], [RESOURCE], dtype=dtype)
             yield evolve(read, control_inputs=(done.name,))
             values[handle] = Output(name)
-        yield evolve(end, inputs=tuple(values.get(output, output) for output in end.inputs))
+        yield rewired(end, values)
 
 
 def _loop(frame: Node, dtypes: Sequence[DType]) -> Node:

@@ -26,7 +26,7 @@ from scheduler.graph.definitions import ModelDef, SignatureDef, TensorInfo
 from scheduler.graph.graph import Body
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
-from scheduler.ops.structure import make_node
+from scheduler.graph.structure import make_node
 
 if TYPE_CHECKING:
     from scheduler.runtime.process import Runtime

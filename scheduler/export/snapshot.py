@@ -17,9 +17,9 @@ from scheduler.export.edits import refusal
 from scheduler.export.handles import Captured, Key
 from scheduler.functions.function import Concrete, Function, by_position
 from scheduler.graph.attributes import Attrs
+from scheduler.graph.builder import GraphBuilder
 from scheduler.graph.graph import Body
 from scheduler.graph.nodes import Node, Output
-from scheduler.passes.building import GraphBuilder
 
 if TYPE_CHECKING:
     from scheduler.runtime.process import Runtime

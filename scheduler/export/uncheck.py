@@ -8,15 +8,16 @@ from typing import Any
 from attrs import evolve
 
 from devices.kernels import Arg, find_op
-from scheduler.export.edits import legal, refusal, renamed, rewired
+from scheduler.export.edits import legal, refusal
 from scheduler.graph.attributes import FunctionRef
 from scheduler.graph.definitions import FunctionDef, ModelDef, Reference, Statement
+from scheduler.graph.editing import renamed, rewired
 from scheduler.graph.graph import Body, Graph
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
+from scheduler.graph.structure import ARG
 from scheduler.ops.calls import CALL_BY_NAME
 from scheduler.ops.deadness import FRAME
-from scheduler.ops.structure import ARG
 from scheduler.passes.check import is_known
 
 _NOTES = ("_lower_using_switch_merge", "_noinline")

@@ -1,7 +1,7 @@
 """A graph, and a function's body: a graph that is built when it is first needed."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from attrs import evolve, field, frozen
@@ -86,6 +86,30 @@ def reachable(
             if body not in seen:
                 seen.add(body)
                 graphs.append(graph_of(body))
+
+
+def all_nodes(*roots: Graph) -> Iterator[Node]:
+    """The nodes of these graphs, and then of every function that they may call."""
+    return (node for graph in reachable(*roots) for node in graph.nodes)
+
+
+def nodes_called_by(node: Node) -> Iterator[Node]:
+    """The nodes of every function that a checked node may call, directly or not."""
+    return all_nodes(*(body.graph for body in callees(node)))
+
+
+def everywhere(graph: Graph, transform: Callable[[Graph], Graph]) -> Graph:
+    """Apply a pass to a graph now, and to each callee when its graph is first needed."""
+
+    @cache
+    def transformed(body: Body) -> Body:
+        return evolve(body, build=lambda: apply(body.graph))
+
+    def apply(graph: Graph) -> Graph:
+        graph = transform(graph)
+        return evolve(graph, nodes=tuple(with_callees(node, transformed) for node in graph.nodes))
+
+    return apply(graph)
 
 
 def with_callees(node: Node, replace: Callable[[Body], Body]) -> Node:

@@ -1,5 +1,5 @@
 """Ops that need the runtime or the rendezvous. Importing this package declares them."""
 
-from scheduler.ops import calls, deadness, gradient, structure, transfers
+from scheduler.ops import calls, deadness, gradient, transfers
 
-__all__ = ["calls", "deadness", "gradient", "structure", "transfers"]
+__all__ = ["calls", "deadness", "gradient", "transfers"]

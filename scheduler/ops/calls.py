@@ -12,8 +12,8 @@ from devices.shapes import Shape
 from scheduler.graph.attributes import FunctionRef
 from scheduler.graph.graph import Body
 from scheduler.graph.nodes import Node
+from scheduler.graph.structure import internal
 from scheduler.ops.protocol import Run
-from scheduler.ops.structure import internal
 
 Tcaptured = TypeVar("Tcaptured")
 Tcond = TypeVar("Tcond")

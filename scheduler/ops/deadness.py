@@ -9,9 +9,9 @@ from devices.dtypes import DType
 from devices.errors import invalid
 from devices.kernels import Many, Mixed, N, Ref, T, Tensor, Trait, Waits, kernel
 from rendezvous import DEAD
+from scheduler.graph.structure import internal
 from scheduler.ops.calls import Callee
 from scheduler.ops.protocol import Run
-from scheduler.ops.structure import internal
 
 Tout = TypeVar("Tout")
 

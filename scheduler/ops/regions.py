@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from devices.dtypes import DType
 from devices.kernels import Mixed, Waits
+from scheduler.graph.structure import internal
 from scheduler.ops.calls import Callee
 from scheduler.ops.protocol import Run
-from scheduler.ops.structure import internal
 
 Tin = TypeVar("Tin")
 Tout = TypeVar("Tout")

@@ -8,8 +8,8 @@ from devices.kernels import T, Tensor, Waits, kernel
 from devices.names import DeviceSpec
 from rendezvous import Key, route
 from scheduler.graph.nodes import Node
+from scheduler.graph.structure import internal
 from scheduler.ops.protocol import Run
-from scheduler.ops.structure import internal
 
 tensor_type = TypeVar("tensor_type")
 

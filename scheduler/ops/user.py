@@ -13,8 +13,8 @@ from devices.dtypes import DType
 from devices.errors import Code, Error
 from devices.kernels import Mixed, Waits
 from scheduler.graph.nodes import Node
+from scheduler.graph.structure import internal
 from scheduler.ops.protocol import Await
-from scheduler.ops.structure import internal
 
 Tin = TypeVar("Tin")
 Tout = TypeVar("Tout")

@@ -13,9 +13,9 @@ from devices.errors import Code
 from devices.kernels import Mixed, T, Tensor, Trait, Waits
 from devices.kernels.variables import Variable
 from devices.weights import Weight, as_weight
+from scheduler.graph.structure import internal
 from scheduler.ops.calls import Callee
 from scheduler.ops.protocol import Run
-from scheduler.ops.structure import internal
 
 dtype = TypeVar("dtype")
 Tin = TypeVar("Tin")

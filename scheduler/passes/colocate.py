@@ -10,9 +10,9 @@ from devices.dtypes import RESOURCE
 from devices.kernels import Arg, Op, find_op
 from devices.names import ANYWHERE
 from scheduler.graph.nodes import Node, Output
+from scheduler.graph.structure import RETURN
 from scheduler.ops.calls import spans_devices
 from scheduler.ops.deadness import FRAME
-from scheduler.ops.structure import RETURN
 
 
 def colocate(nodes: Sequence[Node]) -> tuple[Node, ...]:

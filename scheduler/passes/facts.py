@@ -12,7 +12,7 @@ from devices.dtypes import RESOURCE, VARIANT, DType
 from devices.kernels.operands import MAX_RANK, Ints
 from devices.shapes import UNKNOWN_SHAPE, Shape
 from scheduler.graph.attributes import fingerprint
-from scheduler.passes.merge import MAX_CONSTANT_BYTES
+from scheduler.passes.simplify import MAX_CONSTANT_BYTES
 
 _MAX_EXTENT = 1 << 56  # Past this, NumPy can't even describe an array.
 

@@ -13,8 +13,8 @@ from devices.shapes import max_tensor_bytes
 from scheduler.graph.attributes import Attrs
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
+from scheduler.graph.structure import is_constant, make_const
 from scheduler.ops.deadness import ENTERS, MERGES, SWITCHES
-from scheduler.ops.structure import is_constant, make_const
 from scheduler.passes.rewrite import Replacement, Rule
 
 # The product of the inputs' sizes bounds the work of a broadcast, a product or a gather.

@@ -11,8 +11,8 @@ from scheduler.graph.graph import Body, Graph
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
 from scheduler.graph.order import is_back_edge, stable_order
+from scheduler.graph.structure import RETURN, make_arg, make_identity, make_return
 from scheduler.ops.deadness import ENTERS, EXITS, FRAME, NEXT_ITERATIONS
-from scheduler.ops.structure import RETURN, make_arg, make_identity, make_return
 
 Frame = tuple[str, ...]  # The names of the loops that a node is in, outermost first.
 

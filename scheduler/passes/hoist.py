@@ -3,23 +3,25 @@
 import math
 from collections.abc import Callable, Iterable
 from functools import cache
+from typing import Any
 
+import numpy as np
 from attrs import evolve
 
 from devices.dtypes import INT32, DType
 from devices.kernels.elements import full_sizes
 from devices.shapes import Shape
-from scheduler.graph.graph import Body, Graph, callees, reachable
+from scheduler.graph.builder import GraphBuilder
+from scheduler.graph.editing import rewired
+from scheduler.graph.graph import Body, Graph, all_nodes, callees
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
+from scheduler.graph.structure import ARG, RETURN, is_constant, make_arg, make_node
+from scheduler.graph.traversal import prune
 from scheduler.ops.calls import WHILES
-from scheduler.ops.structure import ARG, RETURN, is_constant, make_arg, make_node
 from scheduler.passes import loops
-from scheduler.passes.building import GraphBuilder
-from scheduler.passes.editing import Editor
 from scheduler.passes.inline import inline
 from scheduler.passes.liveness import possibly_dead
-from scheduler.passes.prune import prune
 from scheduler.passes.simplify import simplify
 from scheduler.passes.weights import may_write, read_first
 
@@ -32,7 +34,7 @@ def hoist_from_loops(graph: Graph, *, for_native: bool = False) -> Graph:
 
     A loop that then has no reads left is pure, so for native code more of them are hoisted.
     """
-    has_effects = cache(lambda: _has_effects([graph]))
+    has_effects = cache(lambda: _has_effects(graph))
     assigned = cache(lambda: _surely_assigned(graph))
 
     def hoist(loop: _Loop) -> None:
@@ -49,14 +51,14 @@ def _for_each_loop(graph: Graph, hoist: Callable[["_Loop"], None]) -> Graph:
     if not whiles:
         return graph
     names = whiles - possibly_dead(graph)
-    editor, changed = Editor(graph), False
+    editor, changed = GraphBuilder(graph.name, graph.by_name), False
     for node in graph.nodes:
         if node.name in names:
             hoist(loop := _Loop(node, editor))
             changed = changed or loop.has_changed
             node = loop.rebuilt() if loop.has_changed else node
         editor.keep(node)
-    return editor.finish() if changed else graph
+    return prune(editor.edited(graph)) if changed else graph
 
 
 def _surely_assigned(graph: Graph) -> set[Output]:
@@ -67,19 +69,16 @@ def _surely_assigned(graph: Graph) -> set[Output]:
     return reads - {node.inputs[0] for node in graph.nodes if node.op == "AssignVariableOp"}
 
 
-def _has_effects(graphs: list[Graph]) -> bool:
-    """Whether these, or what they call, might write a variable or wait for one to be written."""
-    return any(
-        not ([*callees(node)] or node.schema.is_pure or node.schema.name in _HARMLESS)
-        for graph in reachable(*graphs)
-        for node in graph.nodes
-    )
+def _has_effects(graph: Graph) -> bool:
+    """Whether a graph, or what it calls, might write a variable or wait for one to be written."""
+    others = (node for node in all_nodes(graph) if not any(callees(node)))
+    return not all(node.schema.is_pure or node.schema.name in _HARMLESS for node in others)
 
 
 class _Loop:
     """A While that is being rewritten. Each hoisted value becomes a new, invariant variable."""
 
-    def __init__(self, node: Node, outside: Editor) -> None:
+    def __init__(self, node: Node, outside: GraphBuilder) -> None:
         self._node = node
         self._outside = outside
         self._cond = simplify(inline(node.attrs["cond"].graph))
@@ -102,7 +101,7 @@ class _Loop:
         return evolve(self._node, inputs=inputs, control_inputs=after, attrs=attrs, dtypes=dtypes)
 
     def hoist_reads(self, assigned: set[Output], *, keep_order: bool, eagerly: bool) -> None:
-        if _has_effects([self._body]):
+        if _has_effects(self._body):
             return
         # A loop that is not counted may be polling a variable that another branch will write.
         if not loops.is_counted(self._cond, self._body) and not (
@@ -145,8 +144,8 @@ class _Loop:
             if weights and maker.op == "TensorListFromTensor" and not is_conjugated:
                 moved = self._moved(node, ())
                 products = _all_products(moved, maker.inputs[0], weights, outside)
-                any_shape = outside.constant(-1, INT32)
-                listed = outside.op(moved, "TensorListFromTensor", products, any_shape)
+                any_shape = outside.constant(np.array(-1, INT32), "constant")
+                listed = _add_for(moved, outside, "TensorListFromTensor", products, any_shape)
                 lists[node.name] = (item, listed)
         if lists:
             parameters = self._extend([listed for _, listed in lists.values()])
@@ -155,17 +154,21 @@ class _Loop:
     def _take_products(
         self, lists: dict[str, tuple[Node, Output]], parameters: dict[str, Output]
     ) -> None:
-        inside = Editor(self._body)
+        inside = GraphBuilder(self._body.name, self._body.by_name)
         for node in self._body.nodes:
             if node.name in lists:
                 item, _ = lists[node.name]
-                inputs = (parameters[node.name], item.inputs[1], inside.constant(-1, INT32))
+                inputs = (
+                    parameters[node.name],
+                    item.inputs[1],
+                    inside.constant(np.array(-1, INT32), "constant"),
+                )
                 attrs = {"element_dtype": node.dtypes[0]}
                 taken = make_node(node.name, item.op, inputs, [*map(inside.dtype, inputs)], **attrs)
                 after = (*item.control_inputs, *node.control_inputs)
                 node = evolve(taken, control_inputs=after, device=node.device, origin=item.origin)
             inside.keep(node)
-        self._body = inside.finish()
+        self._body = prune(inside.edited(self._body))
 
     def hoist_arithmetic(self) -> None:
         outer = self._outer_values()
@@ -210,14 +213,9 @@ class _Loop:
         awaited = {name for node in self._body.nodes for name in node.control_inputs}
         self._after += [outer.node for inner, outer in hoisted.items() if inner.node in awaited]
         given = dict(zip(needed, self._extend([hoisted[inner] for inner in needed]), strict=True))
+        kept = (node for node in self._body.nodes if node.name not in gone)
         nodes = tuple(
-            evolve(
-                node,
-                inputs=tuple(given.get(output, output) for output in node.inputs),
-                control_inputs=tuple(name for name in node.control_inputs if name not in gone),
-            )
-            for node in self._body.nodes
-            if node.name not in gone
+            rewired(n, given, (c for c in n.control_inputs if c not in gone)) for n in kept
         )
         self._body = simplify(prune(evolve(self._body, nodes=nodes)))
 
@@ -235,7 +233,7 @@ class _Loop:
         return added
 
 
-def _all_products(product: Node, rows: Output, matrix: Output, outside: Editor) -> Output:
+def _all_products(product: Node, rows: Output, matrix: Output, outside: GraphBuilder) -> Output:
     """Each of `rows` times `matrix`. With no rows, their shapes need not fit."""
     branch = GraphBuilder(f"{product.name}/all")
     branch.device, branch.origin = product.device, product.origin
@@ -245,11 +243,23 @@ def _all_products(product: Node, rows: Output, matrix: Output, outside: Editor) 
         for value, rank in zip(given, (3, 2), strict=True)
     ]
     products = branch.op("BatchMatMulV2", checked, adj_y=product.attrs["transpose_b"])
-    sizes = outside.op(product, "Shape", rows)
-    count = outside.op(product, "GatherV2", sizes, *(outside.constant(0, INT32),) * 2)
+    sizes = _add_for(product, outside, "Shape", rows)
+    count = _add_for(
+        product,
+        outside,
+        "GatherV2",
+        sizes,
+        *(outside.constant(np.array(0, INT32), "constant"),) * 2,
+    )
     some, none = (Body.of(branch.finish(results)) for results in (products.outputs, given[:1]))
     branches = {"then_branch": some, "else_branch": none, "Tout": product.dtypes}
-    return outside.op(product, "StatelessIf", count, rows, matrix, **branches)
+    return _add_for(product, outside, "StatelessIf", count, rows, matrix, **branches)
+
+
+def _add_for(node: Node, builder: GraphBuilder, op: str, *inputs: Output, **attrs: Any) -> Output:
+    """Add an op that has the device of `node`, and whose errors name `node`."""
+    new = make_node(f"{node.name}/{op}", op, inputs, [*map(builder.dtype, inputs)], **attrs)
+    return Output(builder.add(evolve(new, device=node.device, origin=node.origin)).name)
 
 
 def _with_parameters(graph: Graph, dtypes: list[DType]) -> Graph:

@@ -10,8 +10,8 @@ from devices.kernels import Trait
 from devices.kernels.elements import full_sizes
 from devices.kernels.operands import Ints
 from scheduler.graph.nodes import Node, Output
+from scheduler.graph.structure import make_node
 from scheduler.ops.deadness import MERGES, SWITCHES
-from scheduler.ops.structure import make_node
 from scheduler.passes.facts import UNKNOWN, Fact
 from scheduler.passes.fold import Folder, attempt
 from scheduler.passes.list_facts import list_facts

@@ -5,11 +5,12 @@ from functools import cache
 
 from attrs import evolve
 
+from scheduler.graph.editing import renamed
 from scheduler.graph.graph import Body, Graph
 from scheduler.graph.names import Namer
-from scheduler.graph.nodes import Node, Output
+from scheduler.graph.nodes import Node
+from scheduler.graph.structure import make_identity, make_node
 from scheduler.ops.calls import is_plain_call
-from scheduler.ops.structure import make_identity, make_node
 from scheduler.passes.liveness import possibly_dead
 
 MAX_DEPTH = 32  # Names grow with each level.
@@ -54,22 +55,12 @@ def _expand(call: Node, callee: Graph, namer: Namer) -> Iterator[Node]:
         passed = make_identity(names[name], argument, callee[name].dtypes[0])
         yield evolve(passed, control_inputs=call.control_inputs)
 
-    def renamed(node: Node) -> tuple[tuple[Output, ...], tuple[str, ...]]:
-        inputs = tuple(Output(names[name], slot) for name, slot in node.inputs)
-        return inputs, tuple(names[name] for name in node.control_inputs)
-
     for node in callee.nodes[len(callee.parameters) : -1]:
-        inputs, controls = renamed(node)
-        has_effects = not node.schema.is_pure
-        yield evolve(
-            node,
-            name=names[node.name],
-            inputs=inputs,
-            control_inputs=(*controls, start.name) if has_effects else controls,
-            device=node.device.filled_from(call.device),
-            colocate_with=tuple(f"{call.name}/{label}" for label in node.colocate_with),
-        )
-    results, targets = renamed(callee.nodes[-1])
-    end = make_node(call.name, "IdentityN", results, call.dtypes)
+        labels = tuple(f"{call.name}/{label}" for label in node.colocate_with)
+        device = node.device.filled_from(call.device)
+        after = () if node.schema.is_pure else (start.name,)
+        yield renamed(node, names, after, device=device, colocate_with=labels)
+    returned = renamed(callee.nodes[-1], names)
+    end = make_node(call.name, "IdentityN", returned.inputs, call.dtypes)
     # Even a call that returns only constants comes after its inputs.
-    yield evolve(end, control_inputs=(*targets, start.name))
+    yield evolve(end, control_inputs=(*returned.control_inputs, start.name))

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from attrs import evolve
 
 from scheduler.graph.nodes import Node
-from scheduler.ops.structure import LAST_NONZERO, is_constant
+from scheduler.graph.structure import LAST_NONZERO, is_constant
 from scheduler.passes.rewrite import Replacement
 
 

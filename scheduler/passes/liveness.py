@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Sequence
 
 from scheduler.graph.graph import Graph
 from scheduler.graph.nodes import Node, Output
+from scheduler.graph.structure import ARG
 from scheduler.ops.deadness import FRAME, MERGES, RECVS, SWITCHES
-from scheduler.ops.structure import ARG
 
 # A value is live exactly when all of these hold. Each is a predicate with the port that it must
 # pick, or else the name of a value that is live for reasons unknown.

@@ -10,7 +10,7 @@ from devices.errors import Error
 from devices.kernels import Trait
 from scheduler.graph.graph import Graph
 from scheduler.graph.nodes import Node, Output
-from scheduler.ops.structure import ARG
+from scheduler.graph.structure import ARG
 
 
 def source_of(value: Output, graph: Graph) -> Output:

@@ -8,7 +8,7 @@ from devices.names import DeviceSpec
 from scheduler.graph.graph import Graph
 from scheduler.graph.nodes import Node
 from scheduler.graph.order import stable_order
-from scheduler.ops.structure import is_constant
+from scheduler.graph.structure import is_constant
 from scheduler.ops.user import POSITION
 
 

@@ -8,10 +8,11 @@ import numpy as np
 from attrs import evolve
 
 from rendezvous import route
+from scheduler.graph.editing import with_edges
 from scheduler.graph.graph import Graph
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
-from scheduler.ops.structure import make_const
+from scheduler.graph.structure import make_const
 from scheduler.ops.transfers import RECV_EDGE, SEND_EDGE
 
 R = TypeVar("R", bound=Hashable)
@@ -48,16 +49,14 @@ def cut(graph: Graph, region_of: Callable[[Node], R | None]) -> Iterator[tuple[N
             recvs[output, region] = recv
         return Output(recvs[output, region].name)
 
-    def rewired(node: Node) -> Node:
+    def localized(node: Node) -> Node:
         if node.schema is RECV_EDGE:  # Of an earlier cut.
             return node
-        inputs = tuple([local(output, node) for output in node.inputs])
-        controls = tuple([local(Output(name, _CONTROL), node).node for name in node.control_inputs])
-        if inputs == node.inputs and controls == node.control_inputs:
-            return node
-        return evolve(node, inputs=inputs, control_inputs=controls)
+        inputs = [local(output, node) for output in node.inputs]
+        controls = [local(Output(name, _CONTROL), node).node for name in node.control_inputs]
+        return with_edges(node, inputs, controls)
 
-    for node in [rewired(node) for node in graph.nodes]:
+    for node in [localized(node) for node in graph.nodes]:
         for part in (*before.get(node.name, ()), node, *after.get(node.name, ())):
             yield part, regions[node.name]
 

@@ -15,7 +15,7 @@ from devices.names import ANYWHERE, DeviceSpec
 from devices.shapes import Shape
 from scheduler.graph.graph import Graph
 from scheduler.graph.nodes import Node, Output
-from scheduler.ops.structure import ARG, RETURN, is_constant
+from scheduler.graph.structure import ARG, RETURN, is_constant
 from scheduler.ops.transfers import RECV_EDGE
 from scheduler.passes.choices import Choices, PlacedGraph, Reason
 from scheduler.passes.colocate import colocation_groups, is_handle, is_reference

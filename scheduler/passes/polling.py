@@ -15,8 +15,9 @@ from typing import NamedTuple, TypeAlias
 
 from devices.dtypes import BOOL
 from devices.kernels import Trait
-from scheduler.graph.graph import Graph, callees, reachable
+from scheduler.graph.graph import Graph, callees, nodes_called_by
 from scheduler.graph.nodes import Node, Output
+from scheduler.graph.traversal import closure
 from scheduler.ops.deadness import FRAME, SWITCHES
 from scheduler.passes import loops
 from scheduler.passes.inline import inline
@@ -96,11 +97,7 @@ class _Loop:
 
     def _cone(self, values: Iterable[Value]) -> set[Value]:
         """These values, and all that they are computed from, in any iteration."""
-        seen = set(frontier := list(values))
-        while frontier:
-            frontier += (new := set(self._sources(frontier.pop())) - seen)
-            seen |= new
-        return seen
+        return closure(values, self._sources)
 
     def _below(self, values: Iterable[Value], among: set[Value]) -> set[Value]:
         """These values, and all that are computed from them."""
@@ -108,11 +105,7 @@ class _Loop:
         for value in among:
             for source in self._sources(value):
                 users[source].add(value)
-        seen = set(frontier := list(values))
-        while frontier:
-            frontier += (new := users[frontier.pop()] - seen)
-            seen |= new
-        return seen
+        return closure(values, users.__getitem__)
 
 
 def _ends_a_loop(node: Node, graph: Graph) -> bool:
@@ -130,5 +123,4 @@ def _read(values: Iterable[Value]) -> set[Value]:
 
 
 def _reads(node: Node) -> bool:
-    inner = (n for graph in reachable(*(body.graph for body in callees(node))) for n in graph.nodes)
-    return any(n.has(Trait.READ_ONLY) for n in (node, *inner))
+    return any(each.has(Trait.READ_ONLY) for each in (node, *nodes_called_by(node)))

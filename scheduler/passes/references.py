@@ -1,6 +1,5 @@
 """Make explicit when a reference variable is read."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from attrs import evolve
@@ -11,8 +10,9 @@ from scheduler.graph.graph import Graph
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
 from scheduler.graph.order import stable_order
+from scheduler.graph.structure import READ_REF, RETURN
+from scheduler.graph.traversal import closure, readers_of
 from scheduler.ops.deadness import ENTERS, EXITS, MERGES, NEXT_ITERATIONS, SWITCHES
-from scheduler.ops.structure import READ_REF, RETURN
 from scheduler.passes.colocate import is_reference, wants_reference
 
 _ONLY_FORWARD = ENTERS | EXITS | MERGES | NEXT_ITERATIONS | SWITCHES | {"RefIdentity"}
@@ -49,9 +49,8 @@ def read_references(graph: Graph) -> Graph:
             is_plain = node.schema is not RETURN and not wants_reference(node, index)
             if source in references and is_plain:
                 name = namer.fresh(f"{source.node}/value")
-                nodes[name] = _read(
-                    name, source, node, nodes.get(source.node) or graph[source.node]
-                )
+                producer = nodes.get(source.node) or graph[source.node]
+                nodes[name] = _read(name, source, node, producer)
                 inputs[index] = Output(name)
         if shared in references and node.op == "Identity":
             shares_buffer[Output(node.name)] = shared
@@ -66,18 +65,10 @@ def read_references(graph: Graph) -> Graph:
 
 
 def _descendants(roots: Sequence[Node], graph: Graph) -> set[str]:
-    """By back edges too: one iteration comes after the writes of the one before."""
-    readers = defaultdict(list)
-    for node in graph.nodes if roots else ():
-        for name in node.predecessors:
-            readers[name].append(node.name)
-    found: set[str] = set()
-    frontier = [node.name for node in roots]
-    while frontier:
-        new = readers.pop(frontier.pop(), [])
-        found.update(new)
-        frontier += new
-    return found
+    """The nodes that follow these, by back edges too: an iteration follows the one before."""
+    readers = readers_of(graph.nodes if roots else ())
+    first = (reader for root in roots for reader in readers[root.name])
+    return {node.name for node in closure(first, lambda node: readers[node.name])}
 
 
 def _leads_inward(node: Node) -> bool:

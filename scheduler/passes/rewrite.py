@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from attrs import evolve, frozen
 
 from scheduler.background import checkpoint
+from scheduler.graph.editing import with_edges
 from scheduler.graph.graph import Graph
 from scheduler.graph.nodes import Node, Output
-from scheduler.passes.prune import prune
+from scheduler.graph.traversal import prune
 
 
 @frozen
@@ -43,8 +44,7 @@ def rewrite(graph: Graph, *rules: Rule) -> Graph:
         if after:
             implied = {output.node for output in inputs}
             after = tuple(dict.fromkeys(name for name in resolved(after) if name not in implied))
-        if inputs != node.inputs or after != node.control_inputs:
-            node = evolve(node, inputs=inputs, control_inputs=after)
+        node = with_edges(node, inputs, after)
         for rule in rules:
             if replacement := rule(node, nodes):
                 nodes.update((new.name, new) for new in replacement.new_nodes)

@@ -15,9 +15,9 @@ from devices.kernels.operands import Ints
 from devices.shapes import Shape
 from scheduler.graph.graph import Body, Graph, callees
 from scheduler.graph.nodes import Node, Output
+from scheduler.graph.structure import ARG
 from scheduler.ops.calls import WHILES, is_plain_call, is_true
 from scheduler.ops.deadness import ENTERS, EXITS, FRAME, NEXT_ITERATIONS
-from scheduler.ops.structure import ARG
 from scheduler.passes import loops
 from scheduler.passes.facts import UNKNOWN, Fact, key_of
 from scheduler.passes.infer import Inference

@@ -17,7 +17,7 @@ from attrs import define, evolve
 from devices.names import DeviceSpec
 from scheduler.graph.graph import Graph
 from scheduler.graph.nodes import Node
-from scheduler.ops.structure import ARG, is_constant
+from scheduler.graph.structure import ARG, is_constant
 from scheduler.ops.transfers import RECV_EDGE
 from scheduler.passes.liveness import possibly_dead
 from scheduler.passes.partition import cut

@@ -1,6 +1,5 @@
 """Drop the loop variables that hoisting has left with no reader."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from attrs import evolve
@@ -8,10 +7,10 @@ from attrs import evolve
 from scheduler.graph.graph import Body, Graph
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
+from scheduler.graph.traversal import prune, readers_of
 from scheduler.ops.calls import WHILES
 from scheduler.passes import loops
 from scheduler.passes.liveness import possibly_dead
-from scheduler.passes.prune import prune
 from scheduler.passes.rewrite import Replacement, rewrite
 
 
@@ -58,11 +57,7 @@ def _is_negligible(node: Node) -> bool:
 
 def _unread(cond: Graph, body: Graph) -> list[int]:
     """The invariants that nothing reads but their own way round."""
-    readers: dict[str, list[Node]] = defaultdict(list)
-    for node in body.nodes:
-        for name in node.predecessors:
-            readers[name].append(node)
-    tested = {name for node in cond.nodes for name in node.predecessors}
+    readers, tested = readers_of(body.nodes), readers_of(cond.nodes)
     return [
         index
         for parameter, index in loops.invariants(body).items()

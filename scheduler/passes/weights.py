@@ -2,18 +2,21 @@
 
 from collections.abc import Iterable, Set
 
+import numpy as np
 from attrs import evolve
 
 from devices.dtypes import INT32, OPAQUE, RESOURCE
 from devices.kernels import Trait
-from scheduler.graph.graph import Graph, callees, reachable
+from scheduler.graph.builder import GraphBuilder
+from scheduler.graph.editing import with_edges
+from scheduler.graph.graph import Graph, all_nodes, callees
 from scheduler.graph.nodes import Node, Output
+from scheduler.graph.structure import ARG, READ_REF, RETURN, is_constant, make_node
+from scheduler.graph.traversal import prune
 from scheduler.ops.regions import REGION
-from scheduler.ops.structure import ARG, READ_REF, RETURN, is_constant, make_node
 from scheduler.ops.transfers import RECV_EDGE
 from scheduler.ops.weights import DERIVE, READ_WEIGHT, WEIGHT_VALUE
 from scheduler.passes.colocate import is_handle, is_reference
-from scheduler.passes.editing import Editor
 from scheduler.passes.liveness import possibly_dead
 from scheduler.passes.polling import polls_of
 
@@ -56,7 +59,7 @@ def _only_reads(node: Node) -> bool:
 
 def may_write(graph: Graph) -> bool:
     """Whether it, or what it calls, has an effect that a read might have to come after."""
-    return not all(_is_harmless(node) for own in reachable(graph) for node in own.nodes)
+    return not all(map(_is_harmless, all_nodes(graph)))
 
 
 def _is_harmless(node: Node) -> bool:
@@ -96,7 +99,8 @@ def read_first(graph: Graph) -> Graph:
     reads = [n for n in graph.nodes if _can_be_a_read(n) or (is_read(n) and n.control_inputs)]
     if not reads or may_write(graph):
         return graph
-    names, editor = {node.name for node in reads} - possibly_dead(graph), Editor(graph)
+    names = {node.name for node in reads} - possibly_dead(graph)
+    editor = GraphBuilder(graph.name, graph.by_name)
     awaited: list[str] = []  # What the reads waited for, which must still run.
     for node in graph.nodes:
         if node.name in names and node.schema.name == "ResourceGather":
@@ -105,11 +109,9 @@ def read_first(graph: Graph) -> Graph:
             awaited += node.control_inputs
             node = evolve(node, control_inputs=())
         elif node.schema is RETURN:
-            node = evolve(
-                node, control_inputs=tuple(dict.fromkeys((*node.control_inputs, *awaited)))
-            )
+            node = with_edges(node, node.inputs, dict.fromkeys((*node.control_inputs, *awaited)))
         editor.keep(node)
-    return editor.finish()
+    return prune(editor.edited(graph))
 
 
 def _can_be_a_read(node: Node) -> bool:
@@ -118,17 +120,16 @@ def _can_be_a_read(node: Node) -> bool:
     return node.schema.name == "ResourceGather" and not (model and model.scatters)
 
 
-def _gather_from_a_read(node: Node, editor: Editor) -> Node:
+def _gather_from_a_read(node: Node, editor: GraphBuilder) -> Node:
     (handle, indices), batch_dims = node.inputs, node.attrs["batch_dims"]
     if batch_dims < 0:  # Which is an error.
         return node
     read = make_node(
         node.name, READ_WEIGHT, [handle], [RESOURCE], dtype=node.dtypes[0], is_gathered=True
     )
-    table = Output(
-        editor.add(evolve(read, op=node.op, device=node.device, origin=node.origin)).name
-    )
-    inputs = table, indices, editor.constant(batch_dims, INT32)
+    table = editor.add(evolve(read, op=node.op, device=node.device, origin=node.origin))
+    axis = editor.constant(np.array(batch_dims, INT32), "constant")
+    inputs = Output(table.name), indices, axis
     gather = make_node("", "GatherV2", inputs, [*map(editor.dtype, inputs)], batch_dims=batch_dims)
     return evolve(node, schema=gather.schema, inputs=inputs, attrs=gather.attrs)
 
@@ -141,7 +142,7 @@ def with_arrays(graph: Graph, *, keep: bool, but: Set[tuple[str, int]] = frozens
     held = {value for node in graph.nodes if _gives_weights(node) for value in node.outputs}
     if not held:
         return graph
-    editor, arrays = Editor(graph), dict[Output, Output]()
+    editor, arrays = GraphBuilder(graph.name, graph.by_name), dict[Output, Output]()
 
     def given(node: Node, position: int, value: Output) -> Output:
         takes_weights = (
@@ -152,16 +153,14 @@ def with_arrays(graph: Graph, *, keep: bool, but: Set[tuple[str, int]] = frozens
         if value not in arrays:
             source = graph[value.node]
             made = make_node(value.node, WEIGHT_VALUE, [value], [graph.dtype(value)], keep=keep)
-            arrays[value] = Output(
-                editor.add(evolve(made, device=source.device or node.device)).name
-            )
+            (arrays[value],) = editor.add(evolve(made, device=source.device or node.device)).outputs
         return arrays[value]
 
     for node in graph.nodes:
         if not held.isdisjoint(node.inputs):
             node = evolve(node, inputs=tuple(given(node, *pair) for pair in enumerate(node.inputs)))
         editor.keep(node)
-    return evolve(graph, nodes=tuple(editor.nodes.values()))
+    return editor.edited(graph)
 
 
 def _gives_weights(node: Node) -> bool:

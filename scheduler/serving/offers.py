@@ -15,7 +15,7 @@ from scheduler.functions.model import Model
 from scheduler.functions.signature import UncheckedSignature
 from scheduler.functions.survey import Survey
 from scheduler.functions.values import Spec
-from scheduler.graph.graph import reachable
+from scheduler.graph.graph import all_nodes
 
 DEFAULT_SIGNATURE = "serving_default"
 
@@ -79,5 +79,5 @@ class Endpoint:
         endpoint = function(by_name).for_examples((), traced.inputs)
         body = traced.concrete({}).body
         outputs = dict(zip(names, map(Spec, body.output_dtypes), strict=True))
-        ops = (node.schema for graph in reachable(body.graph) for node in graph.nodes)
+        ops = (node.schema for node in all_nodes(body.graph))
         return Offer(traced.inputs, outputs, lambda _: endpoint, _has_effects(ops))

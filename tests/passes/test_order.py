@@ -7,10 +7,10 @@ from hypothesis import given
 from devices import DeviceSet
 from scheduler.graph.graph import callees
 from scheduler.graph.names import Namer
+from scheduler.graph.traversal import prune
 from scheduler.passes.inline import inline
 from scheduler.passes.optimize import optimize
 from scheduler.passes.partition import partition
-from scheduler.passes.prune import prune
 from tests.graphs import CPUS, Graph
 from tests.passes.printer import format_graph
 from tests.passes.stages import graph_of, names, placed

@@ -19,6 +19,7 @@ from scheduler.compiler.native.steps import (
     walk,
 )
 from scheduler.compiler.native.views import Buffer, Sizes, View
+from scheduler.graph.traversal import closure
 
 # A longer formula would gain little, and LLVM takes more than linear time over it.
 MAX_COST = 180
@@ -152,19 +153,14 @@ def with_views(nest: Nest, shape: Sizes, change: Callable[[View], View]) -> Nest
 def _prune(block: Block, results: Set[Buffer]) -> Block:
     """Keep what a result, a check or a choice depends on."""
     needs: dict[Buffer, list[Buffer]] = defaultdict(list)
-    frontier = list(results)
+    roots = list(results)
     for step in walk(block):
         if isinstance(step, Check | Choice):
-            frontier += step.reads
+            roots += step.reads
         else:
             for buffer in step.writes:
                 needs[buffer] += step.reads
-    live: set[Buffer] = set()
-    while frontier:
-        if (buffer := frontier.pop()) not in live:
-            live.add(buffer)
-            frontier += needs[buffer]
-    return _kept(live, block)
+    return _kept(closure(roots, needs.__getitem__), block)
 
 
 def _kept(live: Set[Buffer], steps: Block) -> Block:

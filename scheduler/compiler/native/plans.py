@@ -22,12 +22,13 @@ from scheduler.compiler.native.translation import Translation, with_repeatable
 from scheduler.compiler.native.views import View
 from scheduler.compiler.numpy_code import link_plainly, link_with_regions
 from scheduler.compiler.outlining import MIN_NODES, is_heavy
-from scheduler.compiler.regions import extract
+from scheduler.compiler.regions import described
 from scheduler.compiler.stages import Call, Stage
 from scheduler.graph.graph import Graph
 from scheduler.graph.nodes import Node, Output
+from scheduler.graph.outline import as_function, free_values
+from scheduler.graph.structure import ARG, is_constant
 from scheduler.ops.protocol import Steps
-from scheduler.ops.structure import ARG, is_constant
 
 # A region of fewer nodes, and no loop, must have so much work to repay loading LLVM. It is counted
 # in multiplications of a product, and NumPy takes some 30 microseconds for it.
@@ -116,19 +117,18 @@ def _plan(stage: Stage, call: Call, translation: Translation, program: Program |
     rest, passed = None, list(graph.results)
     if later:
         nodes = with_repeatable([*later.values(), graph.nodes[-1]], graph, repeatable)[:-1]
-        own = {node.name for node in nodes}
-        read = (value for node in (*nodes, graph.nodes[-1]) for value in node.inputs)
-        passed = [*dict.fromkeys(v for v in read if v.node not in own)]
-        passed = [value for value in passed if not is_constant(graph[value.node])]
+        free = free_values(nodes, graph.results)
+        passed = [value for value in free if not is_constant(graph[value.node])]
         dims = {value: _dims(translation.values.get(value)) for value in passed}
-        remainder = extract(graph, graph.name, nodes, passed, graph.results, stage.weights, dims)
+        known = described(stage.weights, dims)
+        remainder = as_function(graph, graph.name, nodes, passed, graph.results, known)
         rest = Stage(remainder, stage.setting, _is_small(stage, translation))
 
     now += (graph[v.node] for v in passed if v not in given and v.node in repeatable)
     now = with_repeatable(now, graph, repeatable)
     entry = module = None
     if now or not {*passed} <= {*given} or (not rest and not stage.weights.isdisjoint(passed)):
-        numpy = extract(graph, graph.name, now, given, passed, stage.weights, {})
+        numpy = as_function(graph, graph.name, now, given, passed, described(stage.weights, {}))
         entry, module = link_with_regions(numpy, stage.setting, returns_weights=bool(rest))
     return Plan(
         stage.signature(call),

@@ -15,6 +15,8 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
 
+from scheduler.graph.traversal import closure
+
 # An int or a Symbol. Code that is written for ints works on both.
 Size: TypeAlias = Any
 # The coefficient of each product of unknowns, which are named by their slots.
@@ -313,10 +315,9 @@ def _product(a: _Terms, b: _Terms) -> _Terms:
 
 def _with_operands(roots: Iterable[Size]) -> list[Symbol]:
     """These symbols and all that they are made of, in the order in which they were made."""
-    found: set[Symbol] = set()
-    frontier = list(roots)
-    while frontier:
-        if isinstance(symbol := frontier.pop(), Symbol) and symbol not in found:
-            found.add(symbol)
-            frontier += symbol.operands
+
+    def symbols(sizes: Iterable[Size]) -> list[Symbol]:
+        return [size for size in sizes if isinstance(size, Symbol)]
+
+    found = closure(symbols(roots), lambda symbol: symbols(symbol.operands))
     return sorted(found, key=operator.attrgetter("slot"))

@@ -16,7 +16,8 @@ from scheduler.compiler.native.views import Buffer, View
 from scheduler.compiler.stages import MAX_STEERING_SIZE, Call
 from scheduler.graph.graph import Graph
 from scheduler.graph.nodes import Node, Output
-from scheduler.ops.structure import ARG, is_constant
+from scheduler.graph.structure import ARG, is_constant
+from scheduler.graph.traversal import closure
 
 TYPICAL_BATCH = 4
 
@@ -144,8 +145,5 @@ def _repeatable(graph: Graph) -> set[str]:
 
 def with_repeatable(nodes: Iterable[Node], graph: Graph, repeatable: Set[str]) -> list[Node]:
     """These nodes and the repeatable ones that they need, in the graph's order."""
-    names = {node.name for node in nodes}
-    for node in reversed(graph.nodes):
-        if node.name in names:
-            names.update(name for name in node.predecessors if name in repeatable)
+    names = closure((n.name for n in nodes), lambda name: repeatable & {*graph[name].predecessors})
     return [node for node in graph.nodes if node.name in names]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scheduler.ops.structure import ARG, is_constant
+from scheduler.graph.structure import ARG, is_constant
 from scheduler.passes.auto.work import CONTROL, Work
 
 _RELUCTANCE = 1e-9  # Seconds, so that a tie goes to a device that has the inputs.

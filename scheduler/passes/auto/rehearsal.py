@@ -11,7 +11,7 @@ from attrs import define, evolve
 from devices import Timeslice
 from devices.names import ANYWHERE
 from scheduler.graph.nodes import Node
-from scheduler.ops.structure import is_constant
+from scheduler.graph.structure import is_constant
 from scheduler.ops.transfers import RECV_EDGE, SEND_EDGE
 from scheduler.passes.auto.proposals import Proposal
 from scheduler.passes.auto.work import LOCKED_SECONDS, Work, runs_numpy

@@ -11,9 +11,9 @@ from devices.costs import Kernel
 from devices.dtypes import STRING
 from devices.kernels import Trait
 from scheduler.graph.nodes import Node
+from scheduler.graph.structure import ARG, RETURN, is_constant
 from scheduler.ops.calls import WHILES
 from scheduler.ops.deadness import SWITCHES
-from scheduler.ops.structure import ARG, RETURN, is_constant
 from scheduler.ops.user import op_name
 from scheduler.passes.auto.machine import Machine
 from scheduler.passes.auto.ties import Ties

@@ -11,15 +11,17 @@ from devices.dtypes import VARIANT, DType
 from devices.errors import Code, Error
 from devices.names import ANYWHERE
 from devices.shapes import UNKNOWN_SHAPE
-from scheduler.graph.graph import Body, Graph, callees
-from scheduler.graph.nodes import Node, Output
+from scheduler.graph.editing import rewired
+from scheduler.graph.graph import Body, Graph, reachable
+from scheduler.graph.nodes import Output
+from scheduler.graph.outline import free_values
 from scheduler.passes.gradients.registry import gradient_dtype
 from scheduler.passes.gradients.values import Tape, Value, body_of, call
 from scheduler.passes.gradients.walk import backpropagate
 from scheduler.passes.gradients.zeros import cheap_zero
 from scheduler.passes.inline import inline
-from scheduler.passes.merge import merge_duplicates
 from scheduler.passes.rewrite import rewrite
+from scheduler.passes.simplify import merge_duplicates
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -61,7 +63,8 @@ def gradient(body: Body, wrt: tuple[int, ...]) -> Body:
         try:
             every_result = range(len(body.output_dtypes))
             graph = _with_gradients(body, wrt, every_result, [None] * len(wrt), returns=False)
-            _build_callees(graph, but=derived)
+            # Halves are built lazily, so that recursion ends, but their faults are this graph's.
+            list(reachable(graph, graph_of=lambda f: graph if f is derived else f.graph))
         finally:
             _pending.reset(token)
         return evolve(graph, name=derived.name)
@@ -140,8 +143,7 @@ def _cut(whole: Graph, body: Body) -> tuple[Graph, Graph]:
     early, later = (
         [n for n in whole.nodes[:-1] if (n.name in late) is side] for side in (False, True)
     )
-    read = [*(output for node in later for output in node.inputs), *whole.results[results:]]
-    crossing = [output for output in dict.fromkeys(read) if output.node not in late]
+    crossing = free_values(later, whole.results[results:])
     residuals = [output for output in crossing if whole[output.node].op != "Const"]
 
     forward = Tape(f"{body.name}_forward")
@@ -158,16 +160,12 @@ def _cut(whole: Graph, body: Body) -> tuple[Graph, Graph]:
         moved[Output(name)] = backward.parameter(name, whole[name].dtypes[0])
     constants = [whole[output.node] for output in crossing if output not in moved]
     for node in (*constants, *(node for node in later if Output(node.name) not in moved)):
-        moved |= zip(node.outputs, backward.add(_rewired(node, moved)).outputs, strict=True)
+        # Any control inputs are forward nodes, which have all run.
+        moved |= zip(node.outputs, backward.add(rewired(node, moved, ())).outputs, strict=True)
     return (
         forward.finish([*whole.results[:results], saved.output], whole.targets),
         backward.finish([moved[output] for output in whole.results[results:]]),
     )
-
-
-def _rewired(node: Node, moved: dict[Output, Output]) -> Node:
-    """Any control inputs are forward nodes, which have all run."""
-    return evolve(node, inputs=tuple(moved[output] for output in node.inputs), control_inputs=())
 
 
 def unpack(optional: Value, dtypes: Sequence[DType]) -> list[Value]:
@@ -175,13 +173,3 @@ def unpack(optional: Value, dtypes: Sequence[DType]) -> list[Value]:
         return []
     attrs = {"output_types": tuple(dtypes), "output_shapes": (UNKNOWN_SHAPE,) * len(dtypes)}
     return optional.tape.apply("OptionalGetValue", optional, **attrs)
-
-
-def _build_callees(graph: Graph, but: Body) -> None:
-    """Halves are built lazily, so that recursion ends, but their faults are this graph's."""
-    seen, graphs = {but}, [graph]
-    for caller in graphs:  # Which grows.
-        for callee in (callee for node in caller.nodes for callee in callees(node)):
-            if callee not in seen:
-                seen.add(callee)
-                graphs.append(callee.graph)

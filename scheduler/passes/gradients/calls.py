@@ -13,8 +13,8 @@ from devices.dtypes import VARIANT
 from devices.shapes import UNKNOWN_SHAPE
 from scheduler.graph.graph import Body, callees, with_callees
 from scheduler.graph.nodes import Output
+from scheduler.graph.structure import make_node
 from scheduler.ops.calls import CALL_BY_NAME, PARTITIONED_CALLS, WHILES, is_plain_call
-from scheduler.ops.structure import make_node
 from scheduler.passes.check import match_dtypes
 from scheduler.passes.gradients.bodies import once_per_body, split_callee
 from scheduler.passes.gradients.dependence import after_iterating, bits, members, summary, union

@@ -9,9 +9,9 @@ from attrs import frozen
 from numpy.typing import NDArray
 
 from devices.dtypes import COMPLEX, INEXACT, INT32, DType
+from scheduler.graph.builder import GraphBuilder
 from scheduler.graph.graph import Body, Graph
 from scheduler.graph.nodes import Node, Output
-from scheduler.passes.building import GraphBuilder
 from scheduler.passes.gradients.broadcasting import Broadcasts
 
 
