@@ -69,9 +69,9 @@ def encode_signature(signature: SignatureDef) -> Any:
     )
 
 
-def _info(info: TensorInfo) -> dict[str, Any]:
+def _info(info: TensorInfo) -> Any:
     dtype, shape = encode_dtype(info.dtype), encode_shape(info.shape)
-    return {"name": str(info.tensor), "dtype": dtype, "tensor_shape": shape}
+    return messages.TensorInfo(name=str(info.tensor), dtype=dtype, tensor_shape=shape)
 
 
 def _variable(name: str) -> bytes:

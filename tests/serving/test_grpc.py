@@ -6,6 +6,7 @@ import pytest
 
 import scheduler
 from devices.dtypes import STRING
+from scheduler.formats.messages import TensorProto
 from scheduler.formats.serving import messages
 from scheduler.formats.tensors import PaddingBudget, decode_tensor
 from tests.serving.conftest import MAX_MESSAGE_BYTES
@@ -36,7 +37,8 @@ def changed(request, **fields):
 
 def tensor_request(*sizes, **fields):
     shape = {"dim": [{"size": size} for size in sizes]}
-    return changed(predict_request(), inputs={"x": {"dtype": 1, "tensor_shape": shape, **fields}})
+    tensor = TensorProto(dtype=1, tensor_shape=shape, **fields)
+    return changed(predict_request(), inputs={"x": tensor})
 
 
 @pytest.mark.parametrize("compression", list(grpc.Compression))
