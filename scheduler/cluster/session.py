@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, MutableMapping
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from functools import partial
@@ -20,54 +20,53 @@ from devices.errors import Code, Error
 
 PATIENCE_AT_EXIT = 30.0  # Seconds.
 
-_chores: SimpleQueue[tuple[Callable[[], None], Future[None]]] = SimpleQueue()
+_requests: SimpleQueue[tuple[Callable[[], None], Future[None]]] = SimpleQueue()
 _leaving: set[Future[None]] = set()
 _users = 0
 _ours = ExitStack()
 
 
-def _do_chores() -> None:
+def _serve_requests() -> None:
     while True:
-        chore, done = _chores.get()
+        request, done = _requests.get()
         try:
-            chore()
+            request()
         except Exception as failure:
             done.set_exception(failure)
         else:
             done.set_result(None)
 
 
-# One thread for all time, since Linux ends Ray's processes with the thread that started them.
-# Not an executor's, which would end before the exit handlers run.
-threading.Thread(target=_do_chores, name="trioflow-ray", daemon=True).start()
+# The thread never ends, since Linux ends Ray's processes with the thread that started them.
+# An executor's thread would end before the exit handlers run.
+threading.Thread(target=_serve_requests, name="trioflow-ray", daemon=True).start()
 
 
 def _after_closings(then: Callable[..., Any], *args: Any) -> None:
-    """Ctrl-C leaves a runtime to close in the background, and the program then exits.
+    """Call a function once the runtimes that are closing have closed.
 
-    Ray's own hooks for an uncaught exception and for the exit would abort it, were they to use Ray
-    at the same time.
+    Ctrl-C leaves a runtime to close in the background while the program exits. Ray's hooks for an
+    uncaught exception and for the exit would abort the process if they used Ray at the same time.
     """
     wait(list(_leaving), PATIENCE_AT_EXIT)
     then(*args)
 
 
-sys.excepthook = partial(_after_closings, sys.excepthook)
-atexit.register(_after_closings, lambda: None)  # Which runs before Ray's.
+atexit.register(_after_closings, lambda: None)  # Ray's handler is older, and so runs later.
 
 
 @asynccontextmanager
 async def using_ray() -> AsyncIterator[Callable[[], None]]:
-    """It gives a function to call as the closing begins, for which the program's exit waits."""
+    """Keep Ray running. Call the yielded function as closing begins, to hold the program's exit."""
     joined, left = Future[None](), Future[None]()
     left.add_done_callback(_leaving.discard)
-    _chores.put((_join, joined))
+    _requests.put((_join, joined))
     try:
         await trio.to_thread.run_sync(joined.result, abandon_on_cancel=True)
         yield partial(_leaving.add, left)
     finally:
         _leaving.add(left)
-        _chores.put((_leave, left))
+        _requests.put((_leave, left))
         # A start that was cancelled can't be interrupted, and is undone when it ends.
         with trio.CancelScope(shield=joined.done()):
             await trio.to_thread.run_sync(left.result, abandon_on_cancel=True)
@@ -76,6 +75,9 @@ async def using_ray() -> AsyncIterator[Callable[[], None]]:
 def _join() -> None:
     global _users
     _users += 1
+    if _users == 1:
+        hook = partial(_after_closings, sys.excepthook)
+        _ours.enter_context(_overridden(vars(sys), "excepthook", hook))
     if ray.is_initialized():
         return
     try:
@@ -95,26 +97,28 @@ def _leave() -> None:
 
 
 def require_ray() -> None:
-    """Any use of a Ray that the user has shut down would start another, with Ray's defaults."""
+    """Fail if the user has shut Ray down, since any use would start another with Ray's defaults."""
     if not ray.is_initialized():
         raise ConnectionError("Ray was shut down while the runtime was open.")
 
 
 @contextmanager
 def local_ray(**options: Any) -> Iterator[None]:
-    """A Ray that listens on loopback, and contacts nothing else.
+    """Start a Ray that listens on loopback, and contacts nothing else.
 
-    Left alone, Ray finds its address by way of a public one. And its API server asks which cloud
-    it is in, even with no dashboard and no usage statistics, so that is never started.
+    Left alone, Ray finds its address by way of a public one. Its API server asks which cloud it is
+    in, even with no dashboard and no usage statistics. And under `uv run`, it uploads the working
+    folder and starts its workers through uv, which may download packages.
     """
-    settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     with ExitStack() as undo:
-        for name, value in settings.items():  # For its other processes.
-            undo.callback(_restore_variable, name, value, os.environ.get(name))
-            os.environ[name] = value
+        for name in ("RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"):
+            undo.enter_context(_overridden(os.environ, name, "0"))  # Its other processes read it.
         undo.callback(ray.shutdown)
+        # Ray read its variables when it was imported, and has no public switch for the API server.
+        # These private names are why pyproject.toml caps Ray's version.
         with (
             patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+            patch("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
             patch("ray._private.node.Node.start_api_server"),
         ):
             ray.init(
@@ -127,7 +131,15 @@ def local_ray(**options: Any) -> Iterator[None]:
         yield
 
 
-def _restore_variable(name: str, ours: str, theirs: str | None) -> None:
-    if os.environ.get(name) == ours:
-        del os.environ[name]
-        os.environ.update({} if theirs is None else {name: theirs})
+@contextmanager
+def _overridden(settings: MutableMapping[str, Any], name: str, value: Any) -> Iterator[None]:
+    """Change a setting, and restore it afterwards unless the user has changed it meanwhile."""
+    before, settings[name] = settings.get(name), value
+    try:
+        yield
+    finally:
+        if settings.get(name) == value:
+            if before is None:
+                del settings[name]
+            else:
+                settings[name] = before
