@@ -34,7 +34,9 @@ def fingerprints(items: list[bytes]) -> Any:
     """FarmHash's Fingerprint64 of each string, as a vector of uint64."""
     import farmhash
 
-    return np.fromiter(map(farmhash.fingerprint64, items), UINT64, len(items))
+    # cityhash and pyfarmhash both install this module, and the later one overwrites the other.
+    fingerprint64 = getattr(farmhash, "Fingerprint64", None) or farmhash.fingerprint64
+    return np.fromiter(map(fingerprint64, items), UINT64, len(items))
 
 
 @kernel("StringToHashBucketFast", shaped_by="")

@@ -36,6 +36,7 @@ Array = TypeAliasType("Array", Any)
 AnySize = TypeAliasType("AnySize", Any)
 Operand = TypeAliasType("Operand", Any)
 
+_NOT_GIVEN = inspect.signature(np.sum).parameters["keepdims"].default  # NumPy's <no value>.
 _LAYOUT_OPTIONS = {"subok": (True, False), "device": (None, "cpu")}  # Which change no value.
 
 
@@ -79,7 +80,7 @@ def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     options = {
         key: value
         for key, value in kwargs.items()
-        if value is not np._NoValue
+        if value is not _NOT_GIVEN
         and not (key in _LAYOUT_OPTIONS and value in _LAYOUT_OPTIONS[key])
     }
     out = options.pop("out", None)
