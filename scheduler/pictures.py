@@ -16,20 +16,20 @@ FAINT_INK = "#59636e"
 RULE = "#d1d9e0"
 
 FONT_SIZE = 12
-CHARACTER_WIDTH = 0.61 * FONT_SIZE  # Of the widest of the usual monospaced fonts.
+CHARACTER_WIDTH = 0.61 * FONT_SIZE  # In the widest of the usual monospaced fonts.
 
 _FIRST_HUE = 0.59  # Blue.
 _HUE_STEP = 0.382  # The golden angle, which keeps any number of hues apart.
 
 
 def document(width: float, height: float, title: str) -> Element:
-    """An empty card. The title is for screen readers."""
+    """An empty SVG document. The title is for screen readers."""
     svg = Element("svg", xmlns="http://www.w3.org/2000/svg")
     svg.attrib |= _attributes(
         width=width,
         height=height,
         viewBox=f"0 0 {_number(width)} {_number(height)}",
-        style="max-width: 100%; height: auto",  # Or a narrow page would cut it off.
+        style="max-width: 100%; height: auto",  # A narrow page would otherwise cut it off.
         role="img",
         aria_label=title,
         font_family="'DejaVu Sans Mono', Menlo, Consolas, monospace",
@@ -40,21 +40,21 @@ def document(width: float, height: float, title: str) -> Element:
 
 
 def add(parent: Element, tag: str, /, **attributes: str | float) -> Element:
-    """A new last child. `stroke_width=2` becomes `stroke-width="2"`."""
+    """Add an element as the last child. `stroke_width=2` becomes `stroke-width="2"`."""
     return SubElement(parent, tag, _attributes(**attributes))
 
 
 def add_text(
     parent: Element, text: str, x: float, y: float, /, **attributes: str | float
 ) -> Element:
-    """One line, whose baseline is at `y`."""
+    """Add one line of text, whose baseline is at `y`."""
     element = add(parent, "text", **{"x": x, "y": y, "fill": INK, **attributes})
     element.text = printable(text)
     return element
 
 
 def add_tooltip(parent: Element, *lines: str) -> None:
-    """What a browser shows while the pointer is over `parent`."""
+    """Add the text that a browser shows while the pointer is over `parent`."""
     add(parent, "title").text = "\n".join(map(printable, lines))
 
 
@@ -63,7 +63,7 @@ def markup(svg: Element) -> str:
 
 
 def text_width(text: str) -> float:
-    """How wide `add_text` draws it, at the usual size."""
+    """The width of a text as `add_text` draws it, at the usual font size."""
     columns = sum(2 if east_asian_width(char) in "WF" else 1 for char in printable(text))
     return columns * CHARACTER_WIDTH
 
@@ -79,13 +79,18 @@ def fitted(text: str, width: float) -> str:
     return f"…{text}" if text else ""
 
 
+def truncated(text: str, width: float) -> str:
+    """As much of the text as fits, from its start."""
+    return fitted(printable(text)[::-1], width)[::-1]
+
+
 def device_colour(index: int) -> str:
-    """For the lines and bars of a runtime's device at this position."""
+    """The colour of the lines and bars of the runtime's device at this position."""
     return _colour(index, lightness=0.36)
 
 
 def device_tint(index: int) -> str:
-    """The same hue, for a fill. Text in INK reads on it."""
+    """A pale fill in a device's hue, on which text in INK is legible."""
     return _colour(index, lightness=0.91)
 
 

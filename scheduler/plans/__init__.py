@@ -1,6 +1,7 @@
 """Where a function's nodes run, and why: as data, as text and as a picture."""
 
 from scheduler.passes.choices import Reason
-from scheduler.plans.plan import FunctionPlan, Move, PlacedNode, Plan, Transfer
+from scheduler.plans.plan import Plan
+from scheduler.plans.records import FunctionPlan, Move, PlacedNode, Transfer
 
 __all__ = ["FunctionPlan", "Move", "PlacedNode", "Plan", "Reason", "Transfer"]

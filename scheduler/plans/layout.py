@@ -4,51 +4,88 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 
-from attrs import frozen
+from attrs import evolve, frozen
 
-from scheduler.plans.plan import FunctionPlan, PlacedNode, Transfer
+from scheduler.plans.records import FunctionPlan, PlacedNode, Transfer
 
 MAX_LANES = 5  # Any further devices share the last.
 
 
 @frozen(eq=False)
 class Box:
-    """One node or, in a large function, those of one lane at about one depth."""
+    """One node or one line of traced code. In a large function, all those at about one depth."""
 
     lane: int
     row: int
     nodes: Sequence[PlacedNode]
-    fed: Sequence[PlacedNode]  # Those of them that depend on an argument.
+    fed: Sequence[PlacedNode]  # Those of the nodes that depend on an argument.
+
+    @property
+    def sources(self) -> list[str]:
+        """The lines of code that the box stands for: none, if it has a loaded model's nodes."""
+        lines = dict.fromkeys(
+            node.source for node in self.nodes if node.op not in ("Arg", "Return")
+        )
+        return [] if None in lines else [*filter(None, lines)]
 
 
 @frozen
-class Layout:
-    lanes: Sequence[Sequence[str]]  # The devices of each.
+class Grid:
+    lanes: Sequence[Sequence[str]]  # The devices of each lane.
     boxes: Sequence[Box]
-    arrows: Mapping[tuple[Box, Box], Sequence[Transfer]]  # With none, if within a device.
+    arrows: Mapping[tuple[Box, Box], Sequence[Transfer]]  # One within a device has no transfers.
 
     @property
     def rows(self) -> int:
         return 1 + max(box.row for box in self.boxes)
 
 
-def lay_out(function: FunctionPlan, devices: Sequence[str], max_rows: int) -> Layout:
+def lay_out(function: FunctionPlan, devices: Sequence[str], max_rows: int) -> Grid:
     used = [*filter({node.device for node in function.nodes}.__contains__, devices)]
     last = min(len(used), MAX_LANES) - 1
     lanes = [*([device] for device in used[:last]), used[last:]]
     lane_of = {device: lane for lane, members in enumerate(lanes) for device in members}
-    fed = _fed(function.nodes)
-    ordered: Sequence[PlacedNode] = function.nodes
+    groups = _groups(function.nodes)
+    ordered = _contracted(groups)
     rows = _a_row_each(ordered, lane_of)
     if max(rows.values()) >= max_rows:
-        depths = _depths(ordered, fed)
-        ordered = sorted(ordered, key=lambda node: depths[node.name])
+        depths = _depths(ordered, _fed(ordered))
+        ordered.sort(key=lambda node: depths[node.name])
         rows = _bands(ordered, depths, max_rows // 2)
-    cells = defaultdict(list)
+    cells: dict[tuple[int, int], list[PlacedNode]] = defaultdict(list)
     for node in ordered:
-        cells[lane_of[node.device], rows[node.name]].append(node)
+        cells[lane_of[node.device], rows[node.name]] += groups[node.name]
+    fed = _fed(function.nodes)
     boxes = [Box(*at, nodes, [n for n in nodes if n.name in fed]) for at, nodes in cells.items()]
-    return Layout(lanes, boxes, _arrows(function, boxes))
+    return Grid(lanes, boxes, _arrows(function, boxes, is_collapsed=len(boxes) < len(groups)))
+
+
+def _groups(nodes: Sequence[PlacedNode]) -> dict[str, list[PlacedNode]]:
+    """The nodes that share a box, under the name of the first.
+
+    On each device, a traced function's arguments share one, and so do the nodes of each line.
+    """
+    groups = defaultdict(list)
+    for node in nodes:
+        line = "arguments" if node.op == "Arg" else node.source
+        groups[(line, node.device) if node.source else node.name].append(node)
+    return {members[0].name: members for members in groups.values()}
+
+
+def _contracted(groups: Mapping[str, Sequence[PlacedNode]]) -> list[PlacedNode]:
+    """A graph with one node for each group.
+
+    A line that runs again, in a loop or a helper, may read from a later line. Such edges are left
+    out, so that the graph has no cycle.
+    """
+    earlier: dict[str, str] = {}
+    nodes = []
+    for name, members in groups.items():
+        inputs = tuple(earlier[n] for member in members for n in member.inputs if n in earlier)
+        after = tuple(earlier[n] for m in members for n in m.control_inputs if n in earlier)
+        nodes.append(evolve(members[0], inputs=inputs, control_inputs=after))
+        earlier |= {member.name: name for member in members}
+    return nodes
 
 
 def _fed(nodes: Sequence[PlacedNode]) -> set[str]:
@@ -60,7 +97,7 @@ def _fed(nodes: Sequence[PlacedNode]) -> set[str]:
 
 
 def _depths(nodes: Sequence[PlacedNode], fed: set[str]) -> dict[str, int]:
-    """What needs no argument, such as a weight, is put just above its first reader."""
+    """Each node's depth. What needs no argument, such as a weight, is just above its readers."""
     depths: dict[str, int] = {}
     for node in nodes:
         depths[node.name] = 1 + max(map(depths.__getitem__, _needs(node)), default=-1)
@@ -84,7 +121,7 @@ def _a_row_each(nodes: Sequence[PlacedNode], lane_of: Mapping[str, int]) -> dict
 
 
 def _bands(nodes: Sequence[PlacedNode], depths: Mapping[str, int], count: int) -> dict[str, int]:
-    """Rows of about as many nodes each."""
+    """Merge the depths into about `count` rows, with about as many nodes in each."""
     rows: dict[str, int] = {}
     row, full_at = -1, 0.0
     for _, level in groupby(nodes, lambda node: depths[node.name]):
@@ -94,13 +131,14 @@ def _bands(nodes: Sequence[PlacedNode], depths: Mapping[str, int], count: int) -
     return rows
 
 
-def _arrows(function: FunctionPlan, boxes: Sequence[Box]) -> dict[tuple[Box, Box], list[Transfer]]:
-    """One for each transfer, to its first reader, and one wherever else data flows."""
+def _arrows(
+    function: FunctionPlan, boxes: Sequence[Box], is_collapsed: bool
+) -> dict[tuple[Box, Box], list[Transfer]]:
+    """An arrow for each transfer, to its first reader, and one wherever else data flows."""
     box_of = {node.name: box for box in boxes for node in box.nodes}
     unshown = defaultdict(list)
     for transfer in function.transfers:
         unshown[transfer.node, transfer.target].append(transfer)
-    is_collapsed = len(boxes) < len(function.nodes)
     arrows: dict[tuple[Box, Box], list[Transfer]] = {}
     for node in function.nodes:
         for name in _needs(node):

@@ -5,15 +5,19 @@ Arrows keep to the gaps between rows and the gutters between lanes, and so never
 
 from collections.abc import Sequence
 from itertools import count
+from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element
 
 from scheduler import pictures
-from scheduler.pictures import FAINT_INK, FONT_SIZE, add, add_text, add_tooltip, fitted, text_width
-from scheduler.plans.labels import Labels, cargo, few
-from scheduler.plans.layout import Box, Layout, lay_out
-from scheduler.plans.plan import FunctionPlan, Plan, Transfer
-from scheduler.plans.text import headline, load, title
-from scheduler.text import counted, printable
+from scheduler.pictures import FAINT_INK, FONT_SIZE, add, add_text, fitted, text_width, truncated
+from scheduler.plans.labels import Labels, transfers_caption, transfers_tooltip
+from scheduler.plans.layout import Box, lay_out
+from scheduler.plans.records import FunctionPlan, Transfer
+from scheduler.plans.text import headline, title
+from scheduler.text import counted
+
+if TYPE_CHECKING:
+    from scheduler.plans.plan import Plan
 
 MAX_CALLEES = 4
 MAX_ROWS, MAX_CALLEES_ROWS = 28, 10
@@ -21,17 +25,18 @@ MAX_ROWS, MAX_CALLEES_ROWS = 28, 10
 _MARGIN = 16
 _LINE = 16
 _SMALL_FONT = 10
-_LANES_WIDTH = 760  # Shared among the lanes, within the bounds on a box.
+_LANES_WIDTH = 760  # The lanes share this, within the bounds on a box.
+_CODE_LANES_WIDTH = 1000  # Lines of code are longer than the names of nodes.
 _MIN_BOX_WIDTH, _MAX_BOX_WIDTH = 190, 560
 _PADDING = 8
 _BOX_HEIGHT = 40
 _GAP = 24
 _GUTTER = 44
-_TRACKS = 4  # In a gutter, for arrows side by side.
+_TRACKS = 4  # So many arrows fit side by side in a gutter.
 _HEADING = 64
 
 
-def picture(plan: Plan) -> str:
+def picture(plan: "Plan") -> str:
     entry, *callees = plan.functions
     shown = sorted(callees, key=lambda f: (-len(f.transfers), -len(f.nodes)))[:MAX_CALLEES]
     panels = [
@@ -61,13 +66,14 @@ class _Panel:
 
     def __init__(self, function: FunctionPlan, devices: Sequence[str], max_rows: int) -> None:
         self._function = function
-        self._layout: Layout = lay_out(function, devices, max_rows)
+        self._layout = lay_out(function, devices, max_rows)
         self._colours = [devices.index(members[0]) for members in self._layout.lanes]
         self._labels = Labels(function)
         lanes = len(self._layout.lanes)
         labels = (text for box in self._layout.boxes for text in self._labels.of(box))
         wanted = max(map(text_width, labels)) + 2 * _PADDING
-        room = min(_LANES_WIDTH // lanes, _MAX_BOX_WIDTH)
+        is_code = any(box.sources for box in self._layout.boxes)
+        room = min((_CODE_LANES_WIDTH if is_code else _LANES_WIDTH) // lanes, _MAX_BOX_WIDTH)
         self._box_width = max(min(wanted, room), _MIN_BOX_WIDTH)
         self.width = self._left(lanes) - _GUTTER + _MARGIN
         self.height = self._top(self._layout.rows)
@@ -93,7 +99,7 @@ class _Panel:
         for box in self._layout.boxes:
             self._box(add(parent, "g"), box)
             if sent := [t for (source, _), carried in arrows if source is box for t in carried]:
-                self._cargo(parent, box, sent)
+                self._caption(parent, box, sent)
 
     def _left(self, lane: int) -> float:
         return _GUTTER + lane * (self._box_width + _GUTTER)
@@ -103,7 +109,7 @@ class _Panel:
 
     def _box(self, group: Element, box: Box) -> None:
         x, y, colour = self._left(box.lane), self._top(box.row), self._colours[box.lane]
-        add_tooltip(group, *self._labels.tooltip(box))
+        pictures.add_tooltip(group, *self._labels.tooltip(box))
         frame = add(group, "rect", x=x, y=y, width=self._box_width, height=_BOX_HEIGHT, rx=5)
         frame.attrib |= {
             "fill": pictures.device_tint(colour),
@@ -113,11 +119,8 @@ class _Panel:
             frame.set("stroke-dasharray", "5 3")
         name, details = self._labels.of(box)
         room = self._box_width - 2 * _PADDING
-        add_text(group, fitted(name, room), x + _PADDING, y + _LINE)
-        details = fitted(printable(details)[::-1], room)[
-            ::-1
-        ]  # It is the start of this that matters.
-        add_text(group, details, x + _PADDING, y + 2 * _LINE, fill=FAINT_INK)
+        add_text(group, (truncated if box.sources else fitted)(name, room), x + _PADDING, y + _LINE)
+        add_text(group, truncated(details, room), x + _PADDING, y + 2 * _LINE, fill=FAINT_INK)
 
     def _arrow(
         self, group: Element, source: Box, target: Box, sent: Sequence[Transfer], track: int | None
@@ -136,7 +139,7 @@ class _Panel:
                 route = f"M{x + _PADDING} {y}v{drop}H{gutter}V{level}H{edge - 6}"
             head = f"M{edge} {level}l-7 -4v8z"
         if sent:
-            add_tooltip(group, *few([f"{t.tensor} to {t.target}: {load(t)}" for t in sent]))
+            pictures.add_tooltip(group, *transfers_tooltip(sent))
         line = add(group, "path", d=route, fill="none", stroke=colour)
         if any(transfer.spec for transfer in sent):
             line.set("stroke-width", "2")
@@ -144,9 +147,10 @@ class _Panel:
             line.set("stroke-dasharray", "2 3")
         add(group, "path", d=head, fill=colour)
 
-    def _cargo(self, parent: Element, box: Box, sent: Sequence[Transfer]) -> None:
-        """Under a box, what it sends to other lanes."""
+    def _caption(self, parent: Element, box: Box, sent: Sequence[Transfer]) -> None:
+        """Write under a box what it sends to other lanes."""
         x, y = self._left(box.lane) + 4 * _PADDING, self._top(box.row) + _BOX_HEIGHT + 12
         colour = pictures.device_colour(self._colours[box.lane])
         room = (self._box_width - 3 * _PADDING) * FONT_SIZE / _SMALL_FONT
-        add_text(parent, fitted(cargo(sent), room), x, y, fill=colour, font_size=_SMALL_FONT)
+        caption = fitted(transfers_caption(sent), room)
+        add_text(parent, caption, x, y, fill=colour, font_size=_SMALL_FONT)

@@ -17,7 +17,8 @@ from scheduler.ops.user import op_name
 from scheduler.passes.choices import PlacedGraph, Reason
 from scheduler.passes.facts import Fact, key_of
 from scheduler.passes.sizes import LARGE, SMALL, OpenSizes, Sized, Sizer
-from scheduler.plans.plan import FunctionPlan, Move, PlacedNode, Plan, Transfer
+from scheduler.plans.plan import Plan
+from scheduler.plans.records import FunctionPlan, Move, PlacedNode, Transfer
 
 Shapes = Callable[[PlacedGraph, Output], Shape]
 
@@ -27,7 +28,7 @@ def plan_of(program: Program, devices: DeviceSet) -> Plan:
     sized = cache(lambda sizes: _sized(graphs, sizes))  # A plan with no transfers needs none.
 
     def shape_of(graph: PlacedGraph, value: Output) -> Shape:
-        """A size is known if it is the same for small and large inputs."""
+        """The shape of a value, with the sizes that are the same for small and large inputs."""
         small, large = (sized(sizes)[graph].facts[value].shape for sizes in (SMALL, LARGE))
         if small is None or large is None or len(small) != len(large):
             return UNKNOWN_SHAPE
@@ -47,7 +48,7 @@ def _function_plan(
     choices = graph.choices
     nodes, moves = [], []
     for node in (node for node in graph.nodes if node.device):
-        # The file's own word, since colocation gives a whole group one request.
+        # Colocation gives a whole group one request, so the node's own is read from its model.
         request = choices.requests.get(node.name)
         if node.origin and (model := node.origin.model) and node.origin.source is None:
             function = node.origin.function if node.origin.function in model.functions else None
@@ -58,11 +59,10 @@ def _function_plan(
             tuple(name for name in dict.fromkeys(names) if graph[name].device)
             for names in ([value.node for value in node.inputs], node.control_inputs)
         )
-        nodes.append(
-            PlacedNode(node.name, op_name(node), node.device.short_name, reason, inputs, controls)
-        )
+        device, source = node.device.short_name, node.origin.source if node.origin else None
+        nodes.append(PlacedNode(node.name, op_name(node), device, reason, inputs, controls, source))
         if is_moved:
-            moves.append(Move(node.name, str(request), node.device.short_name, reason))
+            moves.append(Move(node.name, str(request), device, reason))
     transfers = tuple(_transfers(graph, shape_of))
     return FunctionPlan(
         graph.name, choices.caller.short_name, tuple(nodes), transfers, tuple(moves)
@@ -72,7 +72,8 @@ def _function_plan(
 def _reason(node: Node, graph: PlacedGraph, is_moved: bool) -> Reason:
     choices = graph.choices
     if node.device != choices.devices[node.name]:
-        # Otherwise a cluster has put it in the process that has its stream, its key or its file.
+        # After placement a node is moved only off a GPU, or by a cluster, to the process that has
+        # its random stream, its rendezvous key or its file.
         return Reason.OFF_GPU if choices.devices[node.name].type == "GPU" else Reason.RESOURCE
     if choices.reasons[node.name] is not Reason.ASKED or not is_moved:
         return choices.reasons[node.name]
@@ -97,7 +98,7 @@ def _transfers(graph: PlacedGraph, shape_of: Shapes) -> Iterator[Transfer]:
 
 
 def _sized(graphs: Sequence[PlacedGraph], sizes: OpenSizes) -> dict[PlacedGraph, Sized]:
-    """Each function, for what is true of its arguments at every call of it."""
+    """Infer each function's shapes from what is true of its arguments at every call of it."""
     sizer, entry = Sizer(), graphs[0]
     by_signature: dict[tuple[str, int], list[PlacedGraph]] = {}
     for graph in graphs[1:]:

@@ -2,15 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from scheduler.plans.plan import FunctionPlan, Plan, Transfer
+from scheduler.plans.records import FunctionPlan, Transfer
 from scheduler.text import amount, counted, printable
+
+if TYPE_CHECKING:
+    from scheduler.plans.plan import Plan
 
 _MAX_COLUMN = 100
 _MAX_DEVICES_NAMED = 4
 
 
-def lines(plan: Plan) -> Iterator[str]:
+def lines(plan: "Plan") -> Iterator[str]:
     yield headline(plan)
     for function in plan.functions:
         yield ""
@@ -26,7 +30,7 @@ def lines(plan: Plan) -> Iterator[str]:
         yield from _table("moves", moves)
 
 
-def headline(plan: Plan) -> str:
+def headline(plan: "Plan") -> str:
     used = plan.devices_used
     where = ", ".join(used) if len(used) <= _MAX_DEVICES_NAMED else f"{len(used)} devices"
     return (
@@ -40,7 +44,7 @@ def title(function: FunctionPlan) -> str:
 
 
 def load(transfer: Transfer) -> str:
-    """What a transfer carries."""
+    """The type and size of what a transfer carries."""
     if transfer.spec is None:
         return "control edge"
     return str(transfer.spec) + ("" if transfer.size is None else f", {amount(transfer.size)}")

@@ -1,8 +1,10 @@
 """A plan's picture, and names that must stay text in it and in print."""
 
+import runpy
 from itertools import combinations
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 import scheduler
@@ -108,6 +110,76 @@ async def test_any_plan_fits_a_page_and_accounts_for_all_its_nodes(length, devic
         int(text.split()[0].replace(",", "")) for text in texts(svg)[1:] if " nodes: " in text
     ]
     assert sum(counts) + len(boxes) - len(counts) == length + 2
+
+
+CODE = """\
+import numpy as np, scheduler
+
+def halved(x):
+    return x / 2
+
+@scheduler.function
+def model(x, w):
+    for _ in range(3):
+        h = np.sort(x @ w)  # </text><script>&amp;
+        x = halved(h + 1)
+    with scheduler.device("CPU:1"):
+        y = np.sin(x)
+        y = halved(y)
+    return y
+"""
+
+
+async def traced(function, *arguments):
+    async with scheduler.open_runtime(["CPU:0", "CPU:1"]) as runtime:
+        instance = await runtime.instantiate(function)
+        await instance(*arguments)
+        return instance.plan
+
+
+def boxes_of(plan):
+    """Each box's label, details and tooltip."""
+    groups = (g for g in drawn(plan).iter(SVG + "g") if g.find(SVG + "rect") is not None)
+    return [(*texts(group), *texts(group, "title")) for group in groups]
+
+
+async def test_traced_code_has_a_box_for_each_line_on_each_device(tmp_path):
+    (file := tmp_path / "a:b.py").write_text(CODE)
+    plan = await traced(runpy.run_path(str(file))["model"], np.eye(2), np.eye(2))
+    boxes = boxes_of(plan)
+    assert [label for label, _, _ in boxes] == [
+        "2 arguments",
+        "9: h = np.sort(x @ w)  # </text><script>&amp;",
+        "10: x = halved(h + 1)",
+        "4: return x / 2",
+        "12: y = np.sin(x)",
+        "4: return x / 2",
+        "return",
+    ]
+    assert boxes[0][1] == "x, w"
+    label, details, tooltip = boxes[1]
+    ops = [node.op for node in plan.nodes if node.source == f"{file}:9"]
+    assert details.startswith(f"{len(ops)} nodes: 3 MatMul")
+    place, counts, *_ = tooltip.split("\n")
+    assert place == f"{file}, {label}"
+    assert set(counts.split(", ")) == {f"{ops.count(op)} {op}" for op in ops}
+    assert texts(drawn(plan)).count("float64[2, 2], 32 B") == len(plan.transfers) == 2
+
+
+async def test_code_with_no_file_is_labelled_by_its_numbers():
+    exec(compile(CODE, "<nowhere>", "exec"), names := {"__name__": "nowhere"})
+    plan = await traced(names["model"], np.eye(2), np.eye(2))
+    assert [label for label, _, _ in boxes_of(plan)][1:3] == ["line 9", "line 10"]
+
+
+async def test_long_code_is_collapsed_and_keeps_the_start_of_its_lines(tmp_path):
+    body = f"    x = np.sin(x)  # {'and so on ' * 20}\n" * 100
+    (file := tmp_path / "long.py").write_text(f"import numpy as np\ndef f(x):\n{body}    return x")
+    plan = await traced(scheduler.function(runpy.run_path(str(file))["f"]), 1.0)
+    boxes = boxes_of(plan)
+    assert len(boxes) <= 14
+    assert all(": x = np.sin(x)  # and" in label and label.endswith("…") for label, _, _ in boxes)
+    assert sum(int(details.split()[1]) + 1 for _, details, _ in boxes) == 100  # "and 7 more lines"
 
 
 async def test_saving(tmp_path):
