@@ -7,7 +7,7 @@ _MAX_LISTED = 10
 
 
 def printable(text: str) -> str:
-    """Text from a model or a file, with no newline and nothing that a terminal obeys."""
+    """Escape newlines and whatever else a terminal obeys, in text from a model or a file."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
@@ -25,6 +25,7 @@ def abridged(lines: Sequence[str], most: int) -> list[str]:
 
 
 def amount(size: int) -> str:
+    """A number of bytes, such as "1.5 MiB"."""
     for unit, factor in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if size >= factor:
             return f"{size / factor:.1f} {unit}"

@@ -20,13 +20,13 @@ NPY_MAGIC = b"\x93NUMPY"
 NPZ_MAGIC = b"PK"
 
 _SUFFIX = ".npy"
-_MAX_NAME_BYTES = 0xFFFF  # The zip format's.
-# What would lead out of the folder if unzipped, or be taken by np.load for another key.
+_MAX_NAME_BYTES = 0xFFFF  # This is the zip format's limit.
+# Such a key would lead out of the folder if unzipped, or be taken by np.load for another.
 _UNSAFE_KEY = re.compile(r"(^|/)\.\./|(^|:)/|[\\%]|\.npy\Z")
 
 
 def read_npy(data: bytes) -> NDArray[Any]:
-    """A view of `data`. Unlike np.load, this takes no memory on the word of a header."""
+    """Read an array as a view of `data`. np.load would allocate whatever a header states."""
     stream = io.BytesIO(data)
     try:
         major, _ = npy.read_magic(stream)
@@ -52,7 +52,7 @@ def read_npy(data: bytes) -> NDArray[Any]:
 
 
 class Npz:
-    """An archive's keys. An array is unpacked only when it is asked for."""
+    """A .npz archive. An array is unpacked only when it is asked for."""
 
     def __init__(self, data: bytes) -> None:
         try:
@@ -71,13 +71,13 @@ class Npz:
         try:
             with self._archive.open(member) as stream:
                 data = stream.read(member.file_size)
-        except Exception as why:  # Each kind of compression has its own.
+        except Exception as why:  # Each kind of compression has its own exceptions.
             raise ValueError(f"{key!r} can't be unpacked: {why!r:.200}") from None
         return read_npy(data)
 
 
 def write_npz(stream: IO[bytes], arrays: Mapping[str, NDArray[Any]]) -> None:
-    """Not np.savez, which would take the keys "file" and "allow_pickle" for its own."""
+    """Write a .npz archive. np.savez would take the keys "file" and "allow_pickle" for its own."""
     with zipfile.ZipFile(stream, "w") as archive:
         for key, array in arrays.items():
             with archive.open(_member_name(key), "w", force_zip64=True) as member:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import click
 import trio
@@ -23,29 +23,29 @@ if TYPE_CHECKING:
 MAX_ACTIVITIES = 3
 
 
-class Caller:
-    """It is the `Work` that a supervisor asks about."""
+class ModelCall:
+    """One call of a model, which a supervisor can ask about and cancel.
+
+    The supervisor's child calls `run`, and on another thread `detail`, `timeline` and `close`.
+    """
 
     def __init__(
         self,
         devices: list[str],
         cluster: scheduler.RayCluster | None,
-        *,
         threaded: bool,
-        placement: Literal["auto"] | None,
-        jit: bool,
         trace_to: str | None,
+        **options: Any,  # These are for `instantiate`.
     ) -> None:
         self._devices = [device_named(name, threaded=threaded) for name in devices or ["CPU:0"]]
-        self._cluster = cluster
-        self._options: dict[str, Any] = {"placement": placement, "jit": jit}
-        self._trace_to = None if trace_to is None else _checked_trace_file(trace_to)
+        self.cluster, self._options = cluster, options
+        self.trace_to = None if trace_to is None else _checked_trace_file(trace_to)
         self._runtime: scheduler.Runtime | None = None
         self._trace: Trace | None = None
         self._cancel: Callable[[], None] | None = None
         self._closed = threading.Event()
 
-    def call(
+    def run(
         self,
         function: scheduler.Function,
         args: Iterable[Any],
@@ -54,9 +54,9 @@ class Caller:
     ) -> Any:
         async def main() -> Any:
             self._cancel = partial(trio.lowlevel.current_trio_token().run_sync_soon, scope.cancel)
-            announce("starting the workers" if self._cluster else "opening the devices")
+            announce("starting the workers" if self.cluster else "opening the devices")
             with scope:
-                async with scheduler.open_runtime(self._devices, cluster=self._cluster) as runtime:
+                async with scheduler.open_runtime(self._devices, cluster=self.cluster) as runtime:
                     self._runtime = runtime
                     announce("compiling the model")
                     call = await runtime.instantiate(function, **self._options)
@@ -74,51 +74,39 @@ class Caller:
             self._closed.set()
 
     def _tracing(self) -> AbstractContextManager[Trace | None]:
-        if self._trace_to is None:
+        if self.trace_to is None:
             return nullcontext()
         from scheduler.timeline import trace
 
         return trace()
 
-    @contextmanager
-    def leaving_its_trace(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            self.keep(self.remains())
-
-    @property
-    def leaves_remains(self) -> bool:
-        return self._trace_to is not None
-
-    @property
-    def starts_processes(self) -> bool:
-        return self._cluster is not None
-
     def detail(self) -> str:
+        """What the run is doing or waiting for at this moment."""
         runs = self._runtime.statistics().runs if self._runtime else ()
         activities = [activity for run in runs for activity in run.activities]
         # While anything else goes on, Recvs only wait for that.
         causes = [a for a in activities if a.state != "receiving"] or activities
         return "; ".join(abridged([*map(str, causes)], MAX_ACTIVITIES))
 
-    def remains(self) -> Timeline | None:
+    def timeline(self) -> Timeline | None:
         return self._trace.timeline if self._trace else None
 
     def close(self) -> None:
+        """Cancel the call, and return once the runtime and its workers have ended."""
         if self._cancel:
             with suppress(trio.RunFinishedError):
                 self._cancel()
             self._closed.wait()
 
-    def keep(self, remains: Timeline | None) -> None:
-        if self._trace_to and remains and remains.calls:
+    def save(self, timeline: Timeline | None) -> None:
+        """Write the --trace file, and show the time by op."""
+        if self.trace_to and timeline and timeline.calls:
             from scheduler.timeline.recording import format_for
             from scheduler.timeline.table import table
 
-            with writing(self._trace_to) as stream:
-                stream.write(format_for(self._trace_to)(remains).encode())
-            click.echo(table(remains), err=True)
+            with writing(self.trace_to) as stream:
+                stream.write(format_for(self.trace_to)(timeline).encode())
+            click.echo(table(timeline), err=True)
 
 
 def _checked_trace_file(name: str) -> Path:

@@ -24,7 +24,7 @@ def trioflow() -> None:
 def execute(arguments: Sequence[str]) -> int:
     """Run a command line, and return its exit status."""
     try:
-        # A stream of our own, so that the last flush fails here, and not as Python exits.
+        # The stream is our own, so that the last flush fails here, and not as Python exits.
         with (
             open(_STDOUT, "w", errors="backslashreplace", closefd=False) as stdout,
             redirect_stdout(stdout),
@@ -50,7 +50,7 @@ def _cause(failure: Exception) -> str:
     match failure:
         case Error() | click.ClickException():
             return str(failure)
-        case OSError(errno=errno.EPIPE | errno.ENOSPC | errno.EBADF):  # Files report their own.
+        case OSError(errno=errno.EPIPE | errno.ENOSPC | errno.EBADF):  # A file's would be an Error.
             return f"Cannot write to standard output: {failure.strerror}."
         case MemoryError():
             return "There is not enough memory."

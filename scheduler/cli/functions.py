@@ -33,7 +33,7 @@ target_option = names_option(
 
 
 def function_options(command: F) -> F:
-    """For the subcommands that run nothing, and so have no inputs to tell the feeds by."""
+    """Add the options that choose a function, for a subcommand that takes no --input."""
     return signature_option(feed_option(fetch_option(target_option(command))))
 
 

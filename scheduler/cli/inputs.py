@@ -28,13 +28,13 @@ _PICKLE_MAGIC = b"\x80"
 def read_inputs(
     sources: Mapping[str, str], specs: Mapping[str, Spec], optional: Collection[str] = ()
 ) -> dict[str, Any]:
-    faults = [
+    problems = [
         *(f"there is no input {name!r}" for name in sources if name not in specs),
         *(f"{name!r} is missing" for name in specs if name not in {*sources, *optional}),
     ]
-    if faults:
+    if problems:
         wanted = ", ".join(f"{name!r}: {spec}" for name, spec in specs.items()) or "none"
-        raise invalid(f"Give each input with --input ({wanted}): {' and '.join(faults)}.")
+        raise invalid(f"Give each input with --input ({wanted}): {' and '.join(problems)}.")
     return {name: _read_input(name, source, specs[name]) for name, source in sources.items()}
 
 
@@ -50,7 +50,7 @@ def _read_input(name: str, source: str, spec: Spec) -> Any:
         )
     except OSError as error:
         why = str(error.strerror)
-    except (ValueError, Error, RuntimeError) as error:  # The last is for an unknown ~user.
+    except (ValueError, Error, RuntimeError) as error:  # An unknown ~user is a RuntimeError.
         why = str(error).removesuffix(".")
     raise invalid(f"Cannot read input {name!r} from {source!r:.200}: {why}.")
 
@@ -66,14 +66,14 @@ def _tensor(value: Any, spec: Spec) -> Any:
 
 
 def _holds_a_bool(items: list[Any]) -> bool:
-    """NumPy would take it for 1 or 0."""
+    """Whether nested lists hold a bool, which NumPy would take for 1 or 0."""
     while list in (kinds := set(map(type, items))) and bool not in kinds:
         items = [inner for item in items if type(item) is list for inner in item]
     return bool in kinds
 
 
 def _composite(value: Any, spec: CompositeSpec) -> Any:
-    """From its parts by name or, if it is ragged, from nested lists."""
+    """Make a sparse or ragged tensor from its parts by name, or a ragged one from nested lists."""
     if spec.kind is Ragged and not isinstance(value, dict):
         value = dict(zip(spec.parts, unnest(value, len(spec.parts) - 1), strict=True))
     if not isinstance(value, dict) or value.keys() != spec.parts.keys():
@@ -82,7 +82,10 @@ def _composite(value: Any, spec: CompositeSpec) -> Any:
 
 
 def _read_file(source: str, name: str, parts: Collection[str]) -> Any:
-    """By content, not by suffix, since a pipe has none. A composite's `parts` come as a dict."""
+    """Read a tensor from a file, or a composite's `parts` as a dict.
+
+    The content tells the format, since a pipe has no suffix.
+    """
     path, key = source, None
     if not os.path.lexists(source) and (match := _FILE_AND_KEY.fullmatch(source)):
         path, key = match.groups()
@@ -139,7 +142,7 @@ def _object(pairs: list[tuple[str, Any]]) -> Any:
 
 
 def _with_hidden_sizes(value: Any, spec: Spec) -> Any:
-    """In JSON `[]` hides the sizes after its zero, so they are taken from the spec."""
+    """Complete an empty tensor's shape from its spec, as `[]` shows no size after the zero."""
     inner = value
     while isinstance(inner, list) and inner:
         inner = inner[0]

@@ -5,19 +5,13 @@ from __future__ import annotations
 import re
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
 import scheduler
 from scheduler.cli.functions import check_function_options, choose_function, function_options
-from scheduler.cli.options import (
-    devices_option,
-    model_argument,
-    placement_option,
-    tags_option,
-    threaded_option,
-)
+from scheduler.cli.options import device_options, model_argument, tags_option
 from scheduler.text import printable
 
 if TYPE_CHECKING:
@@ -27,7 +21,7 @@ if TYPE_CHECKING:
     from scheduler.plans import Plan
 
 _WIDTH = 100
-_MAX_ENDS = 30  # Each may take a walk over the whole graph.
+_MAX_ENDS = 30  # Describing a likely output may take a walk over the whole graph.
 _PLACEHOLDERS = ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault")
 # What a Saver, an optimizer and a variable leave unread is seldom what anyone wants.
 _LEFTOVER = re.compile(r"(^|/)(save|gradients)(_\d+)?/|/(read|Read/ReadVariableOp|Assign)\Z")
@@ -45,9 +39,7 @@ def _svg(context: click.Context, _: click.Parameter, name: str | None) -> str | 
 @click.option("--plan", "prints_plan", is_flag=True, help="Print where each node runs, and why.")
 @click.option("--picture", metavar="FILE.svg", callback=_svg, help="Draw that plan.")
 @click.option("--source", "prints_source", is_flag=True, help="Print the generated Python.")
-@devices_option
-@threaded_option
-@placement_option
+@device_options
 @function_options
 def inspect(
     path: str,
@@ -82,32 +74,25 @@ def inspect(
         needed = model.subgraph([], fetches, targets).needed_nodes()
         feeds = sorted(node.name for node in needed if node.op in _PLACEHOLDERS and not node.inputs)
     function = choose_function(model, signature, feeds, fetches, targets)
-    plan = _plan(function, devices or ["CPU:0"], threaded, placement)
+    plan = _plan(function, devices, threaded, placement)
     if picture:
         plan.save(picture)
-    if printed := [
-        *([str(plan)] if prints_plan else []),
-        *([plan.source] if prints_source else []),
-    ]:
-        print("\n\n".join(printed))
+    if prints_plan:
+        print(plan, end="\n\n" if prints_source else "\n")
+    if prints_source:
+        print(plan.source)
 
 
-def _plan(
-    function: scheduler.Function,
-    names: list[str],
-    threaded: bool,
-    placement: Literal["auto"] | None,
-) -> Plan:
+def _plan(function: scheduler.Function, names: list[str], threaded: bool, placement: Any) -> Plan:
     import trio
 
     from devices.device_set import device_named
 
-    devices = [device_named(name, threaded=threaded) for name in names]
+    devices = [device_named(name, threaded=threaded) for name in names or ["CPU:0"]]
 
     async def instantiate() -> Plan:
         async with scheduler.open_runtime(devices) as runtime:
-            instance = await runtime.instantiate(function, placement=placement)
-            return instance.plan
+            return (await runtime.instantiate(function, placement=placement)).plan
 
     return trio.run(instantiate)
 

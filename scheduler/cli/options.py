@@ -56,11 +56,15 @@ cluster_option = click.option(
     callback=_cluster,
     help="Workers on Ray, such as worker=2, which adds /job:worker/task:0 and task:1.",
 )
-threaded_option = click.option(
-    "--threaded", is_flag=True, help="Give each CPU device a thread, and so a core."
-)
 placement_option = click.option(
     "--placement",
     type=click.Choice(["auto"]),
     help="Spread the nodes over threaded or remote devices. Default: where MODEL asks.",
 )
+
+
+def device_options(command: F) -> F:
+    """Add --devices, --threaded and --placement."""
+    help = "Give each CPU device a thread, and so a core."
+    threaded_option = click.option("--threaded", is_flag=True, help=help)
+    return devices_option(threaded_option(placement_option(command)))

@@ -27,7 +27,7 @@ _CHUNK = 1 << 16
 
 
 def print_results(results: Results) -> None:
-    """One JSON object, in ASCII, with a line for each innermost list."""
+    """Print one JSON object, in ASCII, with a line for each innermost list."""
     _print_json("", {key: _as_json(key, value) for key, value in results.items()}, "", "")
 
 
@@ -69,7 +69,7 @@ def _printable(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def _shortened(array: NDArray[Any]) -> NDArray[Any]:
-    """Narrow floats as the float64s that print shortest and read back the same: 0.1, say."""
+    """Widen narrow floats to the float64s that print shortest and read back the same, as 0.1."""
     if array.dtype not in (FLOAT16, FLOAT32):
         return array
     exact = array.reshape(-1)
@@ -89,7 +89,7 @@ _ENCODER = json.JSONEncoder(default=_json_item)
 
 
 def _portable(key: str, array: NDArray[Any]) -> NDArray[Any]:
-    """With bfloat16, which only pickle could name in a file, as float32."""
+    """Refuse a result that has no value, and widen bfloat16, which only pickle could save."""
     if array.size and isinstance(item := array.flat[0], Opaque):
         raise invalid(f"The result {key!r} is a {name_of(item.dtype)}, which has no value to show.")
     return array.astype(FLOAT32) if array.dtype == BFLOAT16 else array
@@ -122,7 +122,7 @@ def writing(path: Path) -> AbstractContextManager[IO[bytes]]:
 
 
 def _members(results: Results) -> dict[str, NDArray[Any]]:
-    """Each part of a sparse or ragged result is an array of its own, such as `y.values`."""
+    """The arrays to save. Each part of a sparse or ragged result is one, such as `y.values`."""
     members = {key: value for key, value in results.items() if isinstance(value, np.ndarray)}
     for key, value in results.items():
         for name, part in ({} if isinstance(value, np.ndarray) else _named_parts(value)).items():

@@ -7,11 +7,11 @@ from contextlib import suppress
 from scheduler.text import printable
 
 QUIET_SECONDS = 0.5  # Work that takes less shows nothing.
-_USUAL_COLUMNS = 80  # For a terminal that doesn't know.
+_USUAL_COLUMNS = 80  # This serves for a terminal that reports no width.
 
 
 class ProgressLine:
-    """It uses no escape codes, and leaves the cursor at its start, for others to write over."""
+    """A status line with no escape codes. The cursor stays at its start, to be written over."""
 
     def __init__(self) -> None:
         self.is_wanted = sys.stderr is not None and sys.stderr.isatty()
@@ -19,7 +19,7 @@ class ProgressLine:
 
     def show(self, seconds: float, text: str) -> None:
         if self.is_wanted and seconds >= QUIET_SECONDS:
-            # In ASCII, so that a character is a column. A line that wrapped could not be erased.
+            # In ASCII a character is a column, so the line never wraps, which would stop erasing.
             text = printable(text).encode("ascii", "backslashreplace").decode()
             self._write(f"{seconds:.1f} s: {text}")
 

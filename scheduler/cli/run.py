@@ -1,22 +1,13 @@
 """`trioflow run`: call a model once, from files or JSON, and write or print its results."""
 
-from __future__ import annotations
-
 from os.path import realpath
-from typing import Literal
+from typing import Any
 
 import click
 
 import scheduler
 from scheduler.cli.functions import choose_signature, fetch_option, signature_option, target_option
-from scheduler.cli.options import (
-    cluster_option,
-    devices_option,
-    model_argument,
-    placement_option,
-    tags_option,
-    threaded_option,
-)
+from scheduler.cli.options import cluster_option, device_options, model_argument, tags_option
 
 
 def _by_name(context: click.Context, _: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
@@ -52,10 +43,8 @@ def _positive(context: click.Context, _: click.Parameter, seconds: float | None)
 @fetch_option
 @target_option
 @tags_option
-@devices_option
+@device_options
 @cluster_option
-@threaded_option
-@placement_option
 @click.option("--jit/--no-jit", default=True, help="Use native code, the default, or NumPy alone.")
 @click.option(
     "--trace",
@@ -78,20 +67,16 @@ def run(
     fetches: list[str],
     targets: list[str],
     tags: list[str],
-    devices: list[str],
-    cluster: scheduler.RayCluster | None,
-    threaded: bool,
-    placement: Literal["auto"] | None,
-    jit: bool,
     trace: str | None,
     timeout: float | None,
+    **options: Any,
 ) -> None:
     """Call a model, and print or save its results.
 
     MODEL is a SavedModel folder, or a GraphDef file. With --fetch or --target, which a GraphDef
     needs, inputs are named as the graph's tensors are.
     """
-    from scheduler.cli.calling import Caller
+    from scheduler.cli.calling import ModelCall
     from scheduler.cli.inputs import read_inputs
     from scheduler.cli.outputs import check_writable, print_results, save_results
     from scheduler.cli.supervisor import supervised
@@ -102,11 +87,9 @@ def run(
         check_writable(output)
         if trace is not None and realpath(trace) == realpath(output):
             raise click.UsageError("--trace and --output name the same file.")
-    caller = Caller(
-        devices, cluster, threaded=threaded, placement=placement, jit=jit, trace_to=trace
-    )
-    with caller.leaving_its_trace():
-        with supervised(caller, timeout) as announce:
+    call = ModelCall(trace_to=trace, **options)
+    try:
+        with supervised(call, timeout) as announce:
             announce("loading the model")
             model = scheduler.load(path, tags=tags or None)
             announce("reading the inputs")
@@ -114,14 +97,14 @@ def run(
                 subgraph = model.subgraph(sources, fetches, targets)
                 specs = dict(zip(sources, subgraph.inputs.values(), strict=True))
                 feeds = read_inputs(sources, specs).values()
-                results = dict(
-                    zip(fetches, caller.call(subgraph, feeds, {}, announce), strict=True)
-                )
+                results = dict(zip(fetches, call.run(subgraph, feeds, {}, announce), strict=True))
             else:
                 function = choose_signature(model, signature)
                 inputs = read_inputs(sources, function.inputs, optional=function.defaults)
-                results = caller.call(function, (), inputs, announce)
+                results = call.run(function, (), inputs, announce)
         if output is None:
             print_results(results)
         else:
             save_results(results, output)
+    finally:
+        call.save(call.timeline())

@@ -9,7 +9,8 @@ import click
 
 from scheduler.cli.options import F, cluster_option, devices_option, names_option, placement_option
 
-# Accepted, so that a command line can move over as it is. None of them changes an answer.
+# These flags of TensorFlow Serving's change no answer. They are accepted so that a command line
+# can move over as it is.
 _IGNORED = """allow_version_labels_for_unavailable_models flush_filesystem_caches grpc_max_threads
 load_retry_interval_micros max_num_load_retries num_load_threads num_unload_threads
 per_process_gpu_memory_fraction rest_api_num_threads tensorflow_inter_op_parallelism
@@ -20,7 +21,7 @@ _FILE = click.Path(path_type=Path)
 
 
 def _switch(name: str, help: str, default: bool = False) -> Callable[[F], F]:
-    """`--name` or `--name=false`. It never takes the next word, which may be MODEL."""
+    """A flag, as `--name` or `--name=false`. It never takes the next word, which may be MODEL."""
     return click.option(name, type=bool, metavar="[=BOOL]", default=default, help=help)
 
 
@@ -29,7 +30,7 @@ def _limit(name: str, help: str, lowest: int = 1) -> Callable[[F], F]:
 
 
 def _seconds(name: str, setting: str, help: str, unit: float = 1) -> Callable[[F], F]:
-    """Zero or less is never, as in TensorFlow Serving."""
+    """An option for a time. Zero or less means never, as in TensorFlow Serving."""
 
     def convert(context: click.Context, _: click.Parameter, given: float | None) -> float | None:
         return given if given is None else math.inf if given <= 0 else given * unit

@@ -1,38 +1,33 @@
-"""Cleaning up, though the command leaves Ctrl-C and SIGTERM to end it at once."""
+"""Handling Ctrl-C and SIGTERM, which otherwise end the command at once."""
 
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
-ENDINGS = (signal.SIGINT, signal.SIGTERM)
+TERMINATION_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-@contextmanager
-def cleaning_up(clean_up: Callable[[], None]) -> Iterator[None]:
-    """Call `clean_up` after the block, even if Ctrl-C or SIGTERM ends the process within it."""
+def cleaning_up(clean_up: Callable[[], None]) -> AbstractContextManager[None]:
+    """Call `clean_up` first if Ctrl-C or SIGTERM ends the process within the block."""
 
     def end(number: int) -> None:
         clean_up()
         die_of(number)
 
-    with handling_endings(end):
-        try:
-            yield
-        finally:
-            clean_up()
+    return handling_termination(end)
 
 
 @contextmanager
-def handling_endings(handle: Callable[[int], None]) -> Iterator[None]:
-    previous = [signal.signal(number, lambda number, _: handle(number)) for number in ENDINGS]
+def handling_termination(handle: Callable[[int], None]) -> Iterator[None]:
+    previous = {n: signal.signal(n, lambda number, _: handle(number)) for n in TERMINATION_SIGNALS}
     try:
         yield
     finally:
-        for number, handler in zip(ENDINGS, previous, strict=True):
+        for number, handler in previous.items():
             signal.signal(number, handler)
 
 
 def die_of(number: int) -> None:
-    """A shell stops its script only for a command that the signal itself has ended."""
+    """End the process by a signal. A shell would go on with its script after a plain exit."""
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)

@@ -28,7 +28,7 @@ def to_unicode_array(strings: NDArray[Any]) -> NDArray[Any]:
 
 
 def to_bytes(value: Any) -> NDArray[Any]:
-    """An array or nested lists, with each text as its bytes. All else is for the call to judge."""
+    """Encode each text in an array or in nested lists. The call will check the other items."""
     array = np.array(value, dtype=object, order="C")
     items = array.reshape(-1)
     for index, item in enumerate(items):

@@ -15,7 +15,7 @@ from devices.shapes import Shape, checked_shape
 from scheduler.formats import messages, slices
 from scheduler.formats.files import File, accessing, parsing
 from scheduler.formats.slices import Box
-from scheduler.formats.table import Table, encode_table
+from scheduler.formats.table import SSTable, encode_table
 from scheduler.formats.tensors import (
     array_dtype_number,
     array_shape,
@@ -33,15 +33,15 @@ _CHUNK_ITEMS = 1 << 18  # Copying holds the GIL, which an event loop may be wait
 
 
 class Bundle:
-    """Reads a checkpoint. Each file's path goes through `vet`, which may refuse or replace it."""
+    """Reads a checkpoint. `check_path` may refuse or replace the path of each file."""
 
-    def __init__(self, prefix: Path, vet: Callable[[Path], Path]) -> None:
+    def __init__(self, prefix: Path, check_path: Callable[[Path], Path]) -> None:
         self._prefix = prefix
-        self._vet = vet
+        self._check_path = check_path
         self._shards: dict[int, File] = {}
-        self._index = File(vet(_index_path(prefix)))
+        self._index = File(check_path(_index_path(prefix)))
         with parsing(str(self._index)):
-            self._table = Table(self._index)
+            self._table = SSTable(self._index)
             header = messages.BundleHeaderProto.FromString(self._table.get(_HEADER_KEY) or b"")
             if header.num_shards < 1:
                 raise Malformed("it has no header")
@@ -72,7 +72,7 @@ class Bundle:
                 array = self._assemble(name, dtype, box, self._pieces(name, entry, shape, box))
             elif box == whole:
                 array = self._load(name, entry, dtype, shape)
-            else:  # The checksum is of the whole, so the whole is read.
+            else:  # The checksum covers the whole tensor, so all of it is read.
                 array = self._load(name, entry, dtype, shape)[slices.within(box, whole)].copy()
         array.flags.writeable = False
         return array
@@ -152,7 +152,7 @@ class Bundle:
     def _shard(self, number: int) -> File:
         if number not in self._shards:
             path = _shard_path(self._prefix, number, self._shard_count)
-            self._shards[number] = File(self._vet(path))
+            self._shards[number] = File(self._check_path(path))
         return self._shards[number]
 
 
@@ -180,7 +180,7 @@ def write_bundle(prefix: str | os.PathLike[str], tensors: Mapping[str, NDArray[A
 
 
 def _write_numbers(array: NDArray[Any], shard: IO[bytes]) -> int:
-    """Return their checksum."""
+    """Write an array of numbers, and return its checksum."""
 
     def written_chunks() -> Iterator[bytes]:
         items = array.reshape(-1)
@@ -192,7 +192,7 @@ def _write_numbers(array: NDArray[Any], shard: IO[bytes]) -> int:
 
 
 def _write_strings(array: NDArray[Any], shard: IO[bytes]) -> int:
-    """Return their checksum."""
+    """Write an array of strings, and return its checksum."""
     strings = strings_of(array)
     lengths = [len(string) for string in strings]
     checked = _checked_lengths(lengths)

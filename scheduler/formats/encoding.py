@@ -17,7 +17,7 @@ from scheduler.graph.definitions import FunctionDef, ModelDef, Reference
 from scheduler.graph.nodes import Node
 
 PRODUCER = 2474  # The GraphDef version of TensorFlow 2.22.
-MAX_MESSAGE_BYTES = 2 << 30  # Protobuf's.
+MAX_MESSAGE_BYTES = 2 << 30  # This is protobuf's limit.
 
 
 def encode_graph(model: ModelDef, function_devices: Mapping[str, str] | None = None) -> bytes:
@@ -65,7 +65,7 @@ def _too_large() -> Error:
 
 
 def encode_node(node: Node, inputs: Iterable[str] | None = None) -> Any:
-    """A NodeDef. In a function's body, `inputs` names the tensors that it takes."""
+    """Encode a NodeDef. In a function's body, `inputs` names the tensors that it takes."""
     if inputs is None:
         inputs = (str(tensor) if tensor.slot else tensor.node for tensor in node.inputs)
     attrs = dict(node.attrs)
@@ -85,7 +85,6 @@ def encode_node(node: Node, inputs: Iterable[str] | None = None) -> Any:
 
 
 def encode_attr(value: Any) -> Any:
-    """An AttrValue."""
     if not isinstance(value, tuple):
         kind, encoded = _encode_item(value)
         return messages.AttrValue(**{kind: encoded})
@@ -130,7 +129,6 @@ def _encode_item(value: Any) -> tuple[str, Any]:
 
 
 def encode_function(function: FunctionDef) -> Any:
-    """A FunctionDef."""
     returns = zip(function.outputs, function.returns, strict=True)
     return messages.FunctionDef(
         signature={

@@ -8,7 +8,8 @@ import secrets
 import shutil
 import stat
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -17,7 +18,7 @@ from google.protobuf.message import DecodeError
 from devices.errors import Code, Error, invalid
 from scheduler.formats.wire import Malformed
 
-CleaningUp = Callable[[Callable[[], None]], AbstractContextManager[None]]
+CleaningUp = Callable[[Callable[[], None]], AbstractContextManager[object]]
 
 _MAX_BYTES_HASHED = 4 << 20
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
@@ -41,7 +42,7 @@ def quoted(path: Path) -> str:
 
 @contextmanager
 def accessing(path: Path, verb: str = "read") -> Iterator[None]:
-    """Report what the operating system refuses."""
+    """Turn an OSError within the block into an Error that names the file."""
     try:
         yield
     except OSError as error:
@@ -65,13 +66,11 @@ class File:
     """A regular file that holds its own content. It is open only while it is being read."""
 
     def __init__(self, path: Path) -> None:
+        self.path = path
         with accessing(path):
             status = path.stat()
         if not stat.S_ISREG(status.st_mode):  # Merely opening a pipe can wait for ever.
-            raise invalid(
-                f"{quoted(path)} is a folder, pipe, socket or device, not a regular file."
-            )
-        self.path = path
+            raise invalid(f"{self} is a folder, pipe, socket or device, not a regular file.")
         self.size = status.st_size
         self.version = status.st_ino, status.st_size, status.st_mtime_ns
         if self.size <= _MAX_LFS_POINTER_BYTES and self.read(0, self.size).startswith(_LFS_POINTER):
@@ -94,7 +93,7 @@ class File:
 
 
 def stamp_of(path: Path) -> Hashable:
-    """What changes if a file is replaced by another, or None if there is none.
+    """A fingerprint of a file, which changes if it is replaced, or None if there is no file.
 
     A checkpoint's index has a checksum of each tensor, so its contents stand for the data too.
     """
@@ -108,16 +107,21 @@ def stamp_of(path: Path) -> Hashable:
 
 
 @contextmanager
-def writing(path: Path, cleaning_up: CleaningUp | None = None) -> Iterator[IO[bytes]]:
-    """A new file, which takes the path only once it is complete."""
+def writing(path: Path, cleaning_up: CleaningUp = nullcontext) -> Iterator[IO[bytes]]:
+    """Write a file atomically: a draft takes the path only once it is complete.
+
+    `cleaning_up` is given the function that removes the draft, to call if a signal comes.
+    """
     with accessing(path, "write"):
         if is_stream(path):  # zipfile seeks, which a device such as /dev/null only pretends to do.
             yield (buffer := io.BytesIO())
             path.write_bytes(buffer.getbuffer())
             return
-        target = Path(os.path.realpath(path))  # A link stays, and the file that it names goes.
+        target = Path(os.path.realpath(path))  # A link is kept, and its target is replaced.
         draft = target.with_name(f".trioflow-{secrets.token_hex(8)}")
-        with (cleaning_up or _finally)(lambda: draft.unlink(missing_ok=True)):
+        remove_draft = partial(draft.unlink, missing_ok=True)
+        with cleaning_up(remove_draft), ExitStack() as stack:
+            stack.callback(remove_draft)
             with draft.open("xb") as stream:
                 if target.exists():
                     shutil.copymode(target, draft)
@@ -125,16 +129,8 @@ def writing(path: Path, cleaning_up: CleaningUp | None = None) -> Iterator[IO[by
             draft.replace(target)
 
 
-@contextmanager
-def _finally(clean_up: Callable[[], None]) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        clean_up()
-
-
 def is_stream(path: Path) -> bool:
-    """A pipe, or a device such as /dev/null, must be written to and not replaced."""
+    """Whether the path is a pipe or a device, which must be written to and not replaced."""
     try:
         return not stat.S_ISREG(path.stat().st_mode)
     except FileNotFoundError:

@@ -23,7 +23,7 @@ def decode_graph(outline: Any, name: str, label: str) -> ModelDef:
     decoder = NodeDecoder(outline.versions.producer)
     try:
         nodes = _nodes(outline.node, decoder)
-        functions = Functions(outline.library.function, decoder, label)
+        functions = LazyLibrary(outline.library.function, decoder, label)
     except Error as error:
         raise error.at(source=label) from None
     if not nodes and not functions:
@@ -49,10 +49,10 @@ def _nodes(outlines: Iterable[Any], decoder: NodeDecoder) -> tuple[Node, ...]:
     return tuple(nodes)
 
 
-class Functions(Mapping[str, FunctionDef]):
+class LazyLibrary(Mapping[str, FunctionDef]):
     """A library that holds each function as bytes until it is first used.
 
-    Bytes, since a parsed message keeps alive the whole file's message, weights and all.
+    A parsed message would keep alive the whole file's message, weights and all.
     """
 
     def __init__(self, encoded: Iterable[bytes], decoder: NodeDecoder, label: str) -> None:
@@ -60,7 +60,7 @@ class Functions(Mapping[str, FunctionDef]):
         self._label = label
         self._entries: dict[str, bytes | FunctionDef] = {}
         self.node_count = 0
-        self.scatter = False  # Whether their bytes have the name of such an op.
+        self.scatter = False  # Whether any function's bytes have the name of a scatter op.
         parse = messages.FunctionDef.FromString
         for data in encoded:
             outline = messages.FunctionOutline.FromString(data)

@@ -5,9 +5,9 @@ from typing import Any
 
 from google.protobuf import any_pb2, descriptor_pb2, descriptor_pool, message_factory
 
-# Give it to `text_format` as `descriptor_pool`, for the types inside an Any.
+# Give this to `text_format` as `descriptor_pool`, for the types inside an Any.
 POOL = descriptor_pool.DescriptorPool()
-# Protobuf would make each of these anew for every file, and leave it to the collector.
+# This keeps the classes alive. Protobuf would otherwise make them anew for every file.
 _classes: list[type] = []
 
 
@@ -19,7 +19,7 @@ def add_descriptors(name: str, *imported: Any) -> None:
     for file in descriptor_pb2.FileDescriptorSet.FromString(descriptors).file:
         added = POOL.AddSerializedFile(file.SerializeToString())
         types = list(added.message_types_by_name.values())
-        for described in types:  # Which grows.
+        for described in types:  # The list grows as the loop runs.
             types += described.nested_types
             _classes.append(message_factory.GetMessageClass(described))
 
@@ -49,6 +49,7 @@ TensorProto = message_class("TensorProto")
 TensorShapeProto = message_class("TensorShapeProto")
 VariableDef = message_class("VariableDef")
 
+# An outline reads the same bytes as TensorFlow's message, but leaves most of them unparsed.
 ExampleOutline = message_class("ExampleOutline")
 FeatureListOutline = message_class("FeatureListOutline")
 FunctionOutline = message_class("FunctionOutline")

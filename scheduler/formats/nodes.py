@@ -22,7 +22,7 @@ COLOCATION_PREFIX = b"loc:@"
 # Other attrs that begin with an underscore are notes that TensorFlow leaves for itself.
 _MEANINGFUL_NOTES = frozenset({"_lower_using_switch_merge", "_noinline"})
 _LAST_PRODUCER_OF_AMBIGUOUS_SCALARS = 21
-_MAX_SHARED_ATTR_BYTES = 256  # Longer ones are weights: seldom equal, and costly to keep as keys.
+_MAX_SHARED_ATTR_BYTES = 256  # Longer attrs are weights: seldom equal, and costly to keep as keys.
 
 
 class NodeDecoder:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from devices.errors import Code, Error, invalid
-from scheduler.formats import messages, mistakes
+from scheduler.formats import diagnostics, messages
 from scheduler.formats.encoding import MAX_MESSAGE_BYTES
 from scheduler.formats.files import File, accessing, parsing, quoted
 from scheduler.formats.graphs import decode_graph
@@ -37,8 +37,8 @@ def read_model(
         )
     file = File(_model_file(os.fsdecode(source)))
     if file.size >= MAX_MESSAGE_BYTES:
-        mistake = mistakes.mistaken_file(file.read(0, _SAMPLE_BYTES), file.path.name, str(file))
-        raise mistake or invalid(f"{file} is past 2 GiB, which no GraphDef or saved_model.pb is.")
+        error = diagnostics.diagnose_file(file.read(0, _SAMPLE_BYTES), file.path.name, str(file))
+        raise error or invalid(f"{file} is past 2 GiB, which no GraphDef or saved_model.pb is.")
     model = _read(lambda: file.read(0, file.size), file.path, tag_set)
     if model.stamps and File(file.path).version != file.version:
         raise Error(Code.ABORTED, f"{file} was replaced while it was being loaded. Load it again.")
@@ -46,7 +46,7 @@ def read_model(
 
 
 def read_meta_graph(folder: Path, tags: Iterable[str] | str | None) -> Any:
-    """The MetaGraphOutline that `read_model` decodes, for what a ModelDef leaves out."""
+    """Read the MetaGraphOutline that `read_model` decodes, for what a ModelDef leaves out."""
     file = File(_model_file(os.fspath(folder)))
     with parsing(str(file)):
         outline = _outline(file.read(0, MAX_MESSAGE_BYTES), file.path.name, str(file))
@@ -56,8 +56,8 @@ def read_meta_graph(folder: Path, tags: Iterable[str] | str | None) -> Any:
 
 
 def holds_saved_model(folder: Path) -> bool:
-    """Whether a folder's saved_model.pb is one, and not merely a file of that name."""
-    if (path := mistakes.saved_model_in(folder)) is None:
+    """Whether a folder's saved_model.pb is a SavedModel, and not merely a file of that name."""
+    if (path := diagnostics.saved_model_in(folder)) is None:
         return False
     try:
         file = File(path)
@@ -84,18 +84,18 @@ def _model_file(name: str) -> Path:
     if not name or (not name.isprintable() and not os.path.lexists(name)):
         raise Error(Code.NOT_FOUND, f"{name!r:.200} is not the path of a file or folder.")
     path = Path(name)
-    if not os.path.lexists(path) and (mistake := mistakes.mistaken_path(path)):
-        raise mistake
+    if not os.path.lexists(path) and (diagnosis := diagnostics.diagnose_path(path)):
+        raise diagnosis
     with accessing(path):
         if not path.is_dir():
             return path
-    if file := mistakes.saved_model_in(path):
+    if file := diagnostics.saved_model_in(path):
         return file
-    raise mistakes.mistaken_folder(path)
+    raise diagnostics.diagnose_folder(path)
 
 
 def _read(content: Callable[[], bytes], path: Path | None, tags: frozenset[str] | None) -> ModelDef:
-    """`content` is a function, so that a file's bytes are freed before its weights are decoded."""
+    """Decode a model. `content` is a function, so that the bytes are freed before decoding."""
     name, label = (path.name, quoted(path)) if path else ("GraphDef", "The GraphDef given as bytes")
     try:
         with parsing(label):
@@ -106,7 +106,7 @@ def _read(content: Callable[[], bytes], path: Path | None, tags: frozenset[str] 
     except Error as error:
         if error.code is not Code.DATA_LOSS:
             raise
-        raise mistakes.mistaken_file(content(), name, label) or error from None
+        raise diagnostics.diagnose_file(content(), name, label) or error from None
 
 
 def _outline(data: bytes, name: str, label: str) -> Any:
@@ -114,7 +114,7 @@ def _outline(data: bytes, name: str, label: str) -> Any:
         raise Error(Code.DATA_LOSS, f"{label} is empty. Copy or export it again.")
     text = is_text(data)
     # People also give a frozen graph the name of a SavedModel's file.
-    is_graph = name not in mistakes.SAVED_MODEL_NAMES or (
+    is_graph = name not in diagnostics.SAVED_MODEL_NAMES or (
         _TEXT_GRAPH_START.match(data) if text else data.startswith(_NODE_TAG)
     )
     if text:

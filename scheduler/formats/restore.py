@@ -51,7 +51,7 @@ def restore_v2(
 
 
 async def _read_on_a_thread(tensors: Iterator[Any]) -> list[Any]:
-    """A thread that is abandoned stops after the tensor that it is reading."""
+    """Read tensors off the event loop. If cancelled, the thread stops after its current one."""
 
     def read() -> list[Any]:
         arrays = []

@@ -52,7 +52,7 @@ def decode_saved_model(
 
 
 def require_unchanged(model: ModelDef) -> None:
-    """Or the graph of one export would run with the weights of another."""
+    """Fail if a model's files have changed, lest one export's graph run with another's weights."""
     for path, stamp in model.stamps.items():
         if stamp_of(path) != stamp:
             raise Error(
@@ -96,7 +96,7 @@ def _setup(meta_graph: Any, nodes: Iterable[Node], folder: Path) -> tuple[SetupS
 
 
 def _is_to_be_restored(prefix: Path, nodes: Iterable[Node]) -> bool:
-    """A model may have no checkpoint at all. If it has part of one, the rest is missing."""
+    """Whether there is a checkpoint. Part of one counts, so that the rest is reported missing."""
     if os.path.lexists(f"{prefix}.index"):
         return True
     has_variables = any(node.op in VARIABLE_OPS for node in nodes)

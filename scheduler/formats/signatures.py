@@ -45,18 +45,17 @@ def _shape(info: Any) -> Shape:
 def _sparse(info: Any) -> tuple[Shape, dict[str, TensorInfo]]:
     shape, names = _shape(info), info.coo_sparse
     rank = None if shape.dims is None else len(shape.dims)
+    dtype = decode_dtype(info.dtype)
     parts = (
         TensorInfo(Output.parse(names.indices_tensor_name), INT64, Shape((None, rank))),
-        TensorInfo(
-            Output.parse(names.values_tensor_name), decode_dtype(info.dtype), Shape((None,))
-        ),
+        TensorInfo(Output.parse(names.values_tensor_name), dtype, Shape((None,))),
         TensorInfo(Output.parse(names.dense_shape_tensor_name), INT64, Shape((rank,))),
     )
     return shape, dict(zip(_SPARSE_PARTS, parts, strict=True))
 
 
 def _composite(info: Any) -> tuple[Shape, dict[str, TensorInfo]]:
-    """The parts of any other kind, such as an ExtensionType, are only numbered."""
+    """A composite's shape and parts. Unless it is sparse or ragged, they are only numbered."""
     spec, parts = info.composite_tensor.type_spec, [*map(_plain, info.composite_tensor.components)]
     if spec.type_spec_class == spec.SPARSE_TENSOR_SPEC and len(parts) == len(_SPARSE_PARTS):
         names = _SPARSE_PARTS

@@ -21,8 +21,8 @@ _MAX_SNAPPY_RATIO = 22  # At best, three bytes stand for 64.
 _ENTRIES_PER_BLOCK = 128
 
 
-class Table:
-    """Looks keys up, and reads only the blocks that they lead to."""
+class SSTable:
+    """A sorted table in a file. A lookup reads only the block that its key leads to."""
 
     def __init__(self, file: File) -> None:
         self._file = file
@@ -116,7 +116,7 @@ def encode_table(entries: Mapping[bytes, bytes]) -> bytes:
 
 
 def encode_block(entries: Sequence[tuple[bytes, bytes]]) -> bytes:
-    """A block in which every entry is a restart."""
+    """Encode a block in which every entry is a restart."""
     encoded = [varints(0, len(key), len(value)) + key + value for key, value in entries]
     restarts = list(itertools.accumulate(map(len, encoded[:-1]), initial=0))
     return b"".join(encoded) + struct.pack(f"<{len(restarts) + 1}I", *restarts, len(restarts))

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from devices import dtypes
 from devices.dtypes import DType, name_of
 from devices.errors import Code, Error, invalid
+from devices.kernels.operands import MAX_RANK
 from devices.shapes import UNKNOWN_SHAPE, Shape
 from scheduler.formats import messages
 from scheduler.formats.wire import Malformed, read_varints, varints
 
 MAX_CONSTANT_BYTES = 2 << 30
-MAX_PADDING_BYTES = 256 << 20  # For all the constants of a model together.
-_FREE_PADDING_BYTES = 1 << 10  # No more than the constant's node takes anyway.
-_MAX_RANK = 64  # NumPy's.
+MAX_PADDING_BYTES = 256 << 20  # This bounds all the constants of a model together.
+_FREE_PADDING_BYTES = 1 << 10  # A constant's node takes as much anyway.
 _REF_OFFSET = 100
 _LENGTH_DELIMITED = 2  # A wire type.
 
@@ -51,7 +51,7 @@ _NUMBERS = {dtype: number for number, dtype in _DTYPES.items()}
 
 
 def decode_dtype(number: int) -> DType:
-    """A ref type gives its base type, and a type that NumPy lacks gives a label."""
+    """Decode a DataType. A ref type gives its base type, and one that NumPy lacks a label."""
     base = number - _REF_OFFSET if number > _REF_OFFSET else number
     return _DTYPES[base] if base in _DTYPES else dtypes.named(f"type_{number}")
 
@@ -75,9 +75,9 @@ def encode_shape(shape: Shape) -> Any:
 
 
 def array_shape(proto: Any) -> tuple[int, ...]:
-    """A shape that an array can have."""
-    if proto.unknown_rank or len(proto.dim) > _MAX_RANK:
-        raise Malformed(f"a tensor's rank is unknown or past {_MAX_RANK}")
+    """Decode a shape, which must be one that an array can have."""
+    if proto.unknown_rank or len(proto.dim) > MAX_RANK:
+        raise Malformed(f"a tensor's rank is unknown or past {MAX_RANK}")
     shape = tuple(dim.size for dim in proto.dim)
     # NumPy counts the bytes along the other axes even if one is empty.
     if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 1 << 59:
@@ -109,7 +109,7 @@ class Budget(Protocol):
 
 
 def decode_tensor(proto: Any, budget: Budget, kind: str = "constant") -> NDArray[Any]:
-    """A read-only array. Its size is checked before any memory is taken for it."""
+    """Decode a read-only array. Its size is checked before any memory is taken for it."""
     dtype = decode_dtype(proto.dtype)
     if proto.dtype == 0 or proto.dtype not in _DTYPES:
         raise invalid(f"The {kind} is malformed: {proto.dtype} is not the type of a tensor.")
@@ -143,16 +143,14 @@ def decode_tensor(proto: Any, budget: Budget, kind: str = "constant") -> NDArray
 
 
 def _listed_values(proto: Any, dtype: DType, count: int) -> NDArray[Any]:
-    """From one to `count` values: a long list is cut, and an empty one means a zero."""
+    """Read from 1 to `count` values off a tensor's list. An empty list means one zero."""
     _, field, item_dtype = _STORAGE[dtype]
     items_per_value = dtype.itemsize // item_dtype.itemsize
     listed = getattr(proto, field)
     if dtype == dtypes.STRING:
         return np.array(listed[:count] or [b""], dtype)
-    items = (
-        listed[: min(count, len(listed) // items_per_value) * items_per_value]
-        or [0] * items_per_value
-    )
+    length = min(count, len(listed) // items_per_value) * items_per_value
+    items = listed[:length] or [0] * items_per_value
     # Narrow integers are listed as int32, and wrap.
     listed_dtype = dtypes.INT32 if field in ("int_val", "half_val") else item_dtype
     return np.array(items, listed_dtype).astype(item_dtype, copy=False).view(dtype)

@@ -17,7 +17,7 @@ from scheduler.runtime.failures import sole_exception
 from scheduler.serving.catalog import as_source, open_catalog
 from scheduler.serving.dispatch import Dispatcher
 from scheduler.serving.exchange import Message, Receive, Send
-from scheduler.serving.server import listen, serve
+from scheduler.serving.server.listening import serve
 from scheduler.serving.settings import Settings, log, read_model_configs
 
 LOOPBACK = "127.0.0.1"
@@ -43,6 +43,7 @@ class App:
         self._handle: Callable[[Message, Receive, Send], Awaitable[None]] | None = None
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        """Answer an ASGI server's request, or follow its lifespan events."""
         if scope["type"] == "http":
             if self._handle is None:
                 raise Error(
@@ -68,7 +69,7 @@ class App:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Load the models, and answer requests until the block ends. Under trio or asyncio."""
+        """Load the models, and answer requests until the block ends. For trio or asyncio."""
         if self._handle is not None:
             raise Error(Code.FAILED_PRECONDITION, "The App is running already.")
         async with AsyncExitStack() as stack:
@@ -100,7 +101,7 @@ class App:
         Once `until` returns, requests in flight are finished. `nursery.start` gives the ports.
         """
         async with self._open() as dispatcher:
-            await serve(dispatcher, await listen(host, ports), self._settings, until, task_status)
+            await serve(dispatcher, host, ports, self._settings, until, task_status)
 
     def run(self, host: str = LOOPBACK, ports: Iterable[int] = PORTS) -> None:
         """Serve as the program's main task, with a log, until SIGTERM or Ctrl-C."""
@@ -139,10 +140,10 @@ class App:
 
 
 def _let_blas_sleep_sooner() -> None:
-    """OpenBLAS's threads spin for 2**28 cycles after a product, which is a tenth of a second.
+    """Shorten the tenth of a second for which OpenBLAS's threads spin after a product.
 
-    NumPy has started them already. Once stopped, they start again at the next product, as they do
-    after a fork.
+    NumPy has started them already, so they are stopped here. They start again at the next product,
+    with the new setting.
     """
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "23")
     for library in ThreadpoolController().select(internal_api="openblas").lib_controllers:

@@ -11,11 +11,11 @@ import trio
 from devices.dtypes import STRING
 from devices.errors import Code, Error
 from scheduler.functions.values import Spec
-from scheduler.serving.gate import Gate
+from scheduler.serving.admission import AdmissionControl
 from scheduler.serving.offers import Offer, Tensors
 from scheduler.serving.settings import Batching
 
-Run = Callable[[Tensors, tuple[str, ...]], Awaitable[Tensors]]
+Execute = Callable[[Tensors, tuple[str, ...]], Awaitable[Tensors]]
 
 
 class _Member:
@@ -53,25 +53,25 @@ def _may_pad(offer: Offer) -> bool:
 
 
 class Batcher:
-    """One signature's batches. If one fails, each of its members is left to run alone."""
+    """Gathers one signature's requests into batches. If a batch fails, its members run alone."""
 
     def __init__(
         self,
         offer: Offer,
-        run: Run,
-        gate: Gate,
+        run: Execute,
+        admission: AdmissionControl,
         batching: Batching,
         nursery: trio.Nursery,
         observe_size: Callable[[float], None],
     ) -> None:
-        self._offer, self._run, self._gate, self._batching = offer, run, gate, batching
+        self._offer, self._run, self._admission, self._batching = offer, run, admission, batching
         self._nursery, self._observe_size = nursery, observe_size
         self._open: dict[Hashable, _Batch] = {}
         self._waiting = 0
-        self._slowest = 0.0  # Of the batches that have succeeded.
+        self._slowest = 0.0  # The longest time that a successful batch has taken.
 
     async def run(self, inputs: Tensors, outputs: tuple[str, ...]) -> Tensors | None:
-        """The results, or None if the request must run alone."""
+        """Run a request in a batch. Return its results, or None if it must run alone."""
         if (rows := self._rows(inputs)) is None:
             return None
         member = _Member(inputs, rows)
@@ -132,13 +132,13 @@ class Batcher:
         with batch.running, suppress(Exception):
             with batch.gathering:
                 await trio.sleep(self._batching.batch_timeout_micros / 1e6)
-            await self._gate.in_turn(partial(self._start, batch))
+            await self._admission.in_turn(partial(self._start, batch))
         if batch.started is None:
             self._waiting -= 1
         batch.done.set()
 
     async def _start(self, batch: _Batch) -> None:
-        self._close(batch)  # Only now, so that it has grown while it waited for its turn.
+        self._close(batch)  # The batch stayed open, and could grow, while it waited for its turn.
         self._waiting -= 1
         batch.started = trio.current_time()
         if batch.members:

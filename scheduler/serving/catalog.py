@@ -4,20 +4,21 @@ import os
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import trio
 
 from devices.errors import Code, Error, invalid
 from scheduler.formats.serving import messages
 from scheduler.runtime.failures import sole_exception
+from scheduler.runtime.opening import open_runtime
 from scheduler.runtime.process import Runtime
-from scheduler.serving.loading import check_devices, open_threaded_runtime, version_of_functions
+from scheduler.serving.loading import open_threaded_runtime, version_of_functions
+from scheduler.serving.manager import VersionManager, Versions
 from scheduler.serving.metrics import Metrics
 from scheduler.serving.offers import DEFAULT_SIGNATURE, Endpoint
 from scheduler.serving.settings import ModelConfig, Settings, log, read_model_configs
-from scheduler.serving.version import Host, Version
-from scheduler.serving.versions import Versions, Watcher
+from scheduler.serving.version import AppContext, Version
 
 Source: TypeAlias = ModelConfig | Mapping[str, Endpoint]
 
@@ -33,15 +34,16 @@ def as_source(name: str, given: Any) -> Source:
             f"Cannot serve {given!r:.80} as {name!r}. Give a folder's path, a ModelConfig, or "
             "for a function, Endpoint(function, argument=Spec(...))."
         )
-    source: Source = given
-    return source
+    return cast(Source, given)
 
 
 class Catalog:
-    def __init__(self, host: Host) -> None:
-        self.host = host
+    """Finds the version that a request names, and keeps a manager for each model's folder."""
+
+    def __init__(self, context: AppContext) -> None:
+        self.context = context
         self._models: dict[str, Versions] = {}
-        self._watchers: dict[str, Watcher] = {}
+        self._managers: dict[str, VersionManager] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._models
@@ -54,7 +56,7 @@ class Catalog:
     def in_flight(self) -> Iterator[tuple[str, int, int]]:
         for name, versions in self._models.items():
             for number, version in versions.available.items():
-                yield name, number, version.gate.admitted
+                yield name, number, version.admission.admitted
 
     def find(self, name: str, number: int | None, label: str | None) -> Version:
         number = self._labelled(name, number, label)
@@ -65,7 +67,7 @@ class Catalog:
         raise Error(Code.NOT_FOUND, f"Servable not found for request: {asked}")
 
     def status(self, name: str, number: int | None, label: str | None) -> Any:
-        """A GetModelStatusResponse."""
+        """The GetModelStatusResponse for one version of a model, or for all of them."""
         number = self._labelled(name, number, label)
         statuses = self._models[name].statuses if name in self._models else {}
         response = messages.GetModelStatusResponse()
@@ -73,10 +75,8 @@ class Catalog:
             if number in (None, listed):
                 version = self._models[name].available.get(listed)
                 error = version.loss if version else status.error
-                cause = (
-                    {"error_code": error.code.name, "error_message": str(error)} if error else {}
-                )
-                response.model_version_status.add(version=listed, state=status.state, status=cause)
+                why = {"error_code": error.code.name, "error_message": str(error)} if error else {}
+                response.model_version_status.add(version=listed, state=status.state, status=why)
         if not response.model_version_status:
             what = "any versions" if number is None else f"version {number}"
             raise Error(Code.NOT_FOUND, f"Could not find {what} of model {name:.200}")
@@ -96,40 +96,41 @@ class Catalog:
         self._models[version.name].add(version)
 
     async def watch(self, name: str, config: ModelConfig) -> None:
-        if name in self._watchers:
-            self._watchers[name].reconfigure(config)
+        if name in self._managers:
+            self._managers[name].reconfigure(config)
             return
-        watcher = Watcher(name, config, self.host)
-        await watcher.start()
-        self._watchers[name], self._models[name] = watcher, watcher.versions
+        manager = VersionManager(name, config, self.context)
+        await manager.start()
+        self._managers[name], self._models[name] = manager, manager.versions
 
     async def follow(self, config_file: Path) -> None:
-        """Serve what the file says, each time that it is read."""
+        """Read the config file again at intervals, and serve the models that it lists."""
         reported: list[str] = []
         while True:
-            await trio.sleep(self.host.settings.config_poll_interval)
+            await trio.sleep(self.context.settings.config_poll_interval)
             try:
                 configs = await trio.to_thread.run_sync(read_model_configs, config_file)
-                faults = await self._apply(configs)
+                problems = await self._apply(configs)
             except Error as error:
-                faults = [str(error)]
-            for fault in faults:
-                if fault not in reported:
-                    log.warning("This part of the configuration is not applied: %r", fault)
-            reported = faults
+                problems = [str(error)]
+            for problem in problems:
+                if problem not in reported:
+                    log.warning("This part of the configuration is not applied: %r", problem)
+            reported = problems
 
     async def _apply(self, configs: Mapping[str, ModelConfig]) -> list[str]:
-        """The faults. If there are any, no model is removed, as it may have been meant to move."""
-        faults = []
+        """Serve these models, and return the problems that were met."""
+        problems = []
         for name, config in configs.items():
             try:
                 await self.watch(name, config)
             except Error as error:
-                faults.append(str(error))
-        for name in () if faults else self._watchers.keys() - configs.keys():
+                problems.append(str(error))
+        # After a problem nothing is removed, since a model may have been meant to move.
+        for name in () if problems else self._managers.keys() - configs.keys():
             del self._models[name]
-            self._watchers.pop(name).stop()
-        return faults
+            self._managers.pop(name).stop()
+        return problems
 
 
 @asynccontextmanager
@@ -137,11 +138,12 @@ async def open_catalog(
     sources: Mapping[str, Source], config_file: Path | None, settings: Settings
 ) -> AsyncIterator[Catalog]:
     """Load the models, and watch their folders until the block ends."""
-    await check_devices(settings)
+    async with open_runtime(settings.devices):  # Bad devices fail now, and not with each version.
+        pass
     try:
         async with trio.open_nursery() as nursery, AsyncExitStack() as stack:
-            host = Host(settings, Metrics(), nursery)
-            catalog = Catalog(host)
+            context = AppContext(settings, Metrics(), nursery)
+            catalog = Catalog(context)
             runtime: Runtime | None = None
             for name, source in sources.items():
                 if isinstance(source, ModelConfig):
@@ -151,7 +153,7 @@ async def open_catalog(
                 runtime = runtime or await stack.enter_async_context(
                     open_threaded_runtime(settings)
                 )
-                catalog.add_functions(await version_of_functions(name, source, runtime, host))
+                catalog.add_functions(await version_of_functions(name, source, runtime, context))
             if config_file:
                 nursery.start_soon(catalog.follow, config_file)
             yield catalog

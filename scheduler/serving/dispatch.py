@@ -1,25 +1,27 @@
-"""The way of every request, in either protocol."""
+"""The steps of every request, in either protocol: read, route, admit, run and reply."""
 
 import trio
 
 from devices.errors import Code, Error
 from scheduler.ops.user import on_callers_loop
 from scheduler.serving.catalog import Catalog
-from scheduler.serving.exchange import Exchange, Memory, Message, Receive, Reply, Send
+from scheduler.serving.exchange import Exchange, MemoryUsage, Message, Receive, Reply, Send
 from scheduler.serving.grpc import Grpc, is_grpc
 from scheduler.serving.rest import Rest
 from scheduler.serving.settings import log
 
 
 class Dispatcher:
+    """The ASGI handler for the models of a catalog."""
+
     def __init__(self, catalog: Catalog) -> None:
-        self._host = catalog.host
+        self._context = catalog.context
         self._rest, self._grpc = Rest(catalog), Grpc(catalog)
-        self._memory = Memory()
+        self._memory = MemoryUsage()
         self.shed = self._rest.shed
 
     async def handle(self, scope: Message, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send, self._host.settings, self._memory)
+        exchange = Exchange(scope, receive, send, self._context.settings, self._memory)
         api = self._grpc if is_grpc(exchange) else self._rest
         status = "OK"
         try:
@@ -30,7 +32,7 @@ class Dispatcher:
             exchange.release()
         if exchange.method:
             took = trio.current_time() - exchange.arrived
-            self._host.metrics.count_request(
+            self._context.metrics.count_request(
                 exchange.model, exchange.method, api.name, status, took
             )
         await exchange.reply(reply)
@@ -41,20 +43,20 @@ class Dispatcher:
             routed = await api.route(exchange, await exchange.read())
             if isinstance(routed, Reply):
                 return routed
-            routed.version.gate.admit(exchange.deadline)
+            routed.version.admission.admit(exchange.deadline)
             try:
-                return await exchange.attend(routed.work, self._host.nursery)
+                return await exchange.run_until_deadline(routed.work, self._context.nursery)
             finally:
-                routed.version.gate.leave()
+                routed.version.admission.leave()
         except Error:
             raise
-        except Exception as exception:  # From the user's op, most likely. Its text may be private.
+        except Exception as exception:  # It is most likely a user's op's, and may be private.
             log.exception("A request for %r raised an exception.", exchange.model)
             kind = type(exception).__name__
             raise Error(Code.INTERNAL, f"The request raised {kind}. The log has more.") from None
 
     async def handle_for_asyncio(self, scope: Message, receive: Receive, send: Send) -> None:
-        """On trio's thread, for a server whose `receive` and `send` belong to another loop."""
+        """Handle a request on trio's thread, with a `receive` and `send` of asyncio's loop."""
         on_loop = on_callers_loop.get()
         assert on_loop is not None
         await self.handle(scope, lambda: on_loop(receive), lambda m: on_loop(lambda: send(m)))

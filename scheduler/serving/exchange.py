@@ -18,15 +18,15 @@ Receive: TypeAlias = Callable[[], Awaitable[Message]]
 Send: TypeAlias = Callable[[Message], Awaitable[None]]
 Headers: TypeAlias = Sequence[tuple[bytes, bytes]]
 
-# What our own server may add to a scope: when the request came, and the body if that is whole.
-ARRIVAL, WHOLE_BODY = "trioflow.arrival", "trioflow.body"
-UNWATCHED_UNTIL = "trioflow.unwatched_until"  # And when to start watching for the client to go.
+# Our own server may add these keys to a scope: when the request came, its body if that has all
+# come, and when to start watching for the client to disconnect.
+ARRIVAL, WHOLE_BODY, UNWATCHED_UNTIL = "trioflow.arrival", "trioflow.body", "trioflow.unwatched"
 MIN_BYTES_PER_SECOND = 64 << 10
 MAX_MESSAGES_HELD = 8  # All the requests in memory take no more than this many of the largest.
 SMALL_REQUEST_BYTES = 64 << 10  # These are never refused for the memory that others hold.
 _EXPIRED = "The request's deadline has passed."
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
-_MAX_RATIO = 1032  # Of deflate's output to its input.
+_MAX_RATIO = 1032  # Deflate's output is at most this many times its input.
 
 
 @define
@@ -38,7 +38,7 @@ class Reply:
 
 
 @define
-class Job:
+class PendingRequest:
     """A request that needs a place in a version's queue."""
 
     version: Version
@@ -53,13 +53,15 @@ class TooLarge(Error):
 
 
 @define
-class Memory:
-    held: int = 0  # By requests.
+class MemoryUsage:
+    held: int = 0  # The bytes of all the requests in memory.
 
 
 class Exchange:
+    """Reads one request within the limits on size and time, and sends its reply."""
+
     def __init__(
-        self, scope: Message, receive: Receive, send: Send, settings: Settings, memory: Memory
+        self, scope: Message, receive: Receive, send: Send, settings: Settings, memory: MemoryUsage
     ) -> None:
         self.scope, self._receive, self._send = scope, receive, send
         self._settings, self._memory = settings, memory
@@ -76,7 +78,7 @@ class Exchange:
         limit = self._settings.max_message_bytes
         if size > limit:
             raise TooLarge(limit)
-        if self._is_released:  # By a conversion on a thread, which outlasts a cancelled request.
+        if self._is_released:  # A conversion on a thread can outlast its cancelled request.
             raise _gone()
         self._held += size
         self._memory.held += size
@@ -93,12 +95,12 @@ class Exchange:
             self._is_read = True
             self.spend(len(body))
             return body
-        limit, patience = self._settings.max_message_bytes, self._settings.client_timeout
+        limit, timeout = self._settings.max_message_bytes, self._settings.client_timeout
         length = self.headers.get(b"content-length", b"")
         if length.isdigit() and float(length) > limit:
             raise TooLarge(limit)
-        chunks, patient_until = [], trio.current_time() + patience
-        with trio.CancelScope(deadline=min(patient_until, self.deadline)) as waiting:
+        chunks, stalled_at = [], trio.current_time() + timeout
+        with trio.CancelScope(deadline=min(stalled_at, self.deadline)) as waiting:
             while True:
                 chunks.append(chunk := await self._next_chunk())
                 if self._is_gone:
@@ -108,17 +110,16 @@ class Exchange:
                 self.spend(len(chunk))
                 if self._is_read:
                     return b"".join(chunks)
-                patient_until += len(chunk) / MIN_BYTES_PER_SECOND
-                patient_until = min(patient_until, trio.current_time() + patience)
-                waiting.deadline = min(patient_until, self.deadline)
+                stalled_at += len(chunk) / MIN_BYTES_PER_SECOND
+                stalled_at = min(stalled_at, trio.current_time() + timeout)
+                waiting.deadline = min(stalled_at, self.deadline)
         raise Error(Code.DEADLINE_EXCEEDED, "The request's body came too slowly.")
 
     async def _next_chunk(self) -> bytes:
         message = await self._receive()
         self._is_gone = message["type"] == "http.disconnect"
         self._is_read = not message.get("more_body")
-        chunk: bytes = message.get("body", b"")
-        return chunk
+        return bytes(message.get("body", b""))
 
     async def decompress(self, data: bytes, encoding: bytes) -> bytes:
         if encoding.lower() not in (b"gzip", b"deflate"):
@@ -135,10 +136,12 @@ class Exchange:
             raise invalid("The request's compressed body is cut short.")
         return data
 
-    async def attend(self, work: Callable[[], Awaitable[Reply]], nursery: trio.Nursery) -> Reply:
-        """Work until the deadline, or until the client goes.
+    async def run_until_deadline(
+        self, work: Callable[[], Awaitable[Reply]], nursery: trio.Nursery
+    ) -> Reply:
+        """Run `work`, and give up at the deadline or when the client disconnects.
 
-        A cancelled call lasts until its kernel ends. It does so in `nursery`, after the answer.
+        A cancelled call lasts until its kernel ends, so it runs in `nursery`, past the reply.
         """
         working, waiting = trio.CancelScope(), trio.CancelScope(deadline=self.deadline)
         outcomes: list[Reply | Exception] = []

@@ -4,18 +4,16 @@ import math
 import re
 import string
 import struct
-from functools import partial
 from typing import Any
 from urllib.parse import quote
 
 from devices.errors import Code, Error, invalid
 from scheduler.formats.serving import messages
 from scheduler.serving.catalog import Catalog
-from scheduler.serving.exchange import Exchange, Job, Reply
-from scheduler.serving.methods import METHODS, Method, model_spec
-from scheduler.serving.version import Version
+from scheduler.serving.exchange import Exchange, PendingRequest, Reply
+from scheduler.serving.methods import METHODS, model_spec
 
-MAX_MESSAGE_LENGTH = 1024  # Of an error. Clients refuse large trailers.
+MAX_MESSAGE_LENGTH = 1024  # An error's message is cut to this: clients refuse large trailers.
 
 _PREDICTION, _MODEL = "/tensorflow.serving.PredictionService", "/tensorflow.serving.ModelService"
 _HEALTH = "/grpc.health.v1.Health"
@@ -43,6 +41,8 @@ def _reply(response: Any) -> Reply:
 
 
 class Grpc:
+    """Routes gRPC calls, and encodes their errors."""
+
     name = "gRPC"
 
     def __init__(self, catalog: Catalog) -> None:
@@ -60,7 +60,7 @@ class Grpc:
         trailers = [(b"grpc-status", b"%d" % error.code.value), (b"grpc-message", message.encode())]
         return Reply(200, _HEADERS, b"", trailers)
 
-    async def route(self, exchange: Exchange, body: bytes) -> Reply | Job:
+    async def route(self, exchange: Exchange, body: bytes) -> Reply | PendingRequest:
         if exchange.path not in _PATHS:
             raise Error(Code.UNIMPLEMENTED, f"There is no method {exchange.path:.200}.")
         name = exchange.path.rpartition("/")[2]
@@ -77,7 +77,11 @@ class Grpc:
         method = METHODS[name]
         request = messages.parse(method.request_class, data)
         version = self._catalog.find(*self._choice(exchange, method.model_spec(request)))
-        return Job(version, partial(_infer, method, version, request, len(data), exchange))
+
+        async def infer() -> Reply:
+            return _reply(await method.answer(version, request, len(data), exchange))
+
+        return PendingRequest(version, infer)
 
     def _choice(self, exchange: Exchange, spec: Any) -> tuple[str, int | None, str | None]:
         exchange.model = spec.name if spec.name in self._catalog else ""
@@ -95,7 +99,7 @@ class Grpc:
         return response
 
     def _health(self, service: str) -> Any:
-        """Of a model, by its name, or else of them all."""
+        """The health of the model that `service` names, or else of all the models."""
         is_model = service in self._catalog
         if service and not is_model and f"/{service}" not in (_PREDICTION, _MODEL):
             raise Error(Code.NOT_FOUND, f"There is no service or model {service!r:.200}.")
@@ -110,9 +114,3 @@ async def _unframed(exchange: Exchange, body: bytes) -> bytes:
     if not body[0]:
         return data
     return await exchange.decompress(data, exchange.headers.get(b"grpc-encoding", b""))
-
-
-async def _infer(
-    method: Method, version: Version, request: Any, size: int, exchange: Exchange
-) -> Reply:
-    return _reply(await method.answer(version, request, size, exchange))

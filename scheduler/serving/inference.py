@@ -17,12 +17,12 @@ from scheduler.serving.version import Version
 
 
 def type_name(dtype: DType) -> str:
-    """TensorFlow's."""
+    """TensorFlow's name for a dtype."""
     name = name_of(dtype)
     return {"float16": "half", "float32": "float", "float64": "double"}.get(name, name)
 
 
-def listed(names: Iterable[str]) -> str:
+def in_braces(names: Iterable[str]) -> str:
     return f"{{{','.join(sorted(names)):.400}}}"
 
 
@@ -45,11 +45,14 @@ async def predict(
 
 
 def _require_an_answer_for_each_row(offer: Offer, key: str, given: Any, results: Tensors) -> None:
-    """TensorFlow Serving ignores declared shapes, and a Reshape may then mix up a client's rows."""
+    """Refuse results in which an input of an undeclared shape has had its rows mixed up.
+
+    TensorFlow Serving ignores declared shapes, so we run such an input too.
+    """
     rows = len(given) if given.ndim else 1
     declared = offer.inputs[key].partial_shape
     wrong = [name for name, array in results.items() if (array.shape or (1,))[0] != rows]
-    # An output that is declared with another first axis need not be of rows, unless all are so.
+    # An output with another declared first axis need not have rows, but some output must.
     first = (declared.dims or ())[:1]
     of_rows = [name for name in wrong if (offer.outputs[name].shape or ())[:1] == first]
     if first and (of_rows or len(wrong) == len(results) > 0):
@@ -67,12 +70,12 @@ def _check_names(offer: Offer, inputs: Tensors) -> None:
     if extra and len(inputs) == len(offer.inputs):
         raise invalid(
             f"input tensor alias not found in signature: {min(extra):.200}. "
-            f"Inputs expected to be in the set {listed(offer.inputs)}."
+            f"Inputs expected to be in the set {in_braces(offer.inputs)}."
         )
     if extra or missing:
         raise invalid(
             f"input size does not match signature: {len(inputs)}!={len(offer.inputs)}. "
-            f"Sent extra: {listed(extra)}. Missing but required: {listed(missing)}."
+            f"Sent extra: {in_braces(extra)}. Missing but required: {in_braces(missing)}."
         )
 
 
@@ -84,7 +87,7 @@ def _outputs(offer: Offer, output_filter: Sequence[str]) -> tuple[str, ...]:
         if key not in offer.outputs:
             raise invalid(
                 f"output tensor alias not found in signature: {key:.200} "
-                f"Outputs expected to be in the set {listed(offer.outputs)}."
+                f"Outputs expected to be in the set {in_braces(offer.outputs)}."
             )
         if key in chosen:
             raise invalid(f"duplicate output tensor alias: {key}")
@@ -93,7 +96,7 @@ def _outputs(offer: Offer, output_filter: Sequence[str]) -> tuple[str, ...]:
 
 
 def with_context(examples: Sequence[bytes], context: bytes, budget: Budget) -> NDArray[Any]:
-    """A vector of tf.Examples. Two protobuf messages, end to end, are their union."""
+    """Merge the context into each tf.Example. Two protobuf messages end to end are their union."""
     if not len(examples):
         raise invalid("Input is empty.")
     budget.spend(len(context) * len(examples))
@@ -103,7 +106,7 @@ def with_context(examples: Sequence[bytes], context: bytes, budget: Budget) -> N
 async def classify(
     version: Version, signature: str, examples: NDArray[Any]
 ) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Labels and scores, each of shape [examples, classes]."""
+    """Run a classification signature, for labels and scores of shape [examples, classes]."""
     results = await _run(version, signature, examples, "classification", ["classes", "scores"])
     for key, array in results.items():
         _check_type(key, array, STRING if key == "classes" else FLOAT32)
@@ -120,7 +123,7 @@ async def classify(
 
 
 async def regress(version: Version, signature: str, examples: NDArray[Any]) -> NDArray[Any]:
-    """A value for each example."""
+    """Run a regression signature, for one value for each example."""
     values = (await _run(version, signature, examples, "regression", ["outputs"]))["outputs"]
     _check_type("outputs", values, FLOAT32)
     if values.shape not in [(len(examples),), (len(examples), 1)]:
@@ -138,7 +141,7 @@ async def _run(
         raise invalid(f"No signature was found with the name: {signature:.200}")
     wanted = (
         f"A {task} signature takes {{inputs}} and gives {' or '.join(outputs)}, but "
-        f"{signature!r} takes {listed(offer.inputs)} and gives {listed(offer.outputs)}."
+        f"{signature!r} takes {in_braces(offer.inputs)} and gives {in_braces(offer.outputs)}."
     )
     if len(offer.inputs) != 1 or not 1 <= len(offer.outputs) <= len(outputs):
         raise invalid(wanted)

@@ -18,10 +18,10 @@ from devices.kernels.operands import MAX_RANK
 from scheduler.formats.examples.making import make_examples
 from scheduler.formats.tensors import Budget
 from scheduler.functions.values import kind_of
-from scheduler.serving.inference import listed, type_name, with_context
+from scheduler.serving.inference import in_braces, type_name, with_context
 from scheduler.serving.offers import DEFAULT_SIGNATURE, Offer, Tensors
 
-# Parsing holds the GIL, and each of these takes far more time and memory than its two bytes.
+# Parsing holds the GIL, and each list or object takes far more time and memory than its two bytes.
 MAX_CONTAINERS = 1 << 21
 
 _TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "f": {int, float}, "O": {str, dict}}
@@ -49,7 +49,7 @@ def parse(body: bytes) -> tuple[dict[str, Any], str]:
 
 
 def _parse_leniently(body: bytes) -> Any:
-    """Ten times slower, but it takes NaN, Infinity, a byte order mark and UTF-16."""
+    """Parse JSON that has NaN, Infinity, a byte order mark or UTF-16, ten times as slowly."""
     try:
         return json.loads(body, parse_float=_finite)
     except json.JSONDecodeError as error:
@@ -99,10 +99,10 @@ def _columns_of_rows(rows: Any, offer: Offer) -> dict[str, Any]:
         keys = offer.inputs.keys()
     for index, row in enumerate(rows):
         if not _has_names(row) or row.keys() != keys:
-            given = f"has the keys {listed(row)}" if _has_names(row) else "is not an object"
+            given = f"has the keys {in_braces(row)}" if _has_names(row) else "is not an object"
             raise invalid(
                 f"Failed to process element: {index} of 'instances' list. It {given}, "
-                f"but its keys must be equal to: {listed(keys)}"
+                f"but its keys must be equal to: {in_braces(keys)}"
             )
     return {key: [row[key] for row in rows] for key in keys}
 
@@ -118,7 +118,7 @@ def _named(given: Any, offer: Offer) -> dict[str, Any]:
 
 def _sole_input(value: Any, offer: Offer, complaint: str) -> dict[str, Any]:
     if len(offer.inputs) != 1:
-        raise invalid(f"{complaint}, as the signature's inputs are {listed(offer.inputs)}")
+        raise invalid(f"{complaint}, as the signature's inputs are {in_braces(offer.inputs)}")
     return dict.fromkeys(offer.inputs, value)
 
 
@@ -152,7 +152,7 @@ def _tensor(value: Any, dtype: DType) -> NDArray[Any]:
 
 
 def _flattened(value: Any) -> tuple[list[Any], list[int]]:
-    """A level at a time, each as long as its first list."""
+    """The items and the shape of nested lists. At each level, all must be as long as the first."""
     items, shape = [value], list[int]()
     while items and type(items[0]) is list:
         if len(shape) == MAX_RANK:

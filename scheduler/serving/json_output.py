@@ -49,7 +49,7 @@ def as_values(values: NDArray[Any]) -> bytes:
 
 
 def _named(results: Tensors) -> Any:
-    """A sole output has no name."""
+    """The outputs' JSON values by name, or just the value if there is only one."""
     values = {key: _value(key, array) for key, array in results.items()}
     return next(iter(values.values())) if len(values) == 1 else values
 
@@ -66,12 +66,12 @@ def _value(key: str, array: NDArray[Any]) -> Any:
 
 
 def _numbers(array: NDArray[Any]) -> Any:
-    """Each with the fewest digits that read back the same in its own type."""
+    """Numbers as JSON, with the fewest digits that read back the same in its dtype."""
     if not array.size:
         return array.tolist()
     plain = np.ascontiguousarray(array) if array.ndim else array[()]
     text = orjson.dumps(plain, option=orjson.OPT_SERIALIZE_NUMPY)
-    if b"null" in text:  # Which is all that strict JSON has for the rest.
+    if b"null" in text:  # orjson writes NaN and the infinities as null.
         flat = np.ravel(array)
         words = [_NOT_FINITE[str(number)] for number in flat[~np.isfinite(flat)].tolist()]
         text = b"".join(chain.from_iterable(zip(text.split(b"null"), [*words, b""], strict=True)))

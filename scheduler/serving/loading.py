@@ -1,6 +1,6 @@
 """From a folder, or from the user's functions, to a version that is compiled and warm."""
 
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from scheduler.formats.files import quoted
 from scheduler.formats.reading import read_meta_graph
 from scheduler.formats.saved_models import VARIABLE_OPS
 from scheduler.formats.serving import messages
-from scheduler.formats.serving.warmup import read_warmup
+from scheduler.formats.serving.warmup import WarmUpRequests, read_warmup
 from scheduler.formats.writing import encode_signature
 from scheduler.functions.model import Model, load
 from scheduler.functions.values import Spec
@@ -27,82 +27,71 @@ from scheduler.graph.definitions import SignatureDef, TensorInfo
 from scheduler.graph.nodes import Output
 from scheduler.runtime.opening import open_runtime
 from scheduler.runtime.process import Runtime
+from scheduler.serving.admission import AdmissionControl
 from scheduler.serving.exchange import TooLarge
-from scheduler.serving.gate import Gate
 from scheduler.serving.methods import METHODS
 from scheduler.serving.offers import DEFAULT_SIGNATURE, Endpoint, Offer
 from scheduler.serving.settings import Settings, log
-from scheduler.serving.version import Host, Version
+from scheduler.serving.version import AppContext, Version
 from scheduler.text import printable
 
 RUNNING_PER_DEVICE = 4  # Enough that a slow request doesn't block the rest.
-RUNNING_FUNCTIONS = 256  # They may spend their time in async ops, holding no device.
-# A made-up input may keep a model busy for ever, so a try is short. One that ran out of time while
-# native code was being compiled is made again.
-MADE_UP_CALL_SECONDS, MADE_UP_TRIES = 2, 30
+RUNNING_FUNCTIONS = 256  # Functions may spend their time in async ops, holding no device.
+# A synthetic input may keep a model busy for ever, so a try is short. One that ran out of time
+# while native code was being compiled is made again.
+SYNTHETIC_CALL_SECONDS, SYNTHETIC_TRIES = 2, 30
 
 
 def open_threaded_runtime(settings: Settings) -> AbstractAsyncContextManager[Runtime]:
-    """One whose kernels leave the event loop free."""
+    """Open a runtime whose kernels run on threads, and so leave the event loop free."""
     devices = [device_named(name, threaded=True) for name in settings.devices]
     return open_runtime(devices, cluster=settings.cluster)
 
 
-async def check_devices(settings: Settings) -> None:
-    """Fail at once for what no version of any model could mend."""
-    async with open_runtime(settings.devices):
-        pass
-
-
-@frozen
-class _Contents:
-    offers: Mapping[str, Offer]
-    metadata: Any
-    warmup: Sequence[tuple[str, bytes]]
-
-
 @asynccontextmanager
 async def open_version(
-    name: str, number: int, folder: Path, host: Host, required: Collection[str]
+    name: str, number: int, folder: Path, context: AppContext, required: Collection[str]
 ) -> AsyncIterator[Version]:
-    """A version with a runtime of its own, so that restoring it holds up no other's device.
+    """Load a version into a runtime of its own, so that restoring it holds up no other version.
 
     It fails if its default signature does not compile, or one of the `required`, or all of them.
     """
-    async with open_threaded_runtime(host.settings) as runtime:
-        reading = runtime.background.start(partial(_read, folder, host.settings))
+    async with open_threaded_runtime(context.settings) as runtime:
+        reading = runtime.background.start(partial(_read, folder, context.settings))
         await reading.wait()
-        contents = reading.result()
-        gate = _gate(host.settings, len(runtime.devices), RUNNING_PER_DEVICE * len(runtime.devices))
-        version = Version(name, number, contents.offers, contents.metadata, runtime, host, gate)
+        offers, metadata, warmup = reading.result()
+        devices = len(runtime.devices)
+        admission = _admission(context.settings, devices, RUNNING_PER_DEVICE * devices)
+        version = Version(name, number, offers, metadata, runtime, context, admission)
         await version.compile()
-        for signature, fault in version.faults.items():
+        for signature, error in version.compile_errors.items():
             is_needed = signature == DEFAULT_SIGNATURE or signature in required
-            if is_needed or len(version.faults) == len(version.offers):
-                raise fault
+            if is_needed or len(version.compile_errors) == len(offers):
+                raise error
             log.warning(
-                "%s cannot run its signature %r: %s", version, signature, printable(str(fault))
+                "%s cannot run its signature %r: %s", version, signature, printable(str(error))
             )
-        if host.settings.warm_up:
-            await _warm_up(version, contents.warmup, host.settings, runtime.background)
-        del reading, contents
+        if context.settings.warm_up:
+            await _warm_up(version, warmup, context.settings, runtime.background)
+        del reading, warmup
         yield version
 
 
-def _gate(settings: Settings, min_running: int, by_default: int) -> Gate:
+def _admission(settings: Settings, min_running: int, by_default: int) -> AdmissionControl:
     batches = settings.batching.num_batch_threads if settings.batching else None
     max_running = batches or settings.max_running_requests or by_default
-    return Gate(min_running, max_running, settings.max_queued_requests)
+    return AdmissionControl(min_running, max_running, settings.max_queued_requests)
 
 
-def _read(folder: Path, settings: Settings) -> _Contents:
+def _read(folder: Path, settings: Settings) -> tuple[dict[str, Offer], Any, WarmUpRequests]:
+    """Read a SavedModel's signatures, their SignatureDefMap, and its warm-up requests."""
     model, meta_graph = load(folder, tags=settings.tags), read_meta_graph(folder, settings.tags)
     if not model.signatures:
         raise invalid(f"The model in {quoted(folder)} has no signatures, so nothing to serve.")
-    # `load` allows this, but here it is a copy that has not got to the folder `variables` yet.
+    # `load` allows a missing checkpoint, but here it means that the folder is still being copied.
     if meta_graph.saver_def.restore_op_name and _lacks_checkpoint(model):
         raise Error(Code.NOT_FOUND, f"{quoted(folder / 'variables')} has no checkpoint in it.")
-    return _Contents(
+    return (
         {name: Offer.of_signature(model, name) for name in model.signatures},
         messages.SignatureDefMap(signature_def=meta_graph.signature_def),
         read_warmup(folder.resolve()) if settings.warm_up else (),
@@ -116,7 +105,7 @@ def _lacks_checkpoint(model: Model) -> bool:
 
 
 async def version_of_functions(
-    name: str, endpoints: Mapping[str, Endpoint], runtime: Runtime, host: Host
+    name: str, endpoints: Mapping[str, Endpoint], runtime: Runtime, context: AppContext
 ) -> Version:
     offers = {signature: endpoint.offer() for signature, endpoint in endpoints.items()}
     signatures = {
@@ -124,13 +113,13 @@ async def version_of_functions(
         for signature, offer in offers.items()
     }
     metadata = messages.SignatureDefMap(signature_def=signatures)
-    gate = _gate(host.settings, RUNNING_FUNCTIONS, RUNNING_FUNCTIONS)
-    version = Version(name, 1, offers, metadata, runtime, host, gate)
+    admission = _admission(context.settings, RUNNING_FUNCTIONS, RUNNING_FUNCTIONS)
+    version = Version(name, 1, offers, metadata, runtime, context, admission)
     await version.compile()
-    for fault in version.faults.values():
-        raise fault
-    if host.settings.warm_up:
-        await _warm_up(version, (), host.settings, runtime.background)
+    for error in version.compile_errors.values():
+        raise error
+    if context.settings.warm_up:
+        await _warm_up(version, (), context.settings, runtime.background)
     return version
 
 
@@ -140,7 +129,7 @@ def _infos(specs: Mapping[str, Spec]) -> dict[str, TensorInfo]:
 
 @frozen
 class _WarmUpBudget:
-    """A warm-up request is held to the limit on a client's."""
+    """Holds a warm-up request to the same limit on size as a client's request."""
 
     settings: Settings
 
@@ -150,10 +139,7 @@ class _WarmUpBudget:
 
 
 async def _warm_up(
-    version: Version,
-    records: Sequence[tuple[str, bytes]],
-    settings: Settings,
-    background: Background,
+    version: Version, records: WarmUpRequests, settings: Settings, background: Background
 ) -> None:
     """Make the model's own requests or, if it has none, a row of zeros for each signature."""
     for number, (name, data) in enumerate(records, 1):
@@ -165,9 +151,9 @@ async def _warm_up(
             raise Error(error.code, f"Warm-up request {number} failed: {error}") from None
     if records:
         return
-    for _ in range(MADE_UP_TRIES):
+    for _ in range(SYNTHETIC_TRIES):
         jobs_ended = background.jobs_ended
-        with trio.move_on_after(MADE_UP_CALL_SECONDS):
+        with trio.move_on_after(SYNTHETIC_CALL_SECONDS):
             await _call_with_zeros(version)
             return
         if background.is_idle and background.jobs_ended == jobs_ended:

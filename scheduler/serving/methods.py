@@ -1,6 +1,7 @@
 """The methods that run a model, from a request message to a response message."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from attrs import frozen
@@ -83,20 +84,17 @@ async def _regress_into(result: Any, version: Version, task: Any, examples: NDAr
     await convert(_MESSAGE_BYTES * values.size, fill)
 
 
-async def _classify(version: Version, request: Any, size: int, budget: Budget) -> Any:
+async def _one_task(
+    response_class: Any, fill: Any, version: Version, request: Any, size: int, budget: Budget
+) -> Any:
     examples = await convert(size, _examples, request, budget)
-    response = messages.ClassificationResponse(model_spec=_answered_by(version, request))
-    await _classify_into(response.result, version, request, examples)
+    response = response_class(model_spec=_answered_by(version, request))
+    await fill(response.result, version, request, examples)
     return response
 
 
-async def _regress(version: Version, request: Any, size: int, budget: Budget) -> Any:
-    examples = await convert(size, _examples, request, budget)
-    response = messages.RegressionResponse(model_spec=_answered_by(version, request))
-    await _regress_into(response.result, version, request, examples)
-    return response
-
-
+_classify = partial(_one_task, messages.ClassificationResponse, _classify_into)
+_regress = partial(_one_task, messages.RegressionResponse, _regress_into)
 _TASKS = {
     "tensorflow/serving/classify": (_classify_into, "classification_result"),
     "tensorflow/serving/regress": (_regress_into, "regression_result"),

@@ -1,6 +1,6 @@
-"""What Prometheus scrapes."""
+"""The server's metrics, in Prometheus's format."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cache
 
 from prometheus_client import (
@@ -19,7 +19,7 @@ _ROWS = [2**power for power in range(11)]
 
 
 class Metrics:
-    """Labels hold only names from the configuration, so that no client can add a series."""
+    """An app's metrics. Labels hold only configured names, so no client can add a series."""
 
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
@@ -38,10 +38,10 @@ class Metrics:
             registry=registry,
         )
         self._requests, self._seconds = cache(requests.labels), cache(seconds.labels)
-        self._batch_rows = Histogram(
+        self.batch_rows = Histogram(
             "trioflow_batch_rows", "Batches' sizes.", ["model"], buckets=_ROWS, registry=registry
         )
-        self._loads = Counter(
+        self.loads = Counter(
             "trioflow_loads", "Attempts to load a version.", ["model", "status"], registry=registry
         )
         self._in_flight = Gauge(
@@ -57,12 +57,6 @@ class Metrics:
         self._requests(model, method, protocol, status).inc()
         if status == "OK":
             self._seconds(model, method, protocol).observe(took)
-
-    def count_load(self, model: str, status: str) -> None:
-        self._loads.labels(model, status).inc()
-
-    def batch_observer(self, model: str) -> Callable[[float], None]:
-        return self._batch_rows.labels(model).observe
 
     def page(self, in_flight: Iterable[tuple[str, int, int]]) -> bytes:
         self._in_flight.clear()

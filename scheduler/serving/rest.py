@@ -11,7 +11,7 @@ from devices.errors import Code, Error, invalid
 from scheduler.formats.serving.messages import as_json
 from scheduler.serving import inference, json_input, json_output, metrics
 from scheduler.serving.catalog import Catalog
-from scheduler.serving.exchange import Exchange, Job, Reply, TooLarge
+from scheduler.serving.exchange import Exchange, PendingRequest, Reply, TooLarge
 from scheduler.serving.offers import Tensors
 from scheduler.serving.sizes import convert, size_of
 from scheduler.serving.version import Version
@@ -39,7 +39,7 @@ _STATUSES = {
 
 @lru_cache(64)
 def _route(verb: str, path: str) -> tuple[tuple[str, int | None, str | None], str] | None:
-    """The model's name, version and label, and the method's name in gRPC."""
+    """Parse a path into the model's name, version and label, and the method's name in gRPC."""
     if verb not in _ROUTES or not (found := _ROUTES[verb].fullmatch(path)):
         return None
     name, digits, label, action = found.groups()
@@ -58,33 +58,35 @@ def _document(value: Any) -> Reply:
 
 
 class Rest:
+    """Routes REST requests, and encodes their errors."""
+
     name = "REST"
 
     def __init__(self, catalog: Catalog) -> None:
-        self._catalog, self._host = catalog, catalog.host
+        self._catalog, self._context = catalog, catalog.context
 
     def timeout(self, exchange: Exchange) -> float:
-        return self._host.settings.rest_timeout
+        return self._context.settings.rest_timeout
 
     def failure(self, error: Error) -> Reply:
         status = 413 if isinstance(error, TooLarge) else _STATUSES.get(error.code, 500)
         return _reply(b'{"error": %b}' % json.dumps(str(error)).encode(), status)
 
     def shed(self, path: str, arrived: float) -> bytes | None:
-        """The body of a 503 for a POST that would get one, at a fraction of `route`'s cost."""
+        """Shed load cheaply: return the body of a 503 if a POST would get one, or else None."""
         if not (route := _route("POST", path)):
             return None
         choice, method = route
         try:
-            gate = self._catalog.find(*choice).gate
+            admission = self._catalog.find(*choice).admission
         except Error:
             return None
-        if not (cause := gate.refusal(arrived + self._host.settings.rest_timeout)):
+        if not (cause := admission.refusal(arrived + self._context.settings.rest_timeout)):
             return None
-        self._host.metrics.count_request(choice[0], method, self.name, "UNAVAILABLE", 0)
+        self._context.metrics.count_request(choice[0], method, self.name, "UNAVAILABLE", 0)
         return b'{"error": "%b"}' % cause.encode()
 
-    async def route(self, exchange: Exchange, body: bytes) -> Reply | Job:
+    async def route(self, exchange: Exchange, body: bytes) -> Reply | PendingRequest:
         verb, path = exchange.scope["method"], exchange.path
         if not (route := _route(verb, path)):
             return self._page(verb, path)
@@ -97,7 +99,7 @@ class Rest:
             spec = {"name": version.name, "signature_name": "", "version": str(version.number)}
             metadata = {"signature_def": as_json(version.metadata)}
             return _document({"model_spec": spec, "metadata": metadata})
-        return Job(version, partial(_infer, exchange, version, body))
+        return PendingRequest(version, partial(_infer, exchange, version, body))
 
     def _page(self, verb: str, path: str) -> Reply:
         if path.lower().startswith("/v1/"):
@@ -107,8 +109,8 @@ class Rest:
                 raise Error(Code.UNAVAILABLE, "A model has no version that it can serve.")
             if path in ("/healthz", "/readyz"):
                 return _reply(b'{"status": "ok"}')
-            if path in self._host.settings.metrics_paths:
-                page = self._host.metrics.page(self._catalog.in_flight())
+            if path in self._context.settings.metrics_paths:
+                page = self._context.metrics.page(self._catalog.in_flight())
                 return _reply(page, content_type=metrics.CONTENT_TYPE)
         raise Error(Code.NOT_FOUND, f"There is nothing at {path:.200}. Try /v1/models/NAME.")
 

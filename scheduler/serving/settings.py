@@ -19,7 +19,7 @@ from scheduler.runtime.cluster import Cluster
 log = logging.getLogger("trioflow.serving")
 
 
-def _from(lowest: float) -> Callable[[Any, "Attribute[Any]", Any], None]:
+def _at_least(lowest: float) -> Callable[[Any, "Attribute[Any]", Any], None]:
     def check(_: Any, attribute: "Attribute[Any]", value: Any) -> None:
         is_unset = value is None and attribute.default is None
         if not is_unset and not (isinstance(value, int | float) and value >= lowest):
@@ -28,17 +28,17 @@ def _from(lowest: float) -> Callable[[Any, "Attribute[Any]", Any], None]:
     return check
 
 
-_A_MOMENT = 1e-3
+_MIN_SECONDS = 1e-3
 
 
 @frozen(kw_only=True)
 class Batching:
-    """The fields of TensorFlow Serving's BatchingParameters that count here."""
+    """The fields of TensorFlow Serving's BatchingParameters that have an effect here."""
 
-    max_batch_size: int = field(default=1000, validator=_from(1))
-    batch_timeout_micros: int = field(default=0, validator=_from(0))
-    max_enqueued_batches: int | None = field(default=None, validator=_from(1))
-    num_batch_threads: int | None = field(default=None, validator=_from(1))
+    max_batch_size: int = field(default=1000, validator=_at_least(1))
+    batch_timeout_micros: int = field(default=0, validator=_at_least(0))
+    max_enqueued_batches: int | None = field(default=None, validator=_at_least(1))
+    num_batch_threads: int | None = field(default=None, validator=_at_least(1))
 
 
 def _local(path: str | os.PathLike[str]) -> Path:
@@ -55,8 +55,8 @@ class ModelConfig:
     """A folder of numbered versions, or one SavedModel, and which versions to serve."""
 
     base_path: Path = field(converter=_local)
-    latest: float = field(default=1, kw_only=True, validator=_from(1))  # math.inf for all.
-    versions: Collection[int] = field(default=(), kw_only=True)  # These, and not the latest.
+    latest: float = field(default=1, kw_only=True, validator=_at_least(1))  # math.inf for all.
+    versions: Collection[int] = field(default=(), kw_only=True)  # They override `latest`.
     labels: Mapping[str, int] = field(factory=dict, kw_only=True)
 
 
@@ -72,7 +72,7 @@ def _names(devices: str | Sequence[str]) -> Sequence[str]:
 
 @frozen(kw_only=True)
 class Settings:
-    """`App`'s keywords. Times are in seconds, and math.inf is never."""
+    """`App`'s keywords. Times are in seconds, and math.inf means never."""
 
     devices: Sequence[str] = field(default=("CPU:0",), converter=_names)
     cluster: Cluster | None = None
@@ -81,15 +81,15 @@ class Settings:
     tags: Sequence[str] | None = None
     batching: Batching | None = None
     warm_up: bool = True
-    poll_interval: float = field(default=1, validator=_from(_A_MOMENT))
-    config_poll_interval: float = field(default=math.inf, validator=_from(_A_MOMENT))
-    rest_timeout: float = field(default=30, validator=_from(_A_MOMENT))
-    client_timeout: float = field(default=10, validator=_from(_A_MOMENT))
-    shutdown_timeout: float = field(default=30, validator=_from(0))
-    max_running_requests: int | None = field(default=None, validator=_from(1))
-    max_queued_requests: int = field(default=256, validator=_from(0))
-    max_message_bytes: int = field(default=64 << 20, validator=_from(1))
-    max_tensor_bytes: int = field(default=1 << 30, validator=_from(1))
+    poll_interval: float = field(default=1, validator=_at_least(_MIN_SECONDS))
+    config_poll_interval: float = field(default=math.inf, validator=_at_least(_MIN_SECONDS))
+    rest_timeout: float = field(default=30, validator=_at_least(_MIN_SECONDS))
+    client_timeout: float = field(default=10, validator=_at_least(_MIN_SECONDS))
+    shutdown_timeout: float = field(default=30, validator=_at_least(0))
+    max_running_requests: int | None = field(default=None, validator=_at_least(1))
+    max_queued_requests: int = field(default=256, validator=_at_least(0))
+    max_message_bytes: int = field(default=64 << 20, validator=_at_least(1))
+    max_tensor_bytes: int = field(default=1 << 30, validator=_at_least(1))
     metrics_paths: Collection[str] = ("/metrics", "/monitoring/prometheus/metrics")
 
 
@@ -118,9 +118,8 @@ def read_model_configs(path: Path) -> dict[str, ModelConfig]:
 
 
 def read_batching(path: Path) -> Batching:
-    given = {
-        f.name: v for f, v in messages.read_text(messages.BatchingParameters, path).ListFields()
-    }
+    fields = messages.read_text(messages.BatchingParameters, path).ListFields()
+    given = {described.name: value for described, value in fields}
     if ignored := [name for name in given if not hasattr(Batching, name)]:
         log.warning(
             "Batches are never padded or split, so these do nothing: %s", ", ".join(ignored)

@@ -1,4 +1,4 @@
-"""What tensors take as a message, and converting large ones without stalling the loop."""
+"""The size of tensors in a message, and converting large ones without stalling the event loop."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 R = TypeVar("R")
 
-MAX_BYTES_ON_THE_LOOP = 256 << 10  # Which take a millisecond or so to convert.
+MAX_BYTES_ON_THE_LOOP = 256 << 10  # So many bytes take about a millisecond to convert.
 
 _converting = trio.lowlevel.RunVar[trio.CapacityLimiter | None]("converting")
 
 
 def sizes_of(arrays: Iterable[NDArray[Any]]) -> Iterator[int]:
-    """Bytes, in parts, so that a caller can refuse a vast array before its strings are counted.
+    """Count the arrays' bytes in steps, so that a vast one is refused before its strings are read.
 
     A value that is repeated, and the other axes of an empty tensor, take no memory but do count.
     """

@@ -13,27 +13,27 @@ from devices.errors import Code, Error
 from devices.shapes import max_tensor_bytes
 from scheduler.runtime.function_runtime import Instance
 from scheduler.runtime.process import Runtime
+from scheduler.serving.admission import AdmissionControl
 from scheduler.serving.batching import Batcher, can_batch
-from scheduler.serving.gate import Gate
 from scheduler.serving.metrics import Metrics
 from scheduler.serving.offers import Offer, Tensors
 from scheduler.serving.settings import Settings, log
 from scheduler.serving.sizes import sizes_of
 
-MAX_INSTANCES = 64  # Past which a new choice of outputs runs the whole signature.
+MAX_INSTANCES = 64  # Past this many, a new choice of outputs runs the whole signature.
 
-# The folders of a quoted path. A device's name, such as '/job:a/cpu:0', is none.
+# This matches the folders of a quoted path, but not a device's name such as '/job:a/cpu:0'.
 _FOLDERS = re.compile(r"""(['"])/(?!\w+:)(?:(?!\1).)*/""")
 
 
-def public(error: Error) -> Error:
-    """As a client may see it: with no path of this machine."""
+def redacted(error: Error) -> Error:
+    """Copy an error for a client, without the paths of this machine."""
     message = _FOLDERS.sub(r"\1", error.message)
     return Error(error.code, message, node=error.node, op=error.op, function=error.function)
 
 
 @frozen
-class Host:
+class AppContext:
     """What the versions of one app share."""
 
     settings: Settings
@@ -42,6 +42,8 @@ class Host:
 
 
 class Version:
+    """Runs one version's signatures, behind its admission control and its batchers."""
+
     def __init__(
         self,
         name: str,
@@ -49,27 +51,26 @@ class Version:
         offers: Mapping[str, Offer],
         metadata: Any,
         runtime: Runtime,
-        host: Host,
-        gate: Gate,
+        context: AppContext,
+        admission: AdmissionControl,
     ) -> None:
         self.name, self.number, self.offers = name, number, offers
         self.metadata = metadata  # A SignatureDefMap.
-        self._runtime, self._settings = runtime, host.settings
+        self._runtime, self._settings = runtime, context.settings
         self._instances: dict[tuple[str, tuple[str, ...]], Instance] = {}
-        self.faults: dict[str, Error] = {}  # For the signatures that do not compile.
-        self.loss: Error | None = None  # Of a cluster's worker, with state that had changed.
-        batching = host.settings.batching
-        self.gate = gate
+        self.compile_errors: dict[str, Error] = {}  # By the name of the signature.
+        self.loss: Error | None = (
+            None  # Set once a lost worker has taken updated variables with it.
+        )
+        self.admission = admission
+        batching = context.settings.batching
         self._batchers: dict[str, Batcher] = {}
         for signature, offer in offers.items() if batching else ():
             if batching and can_batch(offer):
+                execute = partial(self._execute, signature)
+                observe_size = context.metrics.batch_rows.labels(name).observe
                 self._batchers[signature] = Batcher(
-                    offer,
-                    partial(self._execute, signature),
-                    self.gate,
-                    batching,
-                    host.nursery,
-                    host.metrics.batch_observer(name),
+                    offer, execute, admission, batching, context.nursery, observe_size
                 )
             else:
                 log.info("%s: %r is not batched, for its effects or shapes.", self, signature)
@@ -83,15 +84,17 @@ class Version:
             try:
                 await self._instance(signature, tuple(offer.outputs))
             except Error as error:
-                self.faults[signature] = error.at()  # A copy, with no traceback.
+                self.compile_errors[signature] = error.at()  # A copy, with no traceback.
 
     async def run(self, signature: str, inputs: Tensors, outputs: tuple[str, ...]) -> Tensors:
         """Wait for a turn or a batch, and compute the `outputs`."""
-        if signature in self.faults:
-            raise public(self.faults[signature])
+        if signature in self.compile_errors:
+            raise redacted(self.compile_errors[signature])
         batcher = self._batchers.get(signature)
         if batcher is None or (results := await batcher.run(inputs, outputs)) is None:
-            results = await self.gate.in_turn(partial(self._execute, signature, inputs, outputs))
+            results = await self.admission.in_turn(
+                partial(self._execute, signature, inputs, outputs)
+            )
         self._check_size(results)
         return results
 
@@ -105,15 +108,15 @@ class Version:
                 max_tensor_bytes.reset(limit)
         except Error as error:
             if error.code is Code.DATA_LOSS and not error.node:
-                raise self._lose_state(error) from None
-            raise public(error) from None
+                raise self._record_data_loss(error) from None
+            raise redacted(error) from None
         except (Exception, trio.Cancelled, KeyboardInterrupt, GeneratorExit):
             raise
-        except BaseException as raised:  # Such as SystemExit, which must end only its request.
+        except BaseException as raised:  # An op's SystemExit, say, must end only its request.
             raise RuntimeError(f"An op raised {type(raised).__name__}.") from raised
         return {key: results[key] for key in outputs}
 
-    def _lose_state(self, cause: Error) -> Error:
+    def _record_data_loss(self, cause: Error) -> Error:
         if self.loss is None:
             self.loss = Error(
                 Code.DATA_LOSS,

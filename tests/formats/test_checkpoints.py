@@ -11,7 +11,7 @@ from devices import dtypes
 from devices.kernels import Context, find_op
 from scheduler.formats import messages, write_bundle
 from scheduler.formats.files import File
-from scheduler.formats.table import MAGIC, Table, encode_block, encode_table
+from scheduler.formats.table import MAGIC, SSTable, encode_block, encode_table
 from scheduler.formats.wire import checksum, varints
 from tests.formats.samples import DATA, fails, restore, restore_all
 from tests.kernels.calling import call
@@ -33,7 +33,7 @@ def shard_of(prefix):
 
 
 def entries_of(prefix, *names):
-    table = Table(File(prefix.with_suffix(".index")))
+    table = SSTable(File(prefix.with_suffix(".index")))
     return {key: table.get(key) for key in (b"", *names)}
 
 

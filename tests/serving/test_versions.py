@@ -253,7 +253,7 @@ def test_an_endless_made_up_call_is_tried_again_only_after_compiling(
                 await endless.job.wait()
         await trio.sleep_forever()
 
-    monkeypatch.setattr(loading, "MADE_UP_CALL_SECONDS", 0.01)
+    monkeypatch.setattr(loading, "SYNTHETIC_CALL_SECONDS", 0.01)
     monkeypatch.setattr(loading, "_call_with_zeros", endless)
     with watching(base) as server:
         assert server.answer() == 1

@@ -20,11 +20,11 @@ from scheduler.formats.examples.columns import KINDS, Column, by_key, parse, rea
 Wanted: TypeAlias = Sequence[tuple[bytes, DType]]
 
 MIN_SCANNED_ROWS = 32
-_BLOCK_ROWS = 2048  # Few enough to stay in the cache.
+_BLOCK_ROWS = 2048  # So many rows stay in the cache.
 _FIRST_FIELD, _SECOND_FIELD = 0x0A, 0x12
 
 
-class _Unusual(Exception):
+class _CannotScan(Exception):
     """The bytes are not in the plain encoding, or would be slow to scan."""
 
 
@@ -33,7 +33,7 @@ def read_columns(examples: list[bytes], wanted: Wanted) -> list[Column]:
     if len(examples) >= MIN_SCANNED_ROWS:
         try:
             return _scan_blocks(examples, wanted)
-        except _Unusual:
+        except _CannotScan:
             pass
     rows = [by_key(parse(messages.ExampleOutline, row, "Example").features) for row in examples]
     return [read_column(key, [row.get(key) for row in rows], dtype) for key, dtype in wanted]
@@ -41,35 +41,28 @@ def read_columns(examples: list[bytes], wanted: Wanted) -> list[Column]:
 
 def _scan_blocks(examples: list[bytes], wanted: Wanted) -> list[Column]:
     if (blocks := round(len(examples) / _BLOCK_ROWS)) <= 1:
-        return _Block(examples).columns(wanted)
+        return _Scanner(examples).columns(wanted)
     size = -(-len(examples) // blocks)
     firsts = range(0, len(examples), size)
-    scanned = [_Block(examples[first : first + size]).columns(wanted) for first in firsts]
-    return [
-        Column(
-            parts[0].key,
-            np.concatenate([part.values for part in parts]),
-            np.concatenate([part.counts for part in parts]),
-            [
-                first + row
-                for first, part in zip(firsts, parts, strict=True)
-                for row in part.missing
-            ],
-        )
-        for parts in zip(*scanned, strict=True)
-    ]
+    scanned = [_Scanner(examples[first : first + size]).columns(wanted) for first in firsts]
+    columns = []
+    for parts in zip(*scanned, strict=True):
+        keys, values, counts, gaps = zip(*parts, strict=True)
+        missing = [first + row for first, rows in zip(firsts, gaps, strict=True) for row in rows]
+        columns.append(Column(keys[0], np.concatenate(values), np.concatenate(counts), missing))
+    return columns
 
 
 def _require(condition: Any) -> None:
     if np.count_nonzero(condition) < condition.size:
-        raise _Unusual
+        raise _CannotScan
 
 
-class _Block:
-    """Examples end to end. Its methods take and give vectors of positions in those bytes."""
+class _Scanner:
+    """Scans a block of Examples, joined end to end. Its methods work on vectors of positions."""
 
     def __init__(self, examples: list[bytes]) -> None:
-        self._data = b"".join([*examples, b"\0\0"])  # Never too short to look in.
+        self._data = b"".join([*examples, b"\0\0"])  # The padding keeps the first reads in range.
         self._bytes = np.frombuffer(self._data, UINT8)
         self._bounds = splits_of(lengths(examples))
 
@@ -101,7 +94,7 @@ class _Block:
             starts[longer] += 1
             longer = longer[digits > 0x7F]
         if longer.size:
-            raise _Unusual
+            raise _CannotScan
         return starts, starts + sizes
 
     def _sole_field(self, starts: Any, ends: Any, tag: int) -> Any:
@@ -119,7 +112,7 @@ class _Block:
         while owners.size:
             # A step for only a few messages costs more than protobuf would.
             if (credit := credit + owners.size - MIN_SCANNED_ROWS // 2) < 0:
-                raise _Unusual
+                raise _CannotScan
             contents, starts = self._field(starts, _FIRST_FIELD)
             steps.append((owners, contents, starts))
             if np.count_nonzero(more := starts < ends) < more.size:
@@ -147,7 +140,7 @@ class _Block:
             table = np.zeros((2, len(alike), len(self._bounds) - 1), INT64)
             if (entries := (key_sizes == size).nonzero()[0]).size:
                 if not size:
-                    raise _Unusual
+                    raise _CannotScan
                 known, names = np.array(alike), self._slices(key_starts[entries], size)
                 which = known[:-1].searchsorted(names)
                 # Comparing the bytes all at once is far quicker, and mostly enough.
@@ -158,7 +151,7 @@ class _Block:
                 table[0].ravel()[places], table[1].ravel()[places] = starts[entries], ends[entries]
                 # NumPy doesn't promise which of a key's repeats wins.
                 if np.count_nonzero(table[1]) < len(entries):
-                    raise _Unusual
+                    raise _CannotScan
             spans.update(zip(alike, table.swapaxes(0, 1), strict=True))
         return spans
 

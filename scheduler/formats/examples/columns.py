@@ -20,8 +20,10 @@ FEATURE_DTYPES = frozenset(KINDS)
 
 
 class Column(NamedTuple):
+    """The values of one feature in all the rows of a batch."""
+
     key: bytes
-    values: Any  # Those of all the rows, end to end.
+    values: Any  # These are joined end to end.
     counts: Any
     missing: Sequence[int]  # The rows that lack the feature, unlike those that have an empty list.
 
@@ -53,7 +55,9 @@ def read_column(key: bytes, features: Sequence[bytes | None], dtype: DType) -> C
             continue
         if feature[0] != tag:
             held = [name_of(other) for other, kind in KINDS.items() if kind[0] == feature[0]]
-            raise _fault(key, row, f"holds {''.join(held) or 'no list'}, not {name_of(dtype)}")
+            raise _feature_error(
+                key, row, f"holds {''.join(held) or 'no list'}, not {name_of(dtype)}"
+            )
         items = getattr(parse(messages.Feature, feature, "Feature"), field).value[:]
         values += items
         counts.append(len(items))
@@ -82,7 +86,7 @@ def dense(column: Column, shape: Shape, default: Any) -> Any:
             f"not {list(default.shape)}."
         )
     if len(column.missing) and not default.size:
-        raise _fault(column.key, column.missing[0], "is missing, and has no default")
+        raise _feature_error(column.key, column.missing[0], "is missing, and has no default")
     check_counts(column, math.prod(sizes), column.missing)
     rows = len(column.counts)
     if not len(column.missing):
@@ -98,7 +102,7 @@ def check_counts(column: Column, count: int, exempt: Sequence[int] = ()) -> None
         wrong[exempt] = False
     if np.count_nonzero(wrong):
         row = wrong.argmax()
-        raise _fault(column.key, row, f"has {column.counts[row]} values, not {count}")
+        raise _feature_error(column.key, row, f"has {column.counts[row]} values, not {count}")
 
 
 def known_sizes(shape: Shape) -> Ints:
@@ -116,17 +120,19 @@ def _padded(column: Column, sizes: Ints, padding: Any) -> Any:
     stride = math.prod(sizes)
     if (uneven := column.counts % stride).any():
         row = uneven.argmax()
-        raise _fault(column.key, row, f"has {column.counts[row]} values: no multiple of {stride}")
+        raise _feature_error(
+            column.key, row, f"has {column.counts[row]} values: no multiple of {stride}"
+        )
     return pad_rows(column.values, column.counts // stride, sizes, padding.reshape(()))
 
 
 def pad_rows(values: Any, lengths: Any, sizes: Ints, padding: Any) -> Any:
-    """Rows of so many tensors of the shape `sizes`, padded to the length of the longest."""
+    """Pad rows to the longest. `lengths` counts each row's tensors of the shape `sizes`."""
     longest, stride = int(lengths.max(initial=0)), math.prod(sizes)
     output = filled((len(lengths), longest, *sizes), padding)
     output.ravel()[runs(np.arange(len(lengths)) * (longest * stride), lengths * stride)] = values
     return output
 
 
-def _fault(key: bytes, row: int, what: str) -> Error:
+def _feature_error(key: bytes, row: int, what: str) -> Error:
     return invalid(f"The feature {shown(key)} {what}, in row {row}.")

@@ -40,8 +40,7 @@ def _example(row: Mapping[str, Any], index: int) -> bytes:
             example.features.entries.add(key=_encoded(name), value=_feature(value))
         except Error as error:
             raise invalid(f"Cannot make the feature {name!r} of row {index}: {error}.") from None
-    serialized: bytes = example.SerializeToString()
-    return serialized
+    return bytes(example.SerializeToString())
 
 
 def _feature(value: Any) -> bytes:
@@ -62,8 +61,7 @@ def _feature(value: Any) -> bytes:
     else:
         held = " and ".join(sorted(kind.__name__ for kind in kinds))
         raise invalid(f"it must hold only strings or only numbers, but holds {held}")
-    serialized: bytes = feature.SerializeToString()
-    return serialized
+    return bytes(feature.SerializeToString())
 
 
 def _flattened(value: Any) -> list[Any]:

@@ -86,7 +86,7 @@ class _FeatureLists:
         return read_column(key, list(chain.from_iterable(lists)), dtype), lengths(lists)
 
     def sparse(self, keys: Sequence[bytes], dtypes: DTypes, count: int) -> tuple[Any, ...]:
-        """Indices, values and shapes."""
+        """The indices, the values and the shapes of the sparse lists."""
         check_counts_agree("sparse", len(keys), len(dtypes), count)
         tensors = []
         first = 0 if self._is_batch else 1
@@ -106,7 +106,7 @@ class _FeatureLists:
         count: int,
         optional: Container[bytes],
     ) -> tuple[Any, ...]:
-        """Padded values, and lengths."""
+        """The padded values and the lengths of the dense lists."""
         check_counts_agree("dense", len(keys), len(dtypes), len(shapes), count)
         tensors = []
         for key, dtype, sizes in zip(keys, dtypes, map(known_sizes, shapes), strict=True):
@@ -121,7 +121,7 @@ class _FeatureLists:
     def ragged(
         self, keys: Sequence[bytes], dtypes: DTypes, splits_dtypes: DTypes
     ) -> tuple[Any, ...]:
-        """Values, outer splits and inner splits."""
+        """The values, the outer splits and the inner splits of the ragged lists."""
         check_counts_agree("ragged", len(keys), len(dtypes), len(splits_dtypes))
         found = zip(map(self._steps, keys, dtypes), splits_dtypes, strict=True)
         tensors = [

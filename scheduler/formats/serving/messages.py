@@ -48,7 +48,7 @@ def read_text(kind: Any, path: Path) -> Any:
 
 
 def as_json(message: Any) -> dict[str, Any]:
-    """As the REST API shows it: with the fields' own names, and those at their defaults too."""
+    """A message as the REST API shows it: every field, even at its default, by its own name."""
     return json_format.MessageToDict(
         message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
     )

@@ -2,7 +2,7 @@
 
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -11,6 +11,8 @@ from devices.kernels.context import confined
 from scheduler.formats.files import File, parsing
 from scheduler.formats.serving.messages import PredictionLog
 from scheduler.formats.wire import Malformed, checksum
+
+WarmUpRequests = Sequence[tuple[str, bytes]]  # Each is a gRPC method's name, and its message.
 
 MAX_RECORDS = 1000
 
@@ -24,8 +26,8 @@ _METHODS = {
 }
 
 
-def read_warmup(folder: Path) -> list[tuple[str, bytes]]:
-    """The name of each request's gRPC method, and its message. `folder` is resolved."""
+def read_warmup(folder: Path) -> WarmUpRequests:
+    """Read the warm-up requests of the SavedModel in `folder`, which is a resolved path."""
     path = folder / "assets.extra" / "tf_serving_warmup_requests"
     if not os.path.lexists(path):
         return []

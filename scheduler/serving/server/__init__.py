@@ -3,7 +3,3 @@
 Hypercorn's whole trio worker spends longer on a request than a small model does, and as long to
 refuse one as to answer it. It also lets one connection's exception end every other.
 """
-
-from scheduler.serving.server.listening import listen, serve
-
-__all__ = ["listen", "serve"]

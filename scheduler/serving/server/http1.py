@@ -16,8 +16,9 @@ from urllib.parse import unquote
 import httptools
 import trio
 
+from scheduler.serving.dispatch import Dispatcher
 from scheduler.serving.exchange import ARRIVAL, UNWATCHED_UNTIL, WHOLE_BODY, Message
-from scheduler.serving.server.connection import Connection, Service
+from scheduler.serving.server.connection import Connection
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_AHEAD_BYTES = 256 << 10
@@ -25,29 +26,31 @@ MAX_AHEAD_BYTES = 256 << 10
 UNWATCHED_SECONDS = 0.02
 
 _LONG_HEAD = f"The request's headers are past {MAX_HEAD_BYTES:,} bytes."
-_ORIGIN = re.compile(rb"^https?://[^/]*", re.IGNORECASE)  # As a request meant for a proxy has.
+_ORIGIN = re.compile(rb"^https?://[^/]*", re.IGNORECASE)  # A request for a proxy starts so.
 
 
 class _Request:
     def __init__(self, scope: Message, keeps_alive: bool, began_at: int) -> None:
         self.scope, self.keeps_alive = scope, keeps_alive
         self.began_at = began_at  # How much of the connection had been read by then.
-        self.chunks: list[bytes] = []  # That the app has not had yet.
+        self.chunks: list[bytes] = []  # The body's bytes that the app has not had yet.
         self.is_complete = self.is_received = self.is_answered = False
-        self.head: bytes | None = None  # Of the reply, until it goes with the first bytes.
+        self.head: bytes | None = None  # The reply's head, held to go with its first bytes.
 
 
 class Http1:
-    def __init__(self, connection: Connection, service: Service) -> None:
-        self._connection, self._service = connection, service
+    """Answers the requests of one HTTP/1.1 connection, in order."""
+
+    def __init__(self, connection: Connection, dispatcher: Dispatcher) -> None:
+        self._connection, self._dispatcher = connection, dispatcher
         self._parser = httptools.HttpRequestParser(self)
         self._requests: deque[_Request] = deque()  # The first is being answered.
-        self._parsing: _Request | None = None  # Once its head is read.
+        self._parsing: _Request | None = None  # The request whose body is being read.
         self._head_began: float | None = None
         self._bytes_read = 0
-        self._overhead = 0  # Bytes since the last that were of any use.
+        self._overhead = 0  # The bytes read since the last complete head or piece of a body.
         self._is_draining = self._has_ended = False
-        self._last_words = b""  # For a client that does not speak HTTP.
+        self._error_reply = b""  # This is sent last, to a client whose HTTP is malformed.
 
     async def serve(self, data: bytes, is_draining: bool) -> None:
         self._is_draining = is_draining
@@ -66,10 +69,10 @@ class Http1:
                         await trio.lowlevel.checkpoint()
                     continue
                 if self._head_began is not None:
-                    self._connection.expiry = self._head_began + self._connection.patience
+                    self._connection.expiry = self._head_began + self._connection.timeout
                 self._feed(await self._connection.read())
         if not self._requests or self._requests[0].head is None:
-            await self._connection.write(self._last_words)
+            await self._connection.write(self._error_reply)
 
     def drain(self) -> None:
         self._is_draining = True
@@ -77,11 +80,11 @@ class Http1:
             self._connection.close_soon()
 
     async def _answer(self, request: _Request) -> bool:
-        """Whether the connection may have another request."""
+        """Answer a request. Return whether the connection may have another."""
         scope = request.scope
         if request.is_complete:
             if scope["method"] == "POST" and (
-                refusal := self._service.shed(scope["path"], scope[ARRIVAL])
+                refusal := self._dispatcher.shed(scope["path"], scope[ARRIVAL])
             ):
                 keeps_alive = request.keeps_alive and not self._is_draining
                 await self._connection.write(_json_reply(503, refusal, keeps_alive))
@@ -92,7 +95,7 @@ class Http1:
             (name, value.lower()) for name, value in scope["headers"]
         ):
             await self._connection.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        await self._service.handle(scope, self._receive, self._send)
+        await self._dispatcher.handle(scope, self._receive, self._send)
         return request.is_answered and request.keeps_alive and not self._is_draining
 
     async def _receive(self) -> Message:
@@ -137,10 +140,10 @@ class Http1:
 
     def _refuse(self, status: int, cause: str) -> None:
         body = json.dumps({"error": cause}).encode()
-        self._has_ended, self._last_words = True, _json_reply(status, body, keeps_alive=False)
+        self._has_ended, self._error_reply = True, _json_reply(status, body, keeps_alive=False)
 
     def _parse(self, data: bytes) -> bytes:
-        """What is left to parse."""
+        """Give bytes to llhttp. Return those that must be parsed again."""
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
@@ -150,7 +153,7 @@ class Http1:
         return b""
 
     def _head_without_upgrade(self) -> bytes:
-        """We switch to no other protocol, but llhttp has stopped before the request's body."""
+        """Rewrite a head to ignore its Upgrade, at which llhttp has stopped short of the body."""
         method, version = self._parser.get_method(), self._parser.get_http_version().encode()
         if method == b"CONNECT":
             raise httptools.HttpParserError("This is no proxy")
@@ -169,7 +172,7 @@ class Http1:
         self._head_size += len(part)
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if not self._parsing:  # Or it is a trailer.
+        if not self._parsing:  # A header after the body is a trailer, and is ignored.
             self._headers.append((name.lower(), value))
             self._head_size += len(name) + len(value)
 
@@ -208,11 +211,8 @@ def _json_reply(status: int, body: bytes, keeps_alive: bool) -> bytes:
 
 def _head(status: int, headers: bytes, keeps_alive: bool) -> bytes:
     start = _status_and_date(status, int(time.time()))
-    return b"%b%bconnection: %b\r\n\r\n" % (
-        start,
-        headers,
-        b"keep-alive" if keeps_alive else b"close",
-    )
+    connection = b"keep-alive" if keeps_alive else b"close"
+    return b"%b%bconnection: %b\r\n\r\n" % (start, headers, connection)
 
 
 @lru_cache(16)

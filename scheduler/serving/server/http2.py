@@ -14,8 +14,9 @@ from hypercorn.trio.worker_context import WorkerContext
 from hyperframe.frame import GoAwayFrame
 from priority.priority import DeadlockError
 
+from scheduler.serving.dispatch import Dispatcher
 from scheduler.serving.exchange import ARRIVAL, Message, Send
-from scheduler.serving.server.connection import Connection, Service
+from scheduler.serving.server.connection import Connection
 
 PREFACE = b"PRI * HTTP/2.0\r\n"
 MAX_STREAMS = 128  # A client keeps further calls on that connection waiting.
@@ -29,12 +30,12 @@ _CONFIG = Config.from_mapping(
     include_server_header=False,
     keep_alive_max_requests=math.inf,
 )
-# "Start no more calls here." h2's own GOAWAY would also forbid the answers to those in flight.
-_WARNING = GoAwayFrame(last_stream_id=2**31 - 1).serialize()
+# This tells a client to start no more calls. h2's own would also forbid answering those in flight.
+_GOAWAY = GoAwayFrame(last_stream_id=2**31 - 1).serialize()
 
 
 class _Streams(dict[int, Any]):
-    """Hypercorn looks a stream up for its body's frames, even if it has been answered."""
+    """The open streams by id. It drops the frames that Hypercorn hands to an answered one."""
 
     def __missing__(self, stream_id: int) -> "_Streams":
         return self
@@ -43,10 +44,10 @@ class _Streams(dict[int, Any]):
         pass
 
 
-class _Line:
+class _RoundRobin:
     """The streams that have something to send, in turn.
 
-    It stands in for Hypercorn's tree of priorities, which took half of a busy connection's time.
+    It replaces Hypercorn's tree of priorities, which took half of a busy connection's time.
     """
 
     def __init__(self, streams: Container[int]) -> None:
@@ -76,21 +77,22 @@ class _Line:
 
 
 class Http2(H2Protocol):
-    """It is also its own task group. None of its methods waits for the socket but the two loops.
+    """Serves one HTTP/2 connection, and is also the task group that Hypercorn asks for.
 
-    So a call's cancellation is seen with the call, if they come together, and it never starts.
+    Only `serve` and `_write` wait for the socket. So a call that arrives together with its own
+    cancellation never starts.
     """
 
-    def __init__(self, connection: Connection, service: Service) -> None:
+    def __init__(self, connection: Connection, dispatcher: Dispatcher) -> None:
         unused = cast(Any, None)
         context, tasks, state = WorkerContext(None), cast(Any, self), cast(Any, {})
         super().__init__(unused, _CONFIG, context, tasks, state, False, None, None, self._notice)
-        self.streams, self.priority = _Streams(), cast(Any, _Line(self.stream_buffers))
+        self.streams, self.priority = _Streams(), cast(Any, _RoundRobin(self.stream_buffers))
         self.connection.config.validate_outbound_headers = False  # They are all our own.
         self.connection.config.normalize_outbound_headers = False
-        self._client, self._service = connection, service
+        self._client, self._dispatcher = connection, dispatcher
         self._has_output = trio.Event()
-        self._warning = b""
+        self._goaway = b""
         self._is_draining = False
 
     async def serve(self, data: bytes, is_draining: bool) -> None:
@@ -113,13 +115,13 @@ class Http2(H2Protocol):
                 self._has_output.set()
 
     def drain(self) -> None:
-        self._is_draining, self._warning = True, _WARNING
+        self._is_draining, self._goaway = True, _GOAWAY
         self._has_output.set()
         if not self.streams:
             self._client.scope.cancel()
 
     async def _feed(self, data: bytes) -> None:
-        """One read may hold a hundred calls. Parsing them must not hold up any deadline."""
+        """Parse a read in pieces, since it may hold a hundred calls and must delay no deadline."""
         pause_at = trio.current_time() + MAX_PARSING_SECONDS
         for start in range(0, len(data), PIECE_BYTES):
             if trio.current_time() > pause_at:
@@ -132,7 +134,7 @@ class Http2(H2Protocol):
         while not is_last:
             await self._has_output.wait()
             self._has_output, is_last = trio.Event(), self.closed
-            data, self._warning = self.connection.data_to_send() + self._warning, b""
+            data, self._goaway = self.connection.data_to_send() + self._goaway, b""
             await self._client.write(data)
 
     # The rest are called by Hypercorn.
@@ -141,14 +143,14 @@ class Http2(H2Protocol):
         self._has_output.set()
 
     async def _window_updated(self, stream_id: int | None) -> None:
-        """The connection's window matters only to the streams that have bytes waiting."""
+        """Wake one stream, or for the connection's window only those that have bytes waiting."""
         waiting = (number for number, buffer in self.stream_buffers.items() if buffer.buffer)
         for number in [stream_id] if stream_id else list(waiting):
             await super()._window_updated(number)
 
     async def _close_stream(self, stream_id: int) -> None:
         await super()._close_stream(stream_id)
-        if buffer := self.stream_buffers.get(stream_id):  # A reset stream's would never be freed.
+        if buffer := self.stream_buffers.get(stream_id):  # Hypercorn leaks a reset stream's.
             await buffer.close()
             self.priority.unblock(stream_id)
         if not self.streams:
@@ -167,19 +169,19 @@ class Http2(H2Protocol):
 
     async def spawn_app(self, app: object, config: Config, scope: Message, send: Send) -> Send:
         scope[ARRIVAL] = self._client.arrival
-        call = _Call(self._client, send)
-        self._nursery.start_soon(self._service.handle, scope, call.receive, call.send)
+        call = _AsgiChannel(self._client, send)
+        self._nursery.start_soon(self._dispatcher.handle, scope, call.receive, call.send)
         return call.put
 
 
-class _Call:
+class _AsgiChannel:
     """One stream's ASGI events. They need no bound: the app takes a body as fast as it comes."""
 
     def __init__(self, client: Connection, send: Send) -> None:
         self._client, self._send = client, send
         self._messages: deque[Message] = deque()
         self._receivers = trio.lowlevel.ParkingLot()
-        self._time_to_read = client.patience
+        self._time_to_read = client.timeout
 
     async def put(self, message: Message) -> None:
         self._messages.append(message)
@@ -191,7 +193,7 @@ class _Call:
         return self._messages.popleft()
 
     async def send(self, message: Message) -> None:
-        """A client may also stall a reply by leaving its window shut."""
+        """Send an event, or end the connection if the client stalls it with a shut window."""
         if "body" in message:
             self._time_to_read = self._client.time_to_read(message["body"])
         with trio.move_on_after(self._time_to_read) as sending:

@@ -2,14 +2,15 @@
 
 import ipaddress
 import socket
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import trio
 
 from devices.errors import Code, Error
-from scheduler.serving.server.connection import LAST_CALL_SECONDS, Connection, Polls, Service
+from scheduler.serving.dispatch import Dispatcher
+from scheduler.serving.server.connection import GRACE_SECONDS, Connection, PollClock
 from scheduler.serving.server.http1 import Http1
 from scheduler.serving.server.http2 import PREFACE, Http2
 from scheduler.serving.settings import Settings, log
@@ -19,16 +20,18 @@ ACCEPT_RETRY_SECONDS = 0.1
 
 
 async def serve(
-    service: Service,
-    listeners: Sequence[socket.socket],
+    dispatcher: Dispatcher,
+    host: str,
+    ports: Iterable[int],
     settings: Settings,
     until: Callable[[], Awaitable[object]],
     task_status: trio.TaskStatus[list[int]],
 ) -> None:
     """Serve until `until` returns, then close the listeners and finish what is in flight."""
+    listeners = await _listen(host, ports)
     async with trio.open_nursery() as sweeping:
-        server = _Server(service, settings.client_timeout)
-        await sweeping.start(server.keep_time)
+        server = _Server(dispatcher, settings.client_timeout)
+        await sweeping.start(server.expire_connections)
         async with trio.open_nursery() as connections:
             async with trio.open_nursery() as accepting:
                 for listener in listeners:
@@ -44,7 +47,7 @@ async def serve(
         sweeping.cancel_scope.cancel()
 
 
-async def listen(host: str, ports: Iterable[int]) -> list[socket.socket]:
+async def _listen(host: str, ports: Iterable[int]) -> list[socket.socket]:
     with ExitStack() as undo:
         listeners = []
         for port in dict.fromkeys(ports):
@@ -72,9 +75,9 @@ def _announce(addresses: list[tuple[str, int]]) -> None:
 
 
 class _Server:
-    def __init__(self, service: Service, patience: float) -> None:
-        self._service, self._patience = service, patience
-        self._polls = Polls()
+    def __init__(self, dispatcher: Dispatcher, timeout: float) -> None:
+        self._dispatcher, self._timeout = dispatcher, timeout
+        self._poll_clock = PollClock()
         self._drains: dict[Connection, Callable[[], None]] = {}
         self._is_draining = False
 
@@ -83,22 +86,22 @@ class _Server:
         for drain in self._drains.values():
             drain()
 
-    async def keep_time(self, task_status: trio.TaskStatus[None]) -> None:
+    async def expire_connections(self, task_status: trio.TaskStatus[None]) -> None:
         """Note when requests arrive, and close the connections that have expired."""
-        trio.lowlevel.add_instrument(self._polls)
+        trio.lowlevel.add_instrument(self._poll_clock)
         try:
             task_status.started()
             while True:
-                await trio.sleep(self._patience / 4)
+                await trio.sleep(self._timeout / 4)
                 now = trio.current_time()
                 for connection in self._drains:
                     if connection.expiry < now:
                         connection.scope.cancel()
         finally:
-            trio.lowlevel.remove_instrument(self._polls)
+            trio.lowlevel.remove_instrument(self._poll_clock)
 
     async def accept(self, listener: socket.socket, connections: trio.Nursery) -> None:
-        """Many in each pass of the loop. With one, as trio takes, clients would queue unseen."""
+        """Accept many clients in each pass of the loop. One by one, they would queue unseen."""
 
         def accept_waiting() -> None:
             with suppress(BlockingIOError):
@@ -120,17 +123,18 @@ class _Server:
                     accept_waiting()
 
     async def _handle(self, client: socket.socket) -> None:
-        with closing(Connection(client, self._patience, self._polls)) as connection:
+        with client:
+            connection = Connection(client, self._timeout, self._poll_clock)
             try:
-                await self._converse(connection)
+                await self._serve_protocol(connection)
             except Exception:
                 log.exception("A connection raised an exception, and is closed.")
             finally:
                 self._drains.pop(connection, None)
 
-    async def _converse(self, connection: Connection) -> None:
+    async def _serve_protocol(self, connection: Connection) -> None:
         data = b""
-        with trio.move_on_after(self._patience) as opening:
+        with trio.move_on_after(self._timeout) as opening:
             # A request that is on its way is in flight. A client that says nothing has none.
             self._drains[connection] = partial(_cancel_soon, opening)
             if self._is_draining:
@@ -141,11 +145,11 @@ class _Server:
                 data += more
         if opening.cancelled_caught:
             return
-        protocol = (Http2 if data.startswith(PREFACE) else Http1)(connection, self._service)
+        protocol = (Http2 if data.startswith(PREFACE) else Http1)(connection, self._dispatcher)
         self._drains[connection] = protocol.drain
         await protocol.serve(data, self._is_draining)
-        await connection.hang_up()
+        await connection.linger()
 
 
 def _cancel_soon(scope: trio.CancelScope) -> None:
-    scope.deadline = min(scope.deadline, trio.current_time() + LAST_CALL_SECONDS)
+    scope.deadline = min(scope.deadline, trio.current_time() + GRACE_SECONDS)

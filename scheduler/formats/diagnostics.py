@@ -1,4 +1,4 @@
-"""What people give in place of a model, and what to tell them. It is asked only after a failure."""
+"""Diagnostics for a load that has failed: what the file or folder really is, and what to do."""
 
 import os
 import re
@@ -55,7 +55,7 @@ _OTHER_FORMATS = (
 _UTF_16 = re.compile(rb"\xff\xfe|\xfe\xff|\x00?(?:[\t-~]\x00){4}")
 
 
-def mistaken_file(data: bytes, name: str, label: str) -> Error | None:
+def diagnose_file(data: bytes, name: str, label: str) -> Error | None:
     """The error for content that is no GraphDef, if it is recognizably something else."""
     if _CHECKPOINT_NAME.fullmatch(name) or data.endswith(table.MAGIC):
         return invalid(f"{label} is part of {_CHECKPOINT}")
@@ -88,7 +88,7 @@ def _is_meta_graph(data: bytes) -> bool:
     return bool(nodes) and all(node.op.isidentifier() for node in nodes)
 
 
-def mistaken_folder(folder: Path) -> Error:
+def diagnose_folder(folder: Path) -> Error:
     """The error for a folder that has no saved_model.pb."""
     with accessing(folder):
         names = sorted(path.name for path in folder.iterdir())
@@ -114,7 +114,7 @@ def mistaken_folder(folder: Path) -> Error:
     )
 
 
-def mistaken_path(path: Path) -> Error | None:
+def diagnose_path(path: Path) -> Error | None:
     """The error for a path that does not exist, if it is a checkpoint's prefix or a URL."""
     if os.path.lexists(f"{path}.index"):
         return invalid(f"{quoted(path)} is the prefix of {_CHECKPOINT}")

@@ -8,17 +8,17 @@ import pytest
 import trio
 
 from scheduler import Error
-from scheduler.serving.gate import Gate
+from scheduler.serving.admission import AdmissionControl
 
 SECONDS = 80
 
 
 class Model:
     def __init__(self):
-        self.gate, self.device = Gate(1, 4, 256), trio.StrictFIFOLock()
+        self.admission, self.device = AdmissionControl(1, 4, 256), trio.StrictFIFOLock()
         self.outcomes, self.started = Counter(), []
 
-    async def request(self, patience=math.inf, tells_deadline=True, seconds=1):
+    async def request(self, limit=math.inf, tells_deadline=True, seconds=1):
         async def work():
             self.started.append(arrived)
             for _ in range(4 * seconds):
@@ -27,31 +27,29 @@ class Model:
 
         arrived = trio.current_time()
         try:
-            self.gate.admit(arrived + patience if tells_deadline else math.inf)
+            self.admission.admit(arrived + limit if tells_deadline else math.inf)
         except Error:
             self.outcomes["refused"] += 1
             return
-        with trio.move_on_after(patience) as scope:
-            await self.gate.in_turn(work)
-        self.gate.leave()
+        with trio.move_on_after(limit) as scope:
+            await self.admission.in_turn(work)
+        self.admission.leave()
         self.outcomes["expired" if scope.cancelled_caught else "answered"] += 1
 
 
 @pytest.mark.parametrize("tells_deadline", [True, False])
-@pytest.mark.parametrize("patience", [3.1, 12.1])
+@pytest.mark.parametrize("limit", [3.1, 12.1])
 @pytest.mark.parametrize("load", [2, 5])
-async def test_past_capacity_most_of_it_still_answers(
-    autojump_clock, load, patience, tells_deadline
-):
+async def test_past_capacity_most_of_it_still_answers(autojump_clock, load, limit, tells_deadline):
     model = Model()
     async with trio.open_nursery() as nursery:
         for pause in np.random.default_rng(0).exponential(1 / load, SECONDS * load):
-            nursery.start_soon(model.request, patience, tells_deadline)
+            nursery.start_soon(model.request, limit, tells_deadline)
             await trio.sleep(pause)
     assert model.outcomes["answered"] > 0.85 * trio.current_time()
     if tells_deadline:
         assert model.outcomes["expired"] < model.outcomes["refused"] / 3
-    assert not model.gate.admitted
+    assert not model.admission.admitted
 
 
 async def test_patient_requests_go_in_order_and_none_is_refused(autojump_clock):

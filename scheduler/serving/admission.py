@@ -1,4 +1,4 @@
-"""The bounded queue in front of one version of a model."""
+"""Admission control: the bounded queue in front of one version of a model."""
 
 import math
 from collections import OrderedDict
@@ -12,23 +12,24 @@ from devices.errors import Code, Error
 R = TypeVar("R")
 
 RECHECK_SECONDS = 0.5
-SMOOTHING = 0.1  # Of the pace: how much of it the last turn is.
-HEADROOM = 1.5  # On a forecast of a request's time, which varies.
+SMOOTHING = 0.1  # The weight of the latest turn in the pace, which is a moving average.
+HEADROOM = 1.5  # A forecast of a request's time is multiplied by this, since times vary.
 
 
-class _Ticket:
+class _Waiter:
     def __init__(self) -> None:
-        self.called, self.called_at = trio.Event(), 0.0
+        self.granted, self.granted_at = trio.Event(), 0.0
 
 
-class Gate:
+class AdmissionControl:
     """Lets a few requests run at once, keeps some waiting in order, and refuses the rest.
 
-    Under overload such a queue starts each request just in time to be cancelled. So also:
+    A request's time of running is its turn. Under overload a plain queue starts each turn just
+    in time for it to be cancelled, so there are three more rules:
 
-    - A request is refused if the line ahead of it will outlast its deadline.
-    - Where deadlines are unknown and a turn is cut short, the newest go first for a while.
-    - Turns share the devices, so once they are cut short, fewer run at once.
+    - A request is refused if the queue ahead of it will outlast its deadline.
+    - Where deadlines are unknown and a turn is cancelled, the newest go first for a while.
+    - Turns share the devices, so once they are being cancelled, fewer run at once.
     """
 
     def __init__(self, min_running: int, max_running: int, max_queued: int) -> None:
@@ -36,17 +37,17 @@ class Gate:
         self._capacity = max_running + max_queued
         self._min_running, self._max_running = min(min_running, max_running), max_running
         self._running, self._allowed = 0, max_running
-        self._line: OrderedDict[_Ticket, None] = OrderedDict()
+        self._queue: OrderedDict[_Waiter, None] = OrderedDict()
         self._emptied = trio.lowlevel.ParkingLot()
-        self._pace = 0.0  # Seconds from one turn to the next, while the line has lasted.
-        self._patience = math.inf  # How long the last request that was cut short had lasted.
+        self._pace = 0.0  # Seconds from one turn to the next, while there has been a queue.
+        self._client_timeout = math.inf  # Estimated by the age of the last cancelled request.
         self._last_turn_end = self._last_forecast_refusal = self._newest_first_until = -math.inf
 
     def refusal(self, deadline: float) -> str | None:
-        """Why a request can have no place."""
+        """The reason to refuse a request with this deadline, or None if there is room for it."""
         if self.admitted >= self._capacity:
             return "The model's queue is full. Try again later."
-        if self._line and self._pace:
+        if self._queue and self._pace:
             now = trio.current_time()
             if now + HEADROOM * self._pace * (self.admitted + 1) > deadline:
                 self._last_forecast_refusal = now
@@ -75,7 +76,7 @@ class Gate:
         try:
             result = await work()
         except trio.Cancelled:
-            self._note_waste(trio.current_time() - arrived)
+            self._note_cancellation(trio.current_time() - arrived)
             raise
         else:
             self._note_success(trio.current_time() - started)
@@ -86,46 +87,46 @@ class Gate:
             self._give_turns()
 
     async def _wait(self) -> float:
-        """When the turn was given."""
-        self._line[ticket := _Ticket()] = None
+        """Wait for a turn, and return the time at which it was granted."""
+        self._queue[waiter := _Waiter()] = None
         try:
             self._give_turns()
-            while not ticket.called.is_set():
+            while not waiter.granted.is_set():
                 with trio.move_on_after(RECHECK_SECONDS):
-                    await ticket.called.wait()
+                    await waiter.granted.wait()
                 self._give_turns()
         except trio.Cancelled:
-            if ticket.called.is_set():
+            if waiter.granted.is_set():
                 self._running -= 1
                 self._give_turns()
             else:
-                del self._line[ticket]
+                del self._queue[waiter]
             raise
-        return ticket.called_at
+        return waiter.granted_at
 
     def _give_turns(self) -> None:
         now = trio.current_time()
-        # After a lull, or turns that would block the rest.
-        if now > self._last_turn_end + self._patience:
+        # Lift the reduced limit after a lull, or if long turns would block the rest.
+        if now > self._last_turn_end + self._client_timeout:
             self._allowed = self._max_running
-        while self._line and self._running < self._allowed:
+        while self._queue and self._running < self._allowed:
             self._running += 1
-            ticket, _ = self._line.popitem(last=now < self._newest_first_until)
-            ticket.called_at = now
-            ticket.called.set()
+            waiter, _ = self._queue.popitem(last=now < self._newest_first_until)
+            waiter.granted_at = now
+            waiter.granted.set()
         if not self._running:
             self._pace = 0.0
 
-    def _note_waste(self, lifetime: float) -> None:
-        if self._line or self._running > 1:
-            now, self._patience = trio.current_time(), lifetime
+    def _note_cancellation(self, lifetime: float) -> None:
+        if self._queue or self._running > 1:
+            now, self._client_timeout = trio.current_time(), lifetime
             self._allowed = max(self._allowed - 1, self._min_running)
             if self._last_forecast_refusal < now - lifetime:
                 self._newest_first_until = max(self._newest_first_until, now + lifetime)
 
     def _note_success(self, seconds: float) -> None:
-        if self._line:
+        if self._queue:
             pace = seconds / self._running
             self._pace += SMOOTHING * (pace - self._pace) if self._pace else pace
-        if 4 * seconds < self._patience:
+        if 4 * seconds < self._client_timeout:
             self._allowed = min(self._allowed + 1, self._max_running)

@@ -1,4 +1,4 @@
-"""One model's versions, kept in step with its folder."""
+"""Loading and retiring a model's versions, as they come and go in its folder."""
 
 import math
 import os
@@ -10,25 +10,25 @@ import trio
 from attrs import frozen
 
 from devices.errors import Code, Error
+from scheduler.formats.diagnostics import SAVED_MODEL_NAMES, saved_model_in
 from scheduler.formats.files import accessing, quoted
-from scheduler.formats.mistakes import SAVED_MODEL_NAMES, saved_model_in
 from scheduler.serving.loading import open_version
 from scheduler.serving.settings import ModelConfig, log
-from scheduler.serving.version import Host, Version, public
+from scheduler.serving.version import AppContext, Version, redacted
 from scheduler.text import printable
 
 MAX_RETRY_SECONDS = 60
-MAX_ENDED_VERSIONS = 100  # That the status still lists.
+MAX_ENDED_VERSIONS = 100  # The status lists at most so many versions that have ended.
 
 
 @frozen
 class Status:
-    state: str  # The name of one of ModelVersionStatus's.
+    state: str  # A state of ModelVersionStatus, such as "AVAILABLE".
     error: Error | None = None
 
 
 class Versions:
-    """What requests see of a model."""
+    """A model as requests see it: its available versions, every version's status, and labels."""
 
     def __init__(self) -> None:
         self.available: dict[int, Version] = {}
@@ -43,7 +43,7 @@ class Versions:
 @frozen
 class _Folder:
     path: Path
-    contents: Hashable  # Differs once a file in it has come, gone or changed.
+    contents: Hashable  # This differs once a file in it has come, gone or changed.
 
 
 @frozen
@@ -60,32 +60,32 @@ class _Failure:
     retry_at: float
 
 
-class Watcher:
+class VersionManager:
     """Loads the versions that a model's config asks for, and only then retires the rest.
 
     A version that fails to load doesn't count among the latest, so the one before it stays.
     """
 
-    def __init__(self, name: str, config: ModelConfig, host: Host) -> None:
+    def __init__(self, name: str, config: ModelConfig, context: AppContext) -> None:
         self.versions = Versions()
-        self._name, self._config, self._host = name, config, host
+        self._name, self._config, self._context = name, config, context
         self._loaded: dict[int, _Loaded] = {}
         self._failures: dict[int, _Failure] = {}
-        self._seen: dict[int, _Folder] = {}  # At the last poll.
-        self._complaint = ""
+        self._seen: dict[int, _Folder] = {}  # The folders as they were at the last poll.
+        self._last_warning = ""
         self._pause, self._watching = trio.CancelScope(), trio.CancelScope()
 
     async def start(self) -> None:
-        """Load what is there now. Raises if there is nothing to serve, nor anything to wait for."""
-        config, settings = self._config, self._host.settings
+        """Load what is there now. Raise if there is nothing to serve and nothing to wait for."""
+        config, settings = self._config, self._context.settings
         await self._update(waits_to_settle=False)
         if not self._loaded:
             if settings.poll_interval == math.inf or saved_model_in(config.base_path):
                 errors = (failure.error for failure in self._failures.values())
                 raise next(errors, _no_versions(config))
-            if not self._failures:  # Each of which is in the log.
-                self._complain(_no_versions(config))
-        self._host.nursery.start_soon(self._watch)
+            if not self._failures:  # A failure is in the log already.
+                self._warn_once(_no_versions(config))
+        self._context.nursery.start_soon(self._watch)
 
     def reconfigure(self, config: ModelConfig) -> None:
         if config != self._config:
@@ -99,18 +99,18 @@ class Watcher:
         with self._watching:
             while True:
                 with self._pause:
-                    await trio.sleep(self._host.settings.poll_interval)
+                    await trio.sleep(self._context.settings.poll_interval)
                 is_reconfigured, self._pause = self._pause.cancel_called, trio.CancelScope()
                 try:
                     await self._update(waits_to_settle=not is_reconfigured)
                 except Error as error:
-                    self._complain(error)
+                    self._warn_once(error)
         for number in list(self._loaded):
             self._retire(number)
 
-    def _complain(self, error: Error) -> None:
-        if error.message != self._complaint:
-            self._complaint = error.message
+    def _warn_once(self, error: Error) -> None:
+        if error.message != self._last_warning:
+            self._last_warning = error.message
             log.warning("%r: %s Still watching.", self._name, error.message)
 
     async def _update(self, *, waits_to_settle: bool) -> None:
@@ -119,7 +119,7 @@ class Watcher:
         seen, self._seen = self._seen, {}
         kept: list[int] = []
         for number in sorted(paths, reverse=True):
-            folder = await trio.to_thread.run_sync(_look_at, paths[number], abandon_on_cancel=True)
+            folder = await trio.to_thread.run_sync(_snapshot, paths[number], abandon_on_cancel=True)
             self._seen[number] = folder
             if self._is_due(number, folder):
                 if not waits_to_settle or seen.get(number) == folder:
@@ -143,7 +143,7 @@ class Watcher:
             for number in self._loaded.keys() - kept:
                 self._retire(number)
         elif self._loaded:
-            self._complain(_no_versions(config))
+            self._warn_once(_no_versions(config))
 
     def _is_due(self, number: int, folder: _Folder) -> bool:
         if number in self._loaded and self._loaded[number].folder == folder:
@@ -154,12 +154,12 @@ class Watcher:
     async def _attempt(self, number: int, folder: _Folder) -> None:
         self._set_status(number, Status("LOADING"))
         try:
-            await self._host.nursery.start(self._keep, number, folder)
+            await self._context.nursery.start(self._load_and_hold, number, folder)
         except Exception as raised:
             error = _as_error(raised)
         else:
             self._failures.pop(number, None)
-            self._host.metrics.count_load(self._name, "OK")
+            self._context.metrics.loads.labels(self._name, "OK").inc()
             log.info("Version %d of %r is available.", number, self._name)
             return
         last = self._failures.get(number)
@@ -167,18 +167,22 @@ class Watcher:
             log.warning(
                 "Version %d of %r did not load: %s", number, self._name, printable(str(error))
             )
-        is_same = last is not None and last.folder == folder
-        pause = 2 * last.pause if last and is_same else self._host.settings.poll_interval
+        is_retry = last is not None and last.folder == folder
+        pause = 2 * last.pause if last and is_retry else self._context.settings.poll_interval
         pause = min(pause, MAX_RETRY_SECONDS)
         self._failures[number] = _Failure(folder, error, pause, trio.current_time() + pause)
-        self._set_status(number, Status("END", public(error)))
-        self._host.metrics.count_load(self._name, error.code.name)
+        self._set_status(number, Status("END", redacted(error)))
+        self._context.metrics.loads.labels(self._name, error.code.name).inc()
 
-    async def _keep(self, number: int, folder: _Folder, task_status: trio.TaskStatus[None]) -> None:
-        """A version's whole life."""
+    async def _load_and_hold(
+        self, number: int, folder: _Folder, task_status: trio.TaskStatus[None]
+    ) -> None:
+        """Load a version, hold it until it is retired and its requests have ended, and free it."""
         retired, required = trio.Event(), self._working_signatures()
-        async with open_version(self._name, number, folder.path, self._host, required) as version:
-            if await trio.to_thread.run_sync(_look_at, folder.path) != folder:
+        async with open_version(
+            self._name, number, folder.path, self._context, required
+        ) as version:
+            if await trio.to_thread.run_sync(_snapshot, folder.path) != folder:
                 raise Error(Code.ABORTED, "Its files changed while it was being loaded.")
             if number in self._loaded:
                 self._retire(number)
@@ -186,17 +190,17 @@ class Watcher:
             self.versions.add(version)
             task_status.started()
             await retired.wait()
-            await version.gate.drained()
+            await version.admission.drained()
         del version
         self._set_status(number, Status("END"))
         log.info("Version %d of %r is unloaded.", number, self._name)
 
     def _working_signatures(self) -> set[str]:
-        """Those of the latest version, which a new one may drop but must not break."""
+        """The latest version's working signatures, which a new one may drop but not break."""
         if not (available := self.versions.available):
             return set()
         latest = available[max(available)]
-        return latest.offers.keys() - latest.faults.keys()
+        return latest.offers.keys() - latest.compile_errors.keys()
 
     def _retire(self, number: int) -> None:
         del self.versions.available[number]
@@ -204,14 +208,13 @@ class Watcher:
         self._set_status(number, Status("UNLOADING"))
 
     def _set_status(self, number: int, status: Status) -> None:
-        """Unless another copy of that version is serving."""
+        """Record a version's status, unless another copy of that version is serving."""
         statuses = self.versions.statuses
         if number not in self._loaded:
             statuses[number] = status
-        for ended in sorted(n for n in statuses if statuses[n].state == "END")[
-            :-MAX_ENDED_VERSIONS
-        ]:
-            del statuses[ended]
+        ended = sorted(n for n in statuses if statuses[n].state == "END")
+        for old in ended[:-MAX_ENDED_VERSIONS]:
+            del statuses[old]
 
 
 def _as_error(raised: Exception) -> Error:
@@ -236,12 +239,12 @@ def _list_versions(config: ModelConfig) -> dict[int, Path]:
         paths = {int(path.name): path for path in sorted(numbered) if path.is_dir()}
     if saved_model_in(base):
         paths = {1: base}
-    wanted = [n for n in paths if n < 1 << 63 and (n in config.versions or not config.versions)]
-    return {number: paths[number] for number in wanted}
+    wanted = config.versions or paths
+    return {number: path for number, path in paths.items() if number < 1 << 63 and number in wanted}
 
 
-def _look_at(path: Path) -> _Folder:
-    """Only at the model's own files. A log beside them is no change."""
+def _snapshot(path: Path) -> _Folder:
+    """Note the size and time of the model's own files, so that a log beside them is no change."""
     paths = [path / name for name in SAVED_MODEL_NAMES]
     for folder in ("variables", "assets", "assets.extra"):
         paths += (Path(at, name) for at, _, names in os.walk(path / folder) for name in names)
