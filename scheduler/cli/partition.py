@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -31,16 +31,7 @@ if TYPE_CHECKING:
 )
 @function_options
 @tags_option
-def partition(
-    path: str,
-    output: str,
-    devices: list[str],
-    signature: str | None,
-    feeds: list[str],
-    fetches: list[str],
-    targets: list[str],
-    tags: list[str],
-) -> None:
+def partition(path: str, output: str, devices: list[str], tags: list[str], **choice: Any) -> None:
     """Write a GraphDef with one call for each device.
 
     MODEL is a SavedModel folder, or a GraphDef file. The feeds, fetches and targets keep their
@@ -49,10 +40,10 @@ def partition(
     from scheduler.cli.outputs import check_writable, writing
     from scheduler.formats.text import graph_as_text
 
-    check_function_options(signature, feeds, fetches, targets)
+    check_function_options(**choice)
     check_writable(output)
     model = scheduler.load(path, tags=tags or None)
-    function = choose_function(model, signature, feeds, fetches, targets)
+    function = choose_function(model, **choice)
     data = scheduler.partition(function, devices or _named_devices(function))
     file = Path(output)
     with writing(file) as stream:

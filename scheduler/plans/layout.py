@@ -30,7 +30,7 @@ class Box:
 
 
 @frozen
-class Grid:
+class PictureLayout:
     lanes: Sequence[Sequence[str]]  # The devices of each lane.
     boxes: Sequence[Box]
     arrows: Mapping[tuple[Box, Box], Sequence[Transfer]]  # One within a device has no transfers.
@@ -40,7 +40,7 @@ class Grid:
         return 1 + max(box.row for box in self.boxes)
 
 
-def lay_out(function: FunctionPlan, devices: Sequence[str], max_rows: int) -> Grid:
+def lay_out(function: FunctionPlan, devices: Sequence[str], max_rows: int) -> PictureLayout:
     used = [*filter({node.device for node in function.nodes}.__contains__, devices)]
     last = min(len(used), MAX_LANES) - 1
     lanes = [*([device] for device in used[:last]), used[last:]]
@@ -57,7 +57,9 @@ def lay_out(function: FunctionPlan, devices: Sequence[str], max_rows: int) -> Gr
         cells[lane_of[node.device], rows[node.name]] += groups[node.name]
     fed = _fed(function.nodes)
     boxes = [Box(*at, nodes, [n for n in nodes if n.name in fed]) for at, nodes in cells.items()]
-    return Grid(lanes, boxes, _arrows(function, boxes, is_collapsed=len(boxes) < len(groups)))
+    return PictureLayout(
+        lanes, boxes, _arrows(function, boxes, is_collapsed=len(boxes) < len(groups))
+    )
 
 
 def _groups(nodes: Sequence[PlacedNode]) -> dict[str, list[PlacedNode]]:

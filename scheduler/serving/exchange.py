@@ -69,7 +69,7 @@ class Exchange:
         self.path: str = scope["path"].removeprefix(scope.get("root_path", ""))
         self.arrived: float = scope.get(ARRIVAL) or trio.current_time()
         self.deadline = math.inf
-        self.model = self.method = ""  # For the metrics, once they are known.
+        self.model = self.method = ""  # These label the metrics, once they are known.
         self._held = 0
         self._is_read = self._is_gone = self._is_released = False
 

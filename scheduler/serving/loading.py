@@ -14,7 +14,6 @@ from devices.device_set import device_named
 from devices.dtypes import STRING
 from devices.errors import Code, Error, invalid
 from devices.shapes import checked_shape
-from scheduler.background import Background
 from scheduler.formats.files import quoted
 from scheduler.formats.reading import read_meta_graph
 from scheduler.formats.saved_models import VARIABLE_OPS
@@ -52,10 +51,7 @@ def open_threaded_runtime(settings: Settings) -> AbstractAsyncContextManager[Run
 async def open_version(
     name: str, number: int, folder: Path, context: AppContext, required: Collection[str]
 ) -> AsyncIterator[Version]:
-    """Load a version into a runtime of its own, so that restoring it holds up no other version.
-
-    It fails if its default signature does not compile, or one of the `required`, or all of them.
-    """
+    """Load a version into a runtime of its own, so that restoring it holds up no other version."""
     async with open_threaded_runtime(context.settings) as runtime:
         reading = runtime.background.start(partial(_read, folder, context.settings))
         await reading.wait()
@@ -63,18 +59,20 @@ async def open_version(
         devices = len(runtime.devices)
         admission = _admission(context.settings, devices, RUNNING_PER_DEVICE * devices)
         version = Version(name, number, offers, metadata, runtime, context, admission)
-        await version.compile()
-        for signature, error in version.compile_errors.items():
-            is_needed = signature == DEFAULT_SIGNATURE or signature in required
-            if is_needed or len(version.compile_errors) == len(offers):
-                raise error
-            log.warning(
-                "%s cannot run its signature %r: %s", version, signature, printable(str(error))
-            )
-        if context.settings.warm_up:
-            await _warm_up(version, warmup, context.settings, runtime.background)
+        await _prepare(version, {DEFAULT_SIGNATURE, *required}, warmup)
         del reading, warmup
         yield version
+
+
+async def _prepare(version: Version, required: Collection[str], warmup: WarmUpRequests) -> None:
+    """Compile and warm a version. Fail if a required signature does not compile, or none does."""
+    await version.compile()
+    for signature, error in version.compile_errors.items():
+        if signature in required or len(version.compile_errors) == len(version.offers):
+            raise error
+        log.warning("%s cannot run its signature %r: %s", version, signature, printable(str(error)))
+    if version.settings.warm_up:
+        await (_replay(version, warmup) if warmup else _warm_up_with_zeros(version))
 
 
 def _admission(settings: Settings, min_running: int, by_default: int) -> AdmissionControl:
@@ -115,11 +113,7 @@ async def version_of_functions(
     metadata = messages.SignatureDefMap(signature_def=signatures)
     admission = _admission(context.settings, RUNNING_FUNCTIONS, RUNNING_FUNCTIONS)
     version = Version(name, 1, offers, metadata, runtime, context, admission)
-    await version.compile()
-    for error in version.compile_errors.values():
-        raise error
-    if context.settings.warm_up:
-        await _warm_up(version, (), context.settings, runtime.background)
+    await _prepare(version, offers, ())
     return version
 
 
@@ -138,19 +132,18 @@ class _WarmUpBudget:
             raise TooLarge(self.settings.max_message_bytes)
 
 
-async def _warm_up(
-    version: Version, records: WarmUpRequests, settings: Settings, background: Background
-) -> None:
-    """Make the model's own requests or, if it has none, a row of zeros for each signature."""
-    for number, (name, data) in enumerate(records, 1):
+async def _replay(version: Version, warmup: WarmUpRequests) -> None:
+    for number, (name, data) in enumerate(warmup, 1):
         method = METHODS[name]
         try:
             request = messages.parse(method.request_class, data)
-            await method.answer(version, request, len(data), _WarmUpBudget(settings))
+            await method.answer(version, request, len(data), _WarmUpBudget(version.settings))
         except Error as error:
             raise Error(error.code, f"Warm-up request {number} failed: {error}") from None
-    if records:
-        return
+
+
+async def _warm_up_with_zeros(version: Version) -> None:
+    background = version.runtime.background
     for _ in range(SYNTHETIC_TRIES):
         jobs_ended = background.jobs_ended
         with trio.move_on_after(SYNTHETIC_CALL_SECONDS):

@@ -167,8 +167,8 @@ class VersionManager:
             log.warning(
                 "Version %d of %r did not load: %s", number, self._name, printable(str(error))
             )
-        is_retry = last is not None and last.folder == folder
-        pause = 2 * last.pause if last and is_retry else self._context.settings.poll_interval
+        interval = self._context.settings.poll_interval
+        pause = 2 * last.pause if last and last.folder == folder else interval
         pause = min(pause, MAX_RETRY_SECONDS)
         self._failures[number] = _Failure(folder, error, pause, trio.current_time() + pause)
         self._set_status(number, Status("END", redacted(error)))

@@ -3,14 +3,7 @@
 from collections.abc import Iterable
 from functools import cache
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
-    ProcessCollector,
-    generate_latest,
-)
+import prometheus_client as prometheus
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 
@@ -22,15 +15,15 @@ class Metrics:
     """An app's metrics. Labels hold only configured names, so no client can add a series."""
 
     def __init__(self) -> None:
-        self._registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        requests = Counter(
+        self._registry = registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=registry)
+        requests = prometheus.Counter(
             "trioflow_requests",
             "Requests, by how they ended.",
             ["model", "method", "protocol", "status"],
             registry=registry,
         )
-        seconds = Histogram(
+        seconds = prometheus.Histogram(
             "trioflow_request_seconds",
             "The time from a successful request's arrival to its answer.",
             ["model", "method", "protocol"],
@@ -38,13 +31,13 @@ class Metrics:
             registry=registry,
         )
         self._requests, self._seconds = cache(requests.labels), cache(seconds.labels)
-        self.batch_rows = Histogram(
+        self.batch_rows = prometheus.Histogram(
             "trioflow_batch_rows", "Batches' sizes.", ["model"], buckets=_ROWS, registry=registry
         )
-        self.loads = Counter(
+        self.loads = prometheus.Counter(
             "trioflow_loads", "Attempts to load a version.", ["model", "status"], registry=registry
         )
-        self._in_flight = Gauge(
+        self._in_flight = prometheus.Gauge(
             "trioflow_requests_in_flight",
             "Requests that are queued or running, for each version that is available.",
             ["model", "version"],
@@ -62,4 +55,4 @@ class Metrics:
         self._in_flight.clear()
         for model, version, count in in_flight:
             self._in_flight.labels(model, version).set(count)
-        return generate_latest(self._registry)
+        return prometheus.generate_latest(self._registry)

@@ -56,9 +56,9 @@ class Version:
     ) -> None:
         self.name, self.number, self.offers = name, number, offers
         self.metadata = metadata  # A SignatureDefMap.
-        self._runtime, self._settings = runtime, context.settings
+        self.runtime, self.settings = runtime, context.settings
         self._instances: dict[tuple[str, tuple[str, ...]], Instance] = {}
-        self.compile_errors: dict[str, Error] = {}  # By the name of the signature.
+        self.compile_errors: dict[str, Error] = {}  # The keys are signatures' names.
         self.loss: Error | None = (
             None  # Set once a lost worker has taken updated variables with it.
         )
@@ -101,7 +101,7 @@ class Version:
     async def _execute(self, signature: str, inputs: Tensors, outputs: tuple[str, ...]) -> Tensors:
         try:
             instance = await self._instance(signature, outputs)
-            limit = max_tensor_bytes.set(self._settings.max_tensor_bytes)
+            limit = max_tensor_bytes.set(self.settings.max_tensor_bytes)
             try:
                 results = await instance(**inputs)
             finally:
@@ -128,16 +128,16 @@ class Version:
 
     async def _instance(self, signature: str, outputs: tuple[str, ...]) -> Instance:
         if (signature, outputs) not in self._instances:
-            offer, settings = self.offers[signature], self._settings
+            offer, settings = self.offers[signature], self.settings
             if len(self._instances) >= MAX_INSTANCES + len(self.offers):
                 return self._instances[signature, tuple(offer.outputs)]
-            self._instances[signature, outputs] = await self._runtime.instantiate(
+            self._instances[signature, outputs] = await self.runtime.instantiate(
                 offer.function(outputs), placement=settings.placement, jit=settings.jit
             )
         return self._instances[signature, outputs]
 
     def _check_size(self, results: Tensors) -> None:
-        limit = self._settings.max_message_bytes
+        limit = self.settings.max_message_bytes
         if any(size > limit for size in accumulate(sizes_of(results.values()))):
             message = f"The outputs are past the server's limit of {limit:,} bytes."
             raise Error(Code.RESOURCE_EXHAUSTED, message)
