@@ -35,9 +35,9 @@ def changed(request, **fields):
     return request
 
 
-def tensor_request(*sizes, **fields):
+def tensor_request(*sizes, dtype=1, **fields):
     shape = {"dim": [{"size": size} for size in sizes]}
-    tensor = TensorProto(dtype=1, tensor_shape=shape, **fields)
+    tensor = TensorProto(dtype=dtype, tensor_shape=shape, **fields)
     return changed(predict_request(), inputs={"x": tensor})
 
 
