@@ -2,6 +2,6 @@
 
 from scheduler.passes.choices import Reason
 from scheduler.plans.plan import Plan
-from scheduler.plans.records import FunctionPlan, Move, PlacedNode, Transfer
+from scheduler.plans.records import FunctionPlan, Move, PlacedNode, PlannedTransfer
 
-__all__ = ["FunctionPlan", "Move", "PlacedNode", "Plan", "Reason", "Transfer"]
+__all__ = ["FunctionPlan", "Move", "PlacedNode", "Plan", "PlannedTransfer", "Reason"]

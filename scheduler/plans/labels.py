@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from scheduler.ops.structure import INSTANT
 from scheduler.plans.layout import Box
-from scheduler.plans.records import FunctionPlan, PlacedNode, Transfer
+from scheduler.plans.records import FunctionPlan, PlacedNode, PlannedTransfer
 from scheduler.plans.text import load
 from scheduler.text import abridged, amount, counted
 
@@ -61,7 +61,7 @@ class Labels:
         return f"{node.op}: {node.reason}{instead}"
 
 
-def transfers_caption(sent: Sequence[Transfer]) -> str:
+def transfers_caption(sent: Sequence[PlannedTransfer]) -> str:
     if len(sent) == 1:
         return load(sent[0])
     sizes = [transfer.size for transfer in sent if transfer.size is not None]
@@ -69,7 +69,7 @@ def transfers_caption(sent: Sequence[Transfer]) -> str:
     return f"{len(sent):,} transfers{total}"
 
 
-def transfers_tooltip(sent: Sequence[Transfer]) -> list[str]:
+def transfers_tooltip(sent: Sequence[PlannedTransfer]) -> list[str]:
     return abridged([f"{t.tensor} to {t.target}: {load(t)}" for t in sent], MAX_TOOLTIP_LINES)
 
 

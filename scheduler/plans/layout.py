@@ -6,7 +6,7 @@ from itertools import groupby
 
 from attrs import evolve, frozen
 
-from scheduler.plans.records import FunctionPlan, PlacedNode, Transfer
+from scheduler.plans.records import FunctionPlan, PlacedNode, PlannedTransfer
 
 MAX_LANES = 5  # Any further devices share the last.
 
@@ -33,7 +33,9 @@ class Box:
 class PictureLayout:
     lanes: Sequence[Sequence[str]]  # The devices of each lane.
     boxes: Sequence[Box]
-    arrows: Mapping[tuple[Box, Box], Sequence[Transfer]]  # One within a device has no transfers.
+    arrows: Mapping[
+        tuple[Box, Box], Sequence[PlannedTransfer]
+    ]  # One within a device has no transfers.
 
     @property
     def rows(self) -> int:
@@ -135,13 +137,13 @@ def _bands(nodes: Sequence[PlacedNode], depths: Mapping[str, int], count: int) -
 
 def _arrows(
     function: FunctionPlan, boxes: Sequence[Box], is_collapsed: bool
-) -> dict[tuple[Box, Box], list[Transfer]]:
+) -> dict[tuple[Box, Box], list[PlannedTransfer]]:
     """An arrow for each transfer, to its first reader, and one wherever else data flows."""
     box_of = {node.name: box for box in boxes for node in box.nodes}
     unshown = defaultdict(list)
     for transfer in function.transfers:
         unshown[transfer.node, transfer.target].append(transfer)
-    arrows: dict[tuple[Box, Box], list[Transfer]] = {}
+    arrows: dict[tuple[Box, Box], list[PlannedTransfer]] = {}
     for node in function.nodes:
         for name in _needs(node):
             source, target = box_of[name], box_of[node.name]

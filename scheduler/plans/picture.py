@@ -12,7 +12,7 @@ from scheduler import pictures
 from scheduler.pictures import FAINT_INK, FONT_SIZE, add, add_text, fitted, text_width, truncated
 from scheduler.plans.labels import Labels, transfers_caption, transfers_tooltip
 from scheduler.plans.layout import Box, lay_out
-from scheduler.plans.records import FunctionPlan, Transfer
+from scheduler.plans.records import FunctionPlan, PlannedTransfer
 from scheduler.plans.text import headline, title
 from scheduler.text import counted
 
@@ -123,7 +123,12 @@ class _Panel:
         add_text(group, truncated(details, room), x + _PADDING, y + 2 * _LINE, fill=FAINT_INK)
 
     def _arrow(
-        self, group: Element, source: Box, target: Box, sent: Sequence[Transfer], track: int | None
+        self,
+        group: Element,
+        source: Box,
+        target: Box,
+        sent: Sequence[PlannedTransfer],
+        track: int | None,
     ) -> None:
         colour = pictures.device_colour(self._colours[source.lane]) if sent else FAINT_INK
         x, y = self._left(source.lane) + 2 * _PADDING, self._top(source.row) + _BOX_HEIGHT
@@ -147,7 +152,7 @@ class _Panel:
             line.set("stroke-dasharray", "2 3")
         add(group, "path", d=head, fill=colour)
 
-    def _caption(self, parent: Element, box: Box, sent: Sequence[Transfer]) -> None:
+    def _caption(self, parent: Element, box: Box, sent: Sequence[PlannedTransfer]) -> None:
         """Write under a box what it sends to other lanes."""
         x, y = self._left(box.lane) + 4 * _PADDING, self._top(box.row) + _BOX_HEIGHT + 12
         colour = pictures.device_colour(self._colours[box.lane])

@@ -8,7 +8,7 @@ from attrs import frozen
 from devices.errors import invalid
 from scheduler.formats.files import quoted, writing
 from scheduler.plans.picture import picture
-from scheduler.plans.records import FunctionPlan, Move, PlacedNode, Transfer
+from scheduler.plans.records import FunctionPlan, Move, PlacedNode, PlannedTransfer
 from scheduler.plans.text import headline, lines
 
 
@@ -26,7 +26,7 @@ class Plan:
         return tuple(node for function in self.functions for node in function.nodes)
 
     @property
-    def transfers(self) -> tuple[Transfer, ...]:
+    def transfers(self) -> tuple[PlannedTransfer, ...]:
         """The values that go from one device to another, in all the functions."""
         return tuple(transfer for function in self.functions for transfer in function.transfers)
 

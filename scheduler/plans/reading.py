@@ -18,7 +18,7 @@ from scheduler.passes.choices import PlacedGraph, Reason
 from scheduler.passes.facts import Fact, key_of
 from scheduler.passes.sizes import LARGE, SMALL, OpenSizes, Sized, Sizer
 from scheduler.plans.plan import Plan
-from scheduler.plans.records import FunctionPlan, Move, PlacedNode, Transfer
+from scheduler.plans.records import FunctionPlan, Move, PlacedNode, PlannedTransfer
 
 Shapes = Callable[[PlacedGraph, Output], Shape]
 
@@ -81,7 +81,7 @@ def _reason(node: Node, graph: PlacedGraph, is_moved: bool) -> Reason:
     return Reason.COLOCATION if is_granted else Reason.NO_SUCH_DEVICE
 
 
-def _transfers(graph: PlacedGraph, shape_of: Shapes) -> Iterator[Transfer]:
+def _transfers(graph: PlacedGraph, shape_of: Shapes) -> Iterator[PlannedTransfer]:
     edges: dict[tuple[str, int | None, DeviceSpec], None] = {}
     for node in graph.nodes:
         for name, slot in (*node.inputs, *((name, None) for name in node.control_inputs)):
@@ -94,7 +94,9 @@ def _transfers(graph: PlacedGraph, shape_of: Shapes) -> Iterator[Transfer]:
             spec = Spec(dtype, None if dtype in OPAQUE else shape_of(graph, Output(name, slot)))
             if (sizes := full_sizes(spec.partial_shape)) is not None and dtype != STRING:
                 size = math.prod(sizes) * dtype.itemsize
-        yield Transfer(name, slot, graph[name].device.short_name, target.short_name, spec, size)
+        yield PlannedTransfer(
+            name, slot, graph[name].device.short_name, target.short_name, spec, size
+        )
 
 
 def _sized(graphs: Sequence[PlacedGraph], sizes: OpenSizes) -> dict[PlacedGraph, Sized]:

@@ -23,7 +23,7 @@ class PlacedNode:
 
 
 @frozen
-class Transfer:
+class PlannedTransfer:
     """One value, on its way to all its readers on another device."""
 
     node: str
@@ -56,5 +56,5 @@ class FunctionPlan:
     name: str
     caller: str
     nodes: tuple[PlacedNode, ...]  # In topological order.
-    transfers: tuple[Transfer, ...]
+    transfers: tuple[PlannedTransfer, ...]
     moves: tuple[Move, ...]

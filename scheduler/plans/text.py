@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from scheduler.plans.records import FunctionPlan, Transfer
+from scheduler.plans.records import FunctionPlan, PlannedTransfer
 from scheduler.text import amount, counted, printable
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def title(function: FunctionPlan) -> str:
     return f"{printable(function.name)}, called on {function.caller}"
 
 
-def load(transfer: Transfer) -> str:
+def load(transfer: PlannedTransfer) -> str:
     """The type and size of what a transfer carries."""
     if transfer.spec is None:
         return "control edge"

@@ -11,7 +11,7 @@ import scheduler
 from devices.dtypes import FLOAT32, STRING
 from scheduler import Code, Spec
 from scheduler.passes.partition import partition
-from scheduler.plans import Move, Reason, Transfer
+from scheduler.plans import Move, PlannedTransfer, Reason
 from tests.gpu.fake_cupy import Machine, installed
 from tests.graphs import Graph
 from tests.plans.planning import plan_of
@@ -88,7 +88,7 @@ async def test_a_transfer_has_a_size_where_that_is_known(declared, shape, size):
     x = g.placeholder("x", shape=declared)
     y = g.Sum(g.Sin(x, device="/cpu:1"), 0, name="y", device="/cpu:1")
     there, back = (await plan_of(g.subgraph([x], [y]))).transfers
-    assert there == Transfer("x", 0, "CPU:0", "CPU:1", Spec(FLOAT32, shape), size)
+    assert there == PlannedTransfer("x", 0, "CPU:0", "CPU:1", Spec(FLOAT32, shape), size)
     assert (back.tensor, back.size) == ("y:0", declared and 12)
 
 

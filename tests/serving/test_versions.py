@@ -237,14 +237,14 @@ def test_warm_up_records_run_first_and_a_bad_one_stops_the_version(base):
 
 
 @pytest.mark.parametrize("is_compiling", [False, True])
-def test_an_endless_made_up_call_is_tried_again_only_after_compiling(
+def test_an_endless_synthetic_call_is_tried_again_only_after_compiling(
     base, is_compiling, monkeypatch
 ):
     tries, compiled = [], threading.Event()
 
     async def endless(version):
         tries.append(version)
-        background = version._runtime.background
+        background = version.runtime.background
         if is_compiling and len(tries) == 1:
             endless.job = background.start(compiled.wait)
         elif len(tries) == 2:
