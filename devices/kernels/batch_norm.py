@@ -193,7 +193,7 @@ def _normalize(
     factor: float | None,
     data_format: str,
 ) -> tuple[Any, Any, Any, Any, Any]:
-    """`factor` is the batch's weight in the running statistics, or None in inference."""
+    """Normalize a batch. `factor` is its weight in the running statistics; None in inference."""
     x = _checked_images(x, data_format, scale=scale, offset=offset)
     for name, running in ("mean", mean), ("variance", variance):
         check_rank(running, 1, name)
@@ -252,7 +252,7 @@ def _gradients(
 
 
 def _checked_images(x: Any, data_format: str, **per_channel: Any) -> Any:
-    """`x` with its channels last."""
+    """Check the images and their per-channel inputs. Return `x` with its channels last."""
     if x.ndim not in (4, 5):
         raise invalid(f"Input 'x' must have rank 4 or 5, not the shape {list(x.shape)}.")
     x = channels_last(x, data_format)

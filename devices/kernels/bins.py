@@ -60,7 +60,7 @@ _declare_bound("UpperBound", lambda element, value: ~(value < element))  # So a 
 def dense_bincount(
     input: Tensor[Tidx], size: Tensor[Tidx], weights: Tensor[T], /, *, binary_output: bool = False
 ) -> Tensor[T]:
-    """A matrix is counted row by row. Values of `size` or more are left out."""
+    """Count values, row by row for a matrix. Values of `size` or more are left out."""
     if input.ndim > 2:
         raise invalid(f"Input 'input' must have rank 2 or less, not shape {list(input.shape)}.")
     if weights.size:

@@ -16,7 +16,7 @@ type = TypeVar("type")
 
 
 def _clamped(shift: Binary) -> Binary:
-    """TensorFlow shifts by no less than nothing, and by no more than all the bits but one."""
+    """Clamp a shift's count as TensorFlow does, from zero to all the bits but one."""
     return lambda x, y: shift(x, np.minimum(np.maximum(y, 0), 8 * x.dtype.itemsize - 1))
 
 
@@ -30,7 +30,7 @@ declare_unary("Invert", operator.invert, INTEGERS)
 
 @kernel("PopulationCount", outputs="y", elementwise=True, T=INTEGERS)
 def population_count(x: Tensor[T], /) -> Tensor[np.uint8]:
-    # As unsigned, since NumPy would count the bits of a negative number's magnitude.
+    # The bits are taken as unsigned, or NumPy would count those of a negative's magnitude.
     return np.bitwise_count(x.view(f"u{x.dtype.itemsize}"))
 
 

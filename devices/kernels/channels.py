@@ -37,7 +37,7 @@ def check_per_channel(name: str, vector: Any, channels: int) -> None:
 
 
 def along_channels(vector: Any, x: Any) -> Any:
-    """`vector` in the form that is quickest to broadcast against the channels-last `x`."""
+    """Put `vector` in the form that is quickest to broadcast against the channels-last `x`."""
     if (
         x.size < _WORTH_TILING
         or len(vector) >= FEW_CHANNELS

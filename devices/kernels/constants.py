@@ -164,5 +164,5 @@ def lin_space(start: Tensor[T], stop: Tensor[T], num: Tensor[Tidx], /) -> Tensor
         raise invalid(f"Input 'num' must be positive, not {count}.")
     checked_shape([count], start.dtype)
     points = np.linspace(first, last, count).astype(start.dtype, copy=False)
-    points[0] = first  # Even if the step is not finite.
+    points[0] = first  # This holds even if the step is not finite.
     return points

@@ -245,7 +245,7 @@ def _backprop_filter(
     return d_filter.astype(dy.dtype, copy=False)
 
 
-class _Plan(NamedTuple):
+class _ConvPlan(NamedTuple):
     """A convolution's shapes as `correlation` takes them, and its spatial windows."""
 
     input_shape: tuple[int, ...]
@@ -257,7 +257,7 @@ class _Plan(NamedTuple):
 @lru_cache(maxsize=1024)
 def conv_plan(
     input_shape: tuple[int, ...], filter_shape: tuple[int, ...], sliding: Sliding, depthwise: bool
-) -> _Plan:
+) -> _ConvPlan:
     if len(filter_shape) != (rank := len(sliding.data_format)):
         raise invalid(f"The filter must have rank {rank}, not the shape {list(filter_shape)}.")
     *taps, depth, outputs = filter_shape
@@ -285,7 +285,7 @@ def conv_plan(
         if outputs % groups:
             raise invalid(f"The filter's {outputs} outputs do not divide into {groups} groups.")
         outputs //= groups
-    return _Plan(
+    return _ConvPlan(
         input_shape=(batch.size, *(axis.size for axis in axes), channels.size),
         filter_shape=(*taps, depth, groups, outputs),
         output_shape=(batch.size, *(axis.outputs for axis in axes), groups * outputs),
@@ -293,8 +293,8 @@ def conv_plan(
     )
 
 
-def _checked_gradient(dy: Any, plan: _Plan, sliding: Sliding) -> Any:
-    """`dy` with its channels last."""
+def _checked_gradient(dy: Any, plan: _ConvPlan, sliding: Sliding) -> Any:
+    """Check the shape of `dy`, and return it with its channels last."""
     *shape, channels = plan.output_shape
     shape.insert(channel_axis(sliding.data_format) % len(plan.output_shape), channels)
     check_gradient("out_backprop", dy, tuple(shape))

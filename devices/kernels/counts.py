@@ -74,7 +74,7 @@ def count_ragged(
 def _count(
     rows: Any, batch: Ints, values: Any, weights: Any, least: int, most: int, is_binary: bool
 ) -> tuple[Any, Any, Any]:
-    """`batch` holds the number of rows. If it is empty, the values are counted all together."""
+    """Count the values of each row. `batch` holds the number of rows, or is empty for just one."""
     if 0 in batch:
         raise invalid("There must be at least one row to count in.")
     if weights.size:

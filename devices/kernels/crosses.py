@@ -115,7 +115,7 @@ def _hashed(
 
 
 def _combine(first: Any, second: Any) -> Any:
-    """TensorFlow's FingerprintCat64."""
+    """Combine two fingerprints as TensorFlow's FingerprintCat64 does."""
     state = (first ^ _MIXER ^ _fold(second * _MIXER) * _MIXER) * _MIXER
     return _fold(_fold(state) * _MIXER)
 
@@ -156,7 +156,7 @@ def sparse_cross(
     out_type: DType,
     internal_type: DType,
 ) -> tuple[Int64, Tensor[out_type], Int64]:
-    """As in TensorFlow, `out_type` alone says whether to hash."""
+    """Cross the columns. As in TensorFlow, `out_type` alone says whether to hash."""
     columns = _columns(indices, values, shapes, dense_inputs)
     return _as_sparse(*_cross(columns, out_type, num_buckets, hash_key))
 
@@ -227,7 +227,7 @@ def ragged_cross(
     out_values_type: DType,
     out_row_splits_type: DType,
 ) -> tuple[Tensor[out_values_type], Tensor[out_row_splits_type]]:
-    """`input_order` has a letter for each column: R for ragged, S for sparse and D for dense."""
+    """Cross columns, each of which `input_order` marks as R (ragged), S (sparse) or D (dense)."""
     kinds = {
         "R": [_ragged_column(*r) for r in zip(ragged_values, ragged_row_splits, strict=True)],
         "S": _columns(sparse_indices, sparse_values, sparse_shape, ()),

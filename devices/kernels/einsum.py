@@ -42,7 +42,7 @@ class _Arrangement:
 
 
 @frozen
-class _Plan:
+class _EinsumPlan:
     """An equation, worked out for inputs of certain shapes."""
 
     factors: tuple[tuple[int, _Arrangement], ...]  # Each with the index of its input.
@@ -70,7 +70,7 @@ def einsum(inputs: Many[N, T], /, *, equation: str) -> Tensor[T]:
 
 
 @lru_cache(maxsize=1024)
-def _plan(equation: str, *shapes: Sizes) -> _Plan:
+def _plan(equation: str, *shapes: Sizes) -> _EinsumPlan:
     terms, output = _parse(equation, [len(shape) for shape in shapes])
     sizes = _label_sizes(equation, terms, shapes)
     is_dot = len(terms) == 2 and _is_dot(terms[0], terms[1], output, sizes)
@@ -85,7 +85,7 @@ def _plan(equation: str, *shapes: Sizes) -> _Plan:
         factors, product = ((0, _arrange(terms[0], _apart(kept), sizes)),), kept
     else:
         factors, product = _plan_product(terms, kept, sizes)
-    return _Plan(
+    return _EinsumPlan(
         factors,
         _arrange(product, [(label,) if label in kept else () for label in distinct], sizes),
         tuple(sizes[label] for label in output),

@@ -22,7 +22,7 @@ from devices.shapes import checked_shape
 MAX_PIXELS = 1 << 26  # In a file, over all its frames.
 
 _SIGNATURES = {b"\x89PNG\r\n\x1a\n": "PNG", b"\xff\xd8\xff": "JPEG", b"GIF8": "GIF", b"BM": "BMP"}
-_PALETTE = 3  # Of PNG's colour types.
+_PALETTE = 3  # One of PNG's colour types.
 _LUMA = np.array([9797, 19234, 3737], UINT32)  # libpng's shares of red, green and blue in 2**15.
 
 
@@ -124,7 +124,7 @@ def read_gif(data: bytes, *, all_frames: bool = True) -> Any:
 
 
 def read_bmp(data: bytes, channels: int) -> Any:
-    """Like TensorFlow, this takes the pixels to be uncompressed, and ignores any palette."""
+    """Decode a BMP. As in TensorFlow, it is taken to be uncompressed, and to have no palette."""
     with _reading("BMP"):
         start, width, height, bits = struct.unpack_from("<i4xii2xH2x", data, 10)
     if bits not in (8, 24, 32) or channels == 1:
@@ -195,7 +195,7 @@ def _deep_pixels(data: bytes) -> Any:
 
 
 def _grey(rgb: Any, gamma: float) -> Any:
-    """As libpng does it: in linear light if the file gives a gamma, and with its rounding."""
+    """Convert to grey as libpng does: in linear light if there is a gamma, with its rounding."""
     white = np.iinfo(rgb.dtype).max
     if gamma <= 0 or abs(gamma - 1) <= 0.05:
         rounding = 1 << 14 if rgb.dtype == UINT16 else 0

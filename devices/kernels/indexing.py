@@ -135,7 +135,7 @@ def gather_nd(
 
 
 def _within(points: Any, shape: Ints) -> Any:
-    """Which rows of a matrix of leading coordinates lie within `shape`."""
+    """A mask of the rows of a matrix of leading coordinates that lie within `shape`."""
     return ((points >= 0) & (points < shape[: points.shape[1]])).all(axis=1)
 
 

@@ -181,7 +181,7 @@ def dynamic_stitch(indices: Many[N, np.int32], data: Many[N, T], /) -> Tensor[T]
 
 
 def _rows(data: Any, labels: Any, name: str) -> Any:
-    """`data` with one row for each of `labels`, whose shape its own must start with."""
+    """Reshape `data` to one row for each of `labels`, whose shape its own must start with."""
     if data.shape[: labels.ndim] != labels.shape:
         raise invalid(
             f"The shape of 'data', {list(data.shape)}, must start with that of {name!r}, "

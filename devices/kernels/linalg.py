@@ -87,7 +87,7 @@ def matrix_solve_ls(
     shape = checked_shape((*a.shape[:-2], columns, b.shape[-1]), rhs.dtype)
     if not a.size or not b.size:
         return np.zeros(shape, rhs.dtype)
-    if not fast:  # Which ignores the regularizer.
+    if not fast:  # As in TensorFlow, this way ignores the regularizer.
         noise = max(rows, columns) * np.finfo(a.dtype).eps
         x = _where_finite(a, lambda a: [np.linalg.pinv(a, noise)])[0] @ b
     elif rows >= columns:
@@ -196,7 +196,7 @@ def _where_finite(a: Any, factor: Callable[[Any], Any]) -> list[Any]:
 
 
 def _cholesky(a: Any) -> Any:
-    """A matrix that is not positive definite gives NaN, and leaves the others alone."""
+    """Factor each matrix. One that is not positive definite gives NaN, and spoils no other."""
     try:
         return np.linalg.cholesky(a)
     except np.linalg.LinAlgError:

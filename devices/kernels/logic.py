@@ -110,7 +110,7 @@ def select_v2(condition: Tensor[np.bool_], t: Tensor[T], e: Tensor[T], /) -> Ten
 
 
 def _where(condition: Any, t: Any, e: Any) -> Any:
-    """NumPy branches on each element, which takes five times as long on a mask with no pattern."""
+    """Select without branching, which in NumPy takes five times as long on a random mask."""
     is_large = t.size > 2048 and isinstance(t, np.ndarray)
     if not (is_large and t.dtype == np.float32 and condition.shape == t.shape == e.shape):
         return np.where(condition, t, e)

@@ -28,7 +28,7 @@ def is_small_product(rows: int, inner: int) -> bool:
 
 
 def multiply_matrices(a: Any, b: Any) -> Any:
-    """`a @ b` for two matrices or two stacks of them, by the quickest way through BLAS."""
+    """Compute `a @ b` for two matrices or two stacks, by the quickest way through BLAS."""
     if a.dtype in HALVES:
         return multiply_matrices(widened(a), widened(b)).astype(a.dtype)
     *batch, rows, inner = a.shape
@@ -80,7 +80,7 @@ def sparse_matmul(
     a_is_sparse: bool = False,
     b_is_sparse: bool = False,
 ) -> Tensor[np.float32]:
-    """Both matrices are dense: the attrs only hint that they hold many zeros."""
+    """Multiply two dense matrices. The attrs only hint that they hold many zeros."""
     return matmul(widened(a), widened(b), transpose_a=transpose_a, transpose_b=transpose_b)
 
 

@@ -28,7 +28,7 @@ def integer(tensor: Any, name: str) -> int:
 
 
 def sole_integer(tensor: Any, name: str) -> int:
-    """Like `integer`, for the ops that take a tensor of any rank with one element."""
+    """The one integer in a tensor of any rank."""
     if not tensor.ndim:
         return int(tensor)
     if tensor.size != 1:
@@ -42,7 +42,7 @@ def integers(tensor: Any, name: str) -> Ints:
 
 
 def per_axis(tensor: Any, name: str) -> Ints:
-    """Like `integers`, for shapes and lists of axes: short enough to multiply, cache and print."""
+    """The integers of a shape or a list of axes, few enough to multiply, cache and print."""
     if tensor.ndim != 1 or tensor.size > MAX_RANK:
         raise invalid(
             f"Input {name!r} must be a vector of at most {MAX_RANK} elements, "

@@ -117,7 +117,7 @@ def _replace(regex: Any, parts: list[bytes | int], everywhere: bool, string: byt
 
 
 def _matches(regex: Any, string: bytes) -> Iterator[Any]:
-    """As RE2 replaces them. Its `finditer` differs: it takes an empty match right after another."""
+    """The matches that RE2 replaces. Its `finditer` also takes an empty one after another."""
     position, last_end = 0, None
     while match := regex.search(string, position):
         if match.end() != last_end:

@@ -54,7 +54,7 @@ class Philox:
 
 
 def _scramble(counters: Any, keys: Any) -> tuple[Any, Any]:
-    """From the two halves of each counter to words 0 and 2, and words 1 and 3, of its block."""
+    """Turn the two halves of each counter into words 0 and 2, and 1 and 3, of its block."""
     even, odd = counters & _LOW_WORD, counters >> _WORD_BITS
     for key in keys:
         products = (even * _MULTIPLIERS)[::-1]

@@ -126,7 +126,7 @@ def avg_pool_3d_grad(
 
 
 def _max_pool(input: Any, ksize: tuple[int, ...], sliding: Sliding, floor: Any) -> Any:
-    """As in TensorFlow, NaNs are passed over, and no maximum is less than `floor`."""
+    """Pool by maxima. As in TensorFlow, NaNs are passed over, and none is less than `floor`."""
     windows, shape = pool_plan(input.shape, ksize, sliding)
     if not all(shape):
         return np.zeros_like(input, shape=shape)

@@ -153,5 +153,5 @@ def _fake_quant(
     shifted = np.maximum(np.minimum(x, end), start) - start
     levels = shifted / step if divides else shifted * scale
     rounded = np.floor(levels - np.floor(0.5 - start * scale) + 0.5) * step
-    is_unset = (low == 0) & (high == 0)  # As a range is before training has seen any data.
+    is_unset = (low == 0) & (high == 0)  # A range is so until training has seen some data.
     return np.where(is_unset, 0, rounded) if is_unset.any() else rounded

@@ -17,7 +17,7 @@ dtype = TypeVar("dtype")
 Tout = TypeVar("Tout")
 
 
-class Stream:
+class RandomStream:
     """How far one node has come in the numbers that its seeds stand for."""
 
     def __init__(self, seed: int, seed2: int) -> None:
@@ -42,7 +42,7 @@ def _declare(name: str, distribution: philox.Distribution) -> None:
     ) -> Tensor[dtype]:
         sizes = checked_shape(integers(shape, "shape"), dtype)
         count = math.prod(sizes)
-        source = context.state(lambda: Stream(seed, seed2)).reserve(count)
+        source = context.state(lambda: RandomStream(seed, seed2)).reserve(count)
         return distribution(source, count, dtype).reshape(sizes)
 
 
@@ -62,7 +62,7 @@ def random_uniform_int(
     seed: int = 0,
     seed2: int = 0,
 ) -> Tensor[Tout]:
-    stream = context.state(lambda: Stream(seed, seed2))
+    stream = context.state(lambda: RandomStream(seed, seed2))
     return draw_integers(shape, minval, maxval, stream.reserve)
 
 

@@ -10,7 +10,7 @@ from devices.errors import invalid
 from devices.kernels import Context, T, Tensor, kernel, philox
 from devices.kernels.operands import integers, per_axis
 from devices.kernels.philox import Philox
-from devices.kernels.random import Stream
+from devices.kernels.random import RandomStream
 from devices.kernels.stateless_random import keyed, seeded
 from devices.shapes import checked_shape
 
@@ -27,7 +27,7 @@ def random_gamma(
     shape: Tensor[S], alpha: Tensor[T], /, *, context: Context, seed: int = 0, seed2: int = 0
 ) -> Tensor[T]:
     sizes = checked_shape((*integers(shape, "shape"), *alpha.shape), FLOAT64)
-    source = context.state(lambda: Stream(seed, seed2)).reserve(math.prod(sizes))
+    source = context.state(lambda: RandomStream(seed, seed2)).reserve(math.prod(sizes))
     return _gamma(source, sizes, alpha)
 
 
@@ -51,15 +51,15 @@ def gamma_from_key(
 
 
 def _gamma(source: Philox, sizes: tuple[int, ...], alpha: Any) -> Any:
-    """Each number has a stretch of the stream to itself, and those of one alpha are adjacent."""
+    """Draw gamma variates, each from its own stretch of the stream, adjacent for one alpha."""
     if not (count := math.prod(sizes)):
         return np.zeros(sizes, alpha.dtype)
     if sizes[len(sizes) - alpha.ndim :] != alpha.shape:
         raise invalid(f"The shape {list(sizes)} must end with that of alpha, {list(alpha.shape)}.")
     alphas = alpha.astype(FLOAT64).reshape(-1).repeat(count // alpha.size)
     offsets = np.arange(count, dtype=UINT64) * philox.BLOCKS_RESERVED
-    normals = _Reader(source, offsets, philox.normals_of)
-    uniforms = _Reader(source, offsets, philox.fractions_of)
+    normals = _StretchReader(source, offsets, philox.normals_of)
+    uniforms = _StretchReader(source, offsets, philox.fractions_of)
     numbers = np.empty(count)
 
     (exponential,) = (alphas == 1).nonzero()
@@ -82,7 +82,7 @@ def _gamma(source: Philox, sizes: tuple[int, ...], alpha: Any) -> Any:
     return numbers.reshape(alpha.size, -1).T.astype(alpha.dtype, order="C").reshape(sizes)
 
 
-class _Reader:
+class _StretchReader:
     """Numbers of one kind from many stretches. A block gives a pair, which is used last first.
 
     `offsets` says where each stretch has come to. Readers share it, and each moves it on.

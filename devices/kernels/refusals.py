@@ -1,8 +1,8 @@
 """The ops that Trioflow will never run: why not, and the way out."""
 
 
-class Refusal:
-    """`patterns` are names with spaces between, in which a `*` stands for any start or any end."""
+class RefusedOps:
+    """Ops that we refuse to run. `patterns` are names, in which `*` is any start or any end."""
 
     def __init__(self, patterns: str, advice: str, but: str = "") -> None:
         self._exceptions = but.split()
@@ -17,7 +17,7 @@ class Refusal:
 
 
 REFUSALS = (
-    Refusal(
+    RefusedOps(
         "Xla*",
         "Only the XLA compiler runs this. Export a Keras model with KERAS_BACKEND=tensorflow, or "
         "call jax2tf.convert with native_serialization=False and enable_xla=False, which takes "
@@ -25,20 +25,20 @@ REFUSALS = (
         but="XlaDynamicSlice XlaDynamicUpdateSlice XlaEinsum XlaKeyValueSort "
         "XlaOptimizationBarrier XlaPad XlaSetBound XlaSharding XlaSort",
     ),
-    Refusal(
+    RefusedOps(
         "PyFunc PyFuncStateless EagerPyFunc",
         "The Python function that this calls stayed in the process that exported the model. "
         "Replace tf.py_function or tf.numpy_function with TensorFlow ops, or supply the code with "
         "@scheduler.op(name=...).",
     ),
-    Refusal(
+    RefusedOps(
         "*Dataset *DatasetV2 *DatasetV3 *DatasetV4 DatasetTo* DatasetFromGraph *DatasetCardinality "
         "Iterator* *Iterator AnonymousIterator* MultiDeviceIterator* AnonymousMultiDeviceIterator* "
         "DatasetFingerprint *DatasetVariant *DatasetReader DummySeedGenerator DummyMemoryCache",
         "A tf.data pipeline is not run. Export a function that takes the batch as an input, or "
         "feed the outputs of IteratorGetNext with model.subgraph().",
     ),
-    Refusal(
+    RefusedOps(
         "*FIFOQueue *FIFOQueueV2 RandomShuffleQueue* PriorityQueue* QueueEnqueue* QueueDequeue* "
         "QueueClose* QueueSize* QueueIsClosed* ReaderRead* ReaderNum* "
         "ReaderReset* ReaderRestoreState* ReaderSerializeState* TFRecordReader* "
@@ -46,28 +46,28 @@ REFUSALS = (
         "Input queues and readers need TensorFlow's queue runners to fill them. Feed the outputs "
         "of the dequeue with model.subgraph(), or export with placeholders in their place.",
     ),
-    Refusal(
+    RefusedOps(
         "Save SaveV2 SaveSlices MergeV2Checkpoints WriteFile",
         "A model may write no file. Fetch the tensors, and write them yourself; runtime.save() "
         "writes a model with its variables.",
     ),
-    Refusal(
+    RefusedOps(
         "*Summary AudioSummaryV2 TensorSummaryV2 *SummaryWriter CreateSummaryFileWriter "
         "CreateSummaryDbWriter ImportEvent",
         "Summaries are for TensorBoard's files, and a model may write no file. Fetch the tensors "
         "themselves, or export without tf.summary.",
     ),
-    Refusal(
+    RefusedOps(
         "CudnnRNN*",
         "Only NVIDIA's cuDNN runs this. Build the LSTM and GRU layers with use_cudnn=False, or "
         "export with the GPUs hidden by CUDA_VISIBLE_DEVICES=-1.",
     ),
-    Refusal(
+    RefusedOps(
         "Collective* Nccl* CrossReplicaSum AllToAll",
         "This exchanges tensors with the other replicas of a tf.distribute strategy. Build the "
         "model outside the strategy's scope, load its weights, and export that.",
     ),
-    Refusal(
+    RefusedOps(
         "TPU* ConfigureDistributedTPU ShutdownDistributedTPU EnqueueTPU* LoadTPU* RetrieveTPU* "
         "RecvTPU* SendTPU* ConfigureTPU* DynamicEnqueueTPU* IsTPU* Infeed* Outfeed*",
         "This needs a TPU. Load the meta graph without the tag 'tpu', if the model has one, or "
@@ -76,5 +76,5 @@ REFUSALS = (
 )
 
 
-def refusal_of(op: str) -> Refusal | None:
+def refusal_of(op: str) -> RefusedOps | None:
     return next((refusal for refusal in REFUSALS if refusal.covers(op)), None)

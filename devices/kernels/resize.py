@@ -113,7 +113,7 @@ def resize_nearest_neighbor_grad(
 
 
 class Mode(Enum):
-    """Which points of an image and of its resized copy coincide."""
+    """The choice of which points of an image and of its resized copy coincide."""
 
     FIRST_PIXELS = auto()
     CORNER_PIXELS = auto()

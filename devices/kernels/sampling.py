@@ -11,7 +11,7 @@ from devices.kernels import Context, T, Tensor, kernel, philox
 from devices.kernels.bins import bisect
 from devices.kernels.operands import check_rank, integer
 from devices.kernels.philox import Philox
-from devices.kernels.random import Stream
+from devices.kernels.random import RandomStream
 from devices.kernels.stateless_random import keyed, seeded
 from devices.shapes import checked_shape
 
@@ -23,7 +23,7 @@ output_dtype = TypeVar("output_dtype")
 def random_shuffle(
     value: Tensor[T], /, *, context: Context, seed: int = 0, seed2: int = 0
 ) -> Tensor[T]:
-    return _shuffled(value, context.state(lambda: Stream(seed, seed2)).take)
+    return _shuffled(value, context.state(lambda: RandomStream(seed, seed2)).take)
 
 
 @kernel("StatelessShuffle", shaped_by="", T=ARRAYS)
@@ -74,7 +74,7 @@ def multinomial(
     seed2: int = 0,
     output_dtype: DType = INT64,
 ) -> Tensor[output_dtype]:
-    stream = context.state(lambda: Stream(seed, seed2))
+    stream = context.state(lambda: RandomStream(seed, seed2))
     return _categories(logits, num_samples, stream.reserve).astype(output_dtype, copy=False)
 
 
@@ -94,7 +94,7 @@ def stateless_multinomial(
 
 
 def _categories(logits: Any, num_samples: Any, source_for: Callable[[int], Philox]) -> Any:
-    """TensorFlow's numbers on one thread. A logit that is not finite is never drawn."""
+    """Draw what TensorFlow draws on one thread. A logit that is not finite is never drawn."""
     check_rank(logits, 2, "logits")
     if not logits.shape[1]:
         raise invalid("The logits must have at least one class.")

@@ -75,7 +75,7 @@ def sparse_reshape(
 
 
 def _resolved(new: Ints, old: Ints) -> Ints:
-    """With the size that a -1 stands for."""
+    """The new shape, with any -1 replaced by the size that it stands for."""
     total, sizes = math.prod(old), new
     if new.count(-1) == 1 and (known := -math.prod(new)) > 0:
         sizes = tuple(total // known if size == -1 else size for size in new)
@@ -129,7 +129,7 @@ def sparse_concat(
 def sparse_split(
     split_dim: Int64, indices: Int64, values: Tensor[T], shape: Int64, /, *, num_split: int
 ) -> tuple[Many[num_split, np.int64], Many[num_split, T], Many[num_split, np.int64]]:
-    """Where the parts can't be equal, the first ones are longer by one."""
+    """Split a sparse tensor. Where the parts can't be equal, the first are longer by one."""
     sizes = checked_sparse(indices, values, shape)
     axis = checked_axis(integer(split_dim, "split_dim"), len(sizes))
     if not 1 <= num_split <= sizes[axis]:

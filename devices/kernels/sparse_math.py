@@ -48,7 +48,7 @@ def sparse_add(
     thresh: Tensor[Treal],
     /,
 ) -> tuple[Int64, Tensor[T], Int64]:
-    """Where both have a value, a sum of less than `thresh` in magnitude is left out."""
+    """Add sparse tensors. Where both have a value, a sum smaller than `thresh` is left out."""
     points, (a, b), is_sum = _aligned(
         (a_indices, a_values, a_shape), (b_indices, b_values, b_shape)
     )
@@ -91,7 +91,7 @@ def _declare_elementwise(name: str, dense_op: str) -> None:
     def at_the_values(
         sp_indices: Int64, sp_values: Tensor[T], sp_shape: Int64, dense: Tensor[T], /
     ) -> Tensor[T]:
-        """Only the dense side broadcasts."""
+        """Combine the sparse values with a dense tensor. Only the dense side broadcasts."""
         sizes = checked_sparse(sp_indices, sp_values, sp_shape)
         shape = (1,) * (len(sizes) - dense.ndim) + dense.shape
         if dense.ndim > len(sizes) or any(

@@ -79,7 +79,7 @@ def sparse_dense_matmul(
 
 
 def _reduce(data: Any, indices: Any, ids: Any, count: int | None, divisor: Divisor) -> Any:
-    """Without a count, the last id says how many segments there are."""
+    """Reduce rows by segment. Without a count, the last id says how many segments there are."""
     _check_pairs(data, indices, ids)
     check_indices(indices, len(data), "indices")
     if count is None:

@@ -17,13 +17,13 @@ dtype = TypeVar("dtype")
 Tseed = TypeVar("Tseed")
 Tshape = TypeVar("Tshape")
 
-PHILOX, AUTO_SELECT = 1, 3  # Of the algorithms, those that TensorFlow runs on a CPU.
+PHILOX, AUTO_SELECT = 1, 3  # These are the algorithms that TensorFlow runs on a CPU.
 _SEED_KEY = 0x02461E29_3EC8F720
 _WORDS = INDICES | {UINT32, UINT64}
 
 
 def seeded(seed: Any) -> Philox:
-    """One block, with the seed for its counter, gives the key and the counter's upper half."""
+    """The generator for a seed. One block with that counter gives the key and upper counter."""
     check_shape(seed, (2,), "seed")
     low, high = (part % 2**64 for part in seed.tolist())
     key, upper = Philox(_SEED_KEY, high << 64 | low).words(4).view(UINT64).tolist()

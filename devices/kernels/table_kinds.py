@@ -20,7 +20,7 @@ from devices.transactions import Undo, Versioned
 _BYTES_PER_ENTRY = 100  # Roughly, with the objects for its key and its value.
 
 
-class Table(Versioned):
+class LookupTable(Versioned):
     """A table that can be changed at any time. A handle and a reference are both this object.
 
     A scalar key or value is held as a Python object, a longer key as a tuple, and a longer value
@@ -70,7 +70,7 @@ class Table(Versioned):
     def _saved(self, keys: Iterable[Any]) -> tuple[Undo, int]:
         old = {key: self.entries.get(key) for key in keys}
 
-        def undo(table: Table) -> None:
+        def undo(table: LookupTable) -> None:
             table.entries.update(old)
             for key in (key for key, value in old.items() if value is None):
                 del table.entries[key]
@@ -153,7 +153,7 @@ class Table(Versioned):
         return [row.copy() for row in values.reshape(count, *self.value_shape)]
 
 
-class FixedTable(Table):
+class FixedTable(LookupTable):
     """A table that is filled once."""
 
     is_filled = False
@@ -197,7 +197,7 @@ class FixedTable(Table):
         return Error(code, f"The {self} is not initialized. Run its initializer first.")
 
 
-class DenseTable(Table):
+class DenseTable(LookupTable):
     """A mutable table that is imported and exported as the buckets of TensorFlow's own.
 
     Two keys are reserved, to mark the buckets that are empty and those whose entry was removed.

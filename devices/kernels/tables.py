@@ -9,7 +9,7 @@ from devices.dtypes import ARRAYS, INTEGERS, STRING, DType
 from devices.errors import invalid
 from devices.kernels import Context, Ref, Tensor, Trait, kernel
 from devices.kernels.operands import Ints, check_rank
-from devices.kernels.table_kinds import DenseTable, FixedTable, Table
+from devices.kernels.table_kinds import DenseTable, FixedTable, LookupTable
 from devices.kernels.texts import text
 from devices.kernels.vocabularies import fill_from_file
 from devices.shapes import Shape
@@ -39,14 +39,16 @@ def _creator(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     )
 
 
-def _shared(context: Context, create: Callable[[], Table], keys: DType, values: DType) -> Table:
+def _shared(
+    context: Context, create: Callable[[], LookupTable], keys: DType, values: DType
+) -> LookupTable:
     table = _table(context.state(create))
     table.check_dtypes(keys, values)  # Another node of the same name may have created it.
     return table
 
 
-def _table(handle: object) -> Table:
-    if not isinstance(handle, Table):
+def _table(handle: object) -> LookupTable:
+    if not isinstance(handle, LookupTable):
         raise invalid(f"Expected the handle of a table, not of a {type(handle).__name__}.")
     return handle
 
@@ -63,8 +65,8 @@ def _value_sizes(shape: Shape, ranks: Ints) -> Ints:
     return tuple(size or 0 for size in shape.dims)
 
 
-def _declare_scalar_tables(name: str, kind: type[Table]) -> None:
-    for suffix, handle in ("", Ref[bytes]), ("V2", Table):
+def _declare_scalar_tables(name: str, kind: type[LookupTable]) -> None:
+    for suffix, handle in ("", Ref[bytes]), ("V2", LookupTable):
 
         @_creator(name + suffix)
         def shared_table(
@@ -80,19 +82,19 @@ def _declare_scalar_tables(name: str, kind: type[Table]) -> None:
             return _shared(context, lambda: kind(shared_name, *dtypes), *dtypes)
 
     @_creator(f"Anonymous{name}")
-    def anonymous_table(*, key_dtype: DType, value_dtype: DType) -> Table:
+    def anonymous_table(*, key_dtype: DType, value_dtype: DType) -> LookupTable:
         return kind("", key_dtype, value_dtype)
 
 
 _declare_scalar_tables("HashTable", FixedTable)
-_declare_scalar_tables("MutableHashTable", Table)
+_declare_scalar_tables("MutableHashTable", LookupTable)
 
 
 @_creator("AnonymousMutableHashTableOfTensors")
 def anonymous_table_of_tensors(
     *, key_dtype: DType, value_dtype: DType, value_shape: Shape = _SCALAR
-) -> Table:
-    return Table("", key_dtype, value_dtype, _value_sizes(value_shape, (1,)))
+) -> LookupTable:
+    return LookupTable("", key_dtype, value_dtype, _value_sizes(value_shape, (1,)))
 
 
 @_creator("AnonymousMutableDenseHashTable")
@@ -105,7 +107,7 @@ def anonymous_dense_table(
     value_shape: Shape = _SCALAR,
     initial_num_buckets: int = _BUCKETS,
     max_load_factor: float = _MAX_LOAD,
-) -> Table:
+) -> LookupTable:
     sizes, reserved = _value_sizes(value_shape, (0, 1)), [empty_key, deleted_key]
     return DenseTable("", reserved, value_dtype, sizes, initial_num_buckets, max_load_factor)
 
@@ -124,7 +126,7 @@ def dense_table_v2(
     initial_num_buckets: int = _BUCKETS,
     max_load_factor: float = _MAX_LOAD,
     context: Context,
-) -> Table:
+) -> LookupTable:
     layout = value_dtype, _value_sizes(value_shape, (0, 1)), initial_num_buckets, max_load_factor
     return _shared_dense(context, shared_name, [empty_key, deleted_key], *layout)
 
@@ -149,13 +151,13 @@ def dense_table(
 
 def _shared_dense(
     context: Context, name: str, reserved: list[Any], values: DType, *layout: Any
-) -> Table:
+) -> LookupTable:
     keys = reserved[0].dtype
     return _shared(context, lambda: DenseTable(name, reserved, values, *layout), keys, values)
 
 
 @kernel("LookupTableRemoveV2", stateful=True, Tin=_KEYS)
-def remove(table_handle: Table, keys: Tensor[Tin], /) -> None:
+def remove(table_handle: LookupTable, keys: Tensor[Tin], /) -> None:
     _table(table_handle).remove(keys)
 
 
@@ -172,7 +174,7 @@ def _declare_form(suffix: str, handle: Any) -> None:
         context: Context,
     ) -> handle:
         dtypes, sizes = (key_dtype, value_dtype), _value_sizes(value_shape, (1,))
-        return _shared(context, lambda: Table(shared_name, *dtypes, sizes), *dtypes)
+        return _shared(context, lambda: LookupTable(shared_name, *dtypes, sizes), *dtypes)
 
     @kernel(
         f"LookupTableFind{suffix}",
@@ -244,4 +246,4 @@ def _declare_form(suffix: str, handle: Any) -> None:
 
 
 _declare_form("", Ref[bytes])
-_declare_form("V2", Table)
+_declare_form("V2", LookupTable)

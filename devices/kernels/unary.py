@@ -131,7 +131,7 @@ def conj(input: Tensor[T], /) -> Tensor[T]:
 @kernel("Complex", outputs="out", elementwise=True, T=PART_DTYPES.values(), Tout=COMPLEX)
 def complex_(real: Tensor[T], imag: Tensor[T], /, *, Tout: DType = COMPLEX64) -> Tensor[Tout]:
     _check_parts(Tout, real.dtype)
-    # Not real + 1j * imag, which turns an infinite part into NaN.
+    # Computing real + 1j * imag would turn an infinite part into NaN.
     out = np.empty(np.broadcast(real, imag).shape, Tout)
     out.real, out.imag = real, imag
     return out

@@ -87,7 +87,7 @@ def _divide_rows(target: Any, rows: Any, divisors: Any) -> None:
 
 
 def _magnitudes(integers: Any) -> Any:
-    wrapped = integers.astype(UINT64)  # Not abs, which leaves the lowest integer negative.
+    wrapped = integers.astype(UINT64)  # abs would leave the lowest integer negative.
     return np.where(integers < 0, -wrapped, wrapped)
 
 

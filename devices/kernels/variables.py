@@ -72,7 +72,7 @@ class Variable(Versioned):
         return value
 
     def read_weight(self, dtype: DType, missing: Code) -> Weight:
-        """As `read`, in a form that native code may pack."""
+        """Read the value as a Weight, which native code may pack."""
         if type(value := self.check(dtype, missing)) is not Weight:
             self.seen()._value = value = Weight(value)
         weight: Weight = value
@@ -92,7 +92,7 @@ class Variable(Versioned):
         return value
 
     def peek(self, dtype: DType | None = None, missing: Code = Code.FAILED_PRECONDITION) -> Any:
-        """As `check`, the value itself, for a kernel that keeps no view of it."""
+        """Check the value and return it uncopied, for a kernel that keeps no view of it."""
         value = self.check(dtype, missing)
         return value.array(keep=True) if type(value) is Weight else value
 
@@ -128,14 +128,14 @@ class Variable(Versioned):
         return _Overwritten(part, old), old.nbytes
 
     def gather(self, take: Callable[[Any, Any], Any], indices: Any, dtype: DType) -> Any:
-        """`take(value, indices)`, where `indices[..., 0]` are the only rows that it reads."""
+        """Return `take(value, indices)`, which reads only the rows `indices[..., 0]`."""
         newer, undos = self.history()
         records = [undo for undo in undos if isinstance(undo, _Overwritten) and undo.is_by_rows]
         is_patchable = undos and len(records) == len(undos) and indices.ndim and indices.size
         if not (is_patchable and type(latest := newer._value) is not Weight):
             return take(self.peek(dtype, Code.NOT_FOUND), indices)
         _check_dtype(self, latest, dtype)
-        take(latest, indices)  # Which raises the error for bad indices.
+        take(latest, indices)  # This raises the error for bad indices.
         rows, renumbered = np.unique(indices[..., 0], return_inverse=True)
         excerpt, indices = latest[rows], indices.copy()
         for record in records:
@@ -161,7 +161,7 @@ class _Overwritten:
         return {type(axis) for axis in self._coordinates} == {np.ndarray}
 
     def undo_in_rows(self, excerpt: Any, rows: Any) -> None:
-        """In an array that has only these rows of the variable, which are sorted."""
+        """Undo the write in an array that has only these sorted rows of the variable."""
         first, *others = self._coordinates
         places = np.searchsorted(rows, first).clip(max=len(rows) - 1)
         hit = rows[places] == first

@@ -200,7 +200,7 @@ def resized(x: Any, dim: int, size: int) -> tuple[int, ...]:
 
 
 def _axis(size: int, taps: int, stride: int, dilation: int, pads: tuple[int, int] | None) -> Axis:
-    """`pads` is None for SAME padding, which puts any odd one out at the end."""
+    """The windows along an axis. `pads` is None for SAME, which puts an odd one at the end."""
     extent = (taps - 1) * dilation + 1
     if pads is None:
         outputs = _ceil_div(size, stride)
@@ -213,7 +213,7 @@ def _axis(size: int, taps: int, stride: int, dilation: int, pads: tuple[int, int
 
 
 def at_least_zero(number: int) -> int:
-    """With no comparison, which would tie a plan for open sizes to one of the two answers."""
+    """Clamp at zero with no comparison, which would tie a plan for open sizes to one answer."""
     return (number + abs(number)) // 2
 
 

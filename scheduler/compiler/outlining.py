@@ -30,7 +30,7 @@ def is_heavy(node: Node) -> bool:
 
 
 def why_not_native(node: Node) -> str:
-    """Of a pure node that is in no region."""
+    """The reason why a pure node is in no region."""
     others = (name_of(dtype) for dtype in node.dtypes if dtype not in _NATIVE_DTYPES)
     return next((f"It has no native code for {name}." for name in others), TOO_LITTLE)
 
@@ -78,7 +78,7 @@ def _is_view(node: Node) -> bool:
 
 
 def _recipes(function: Graph, member: Node) -> list[Recipe]:
-    """They leave out the names of nodes, so that two functions can share what they derive."""
+    """A recipe for each result. It omits nodes' names, so that functions can share results."""
     recipes = {name: Recipe(b"", (n,)) for n, name in enumerate(function.parameters)}
     for node in function.nodes[:-1]:
         if node.schema is not ARG:

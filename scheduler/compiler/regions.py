@@ -19,7 +19,7 @@ from scheduler.passes.weights import weights_in
 
 Dims = tuple[int | None, ...] | None
 
-MAX_REGION_NODES = 4_000  # Bounds the time that planning one takes.
+MAX_REGION_NODES = 4_000  # This bounds the time that planning one takes.
 
 
 def pure_runs(
@@ -50,12 +50,12 @@ class Outliner:
     """Replaces groups of a graph's nodes by nodes that call them."""
 
     def __init__(self, graph: Graph, dims: Mapping[Output, Dims] | None = None) -> None:
-        """`dims` is what is declared of some values' shapes."""
+        """Start on a graph. `dims` is what is declared of some values' shapes."""
         self.graph = graph
         self.weights = weights_in(graph)
         self._dims = dims or {}
         self._namer = Namer(graph.by_name)
-        self._regions: dict[str, Node] = {}  # By its last member, whose place it takes.
+        self._regions: dict[str, Node] = {}  # Each takes the place of its last member, the key.
         self._region_of: dict[str, str] = {}
         self._moved: dict[Output, Output] = {}
         self._readers: dict[Output, list[str]] = {}
@@ -64,7 +64,7 @@ class Outliner:
                 self._readers.setdefault(value, []).append(node.name)
 
     def outline(self, group: Sequence[Node], op: Op, attrs: Callable[[Graph], Attrs]) -> Node:
-        """`attrs` gives the new node's, from the group as a function."""
+        """Replace a group by a node of `op`. `attrs` makes its attrs from the group's function."""
         graph, names = self.graph, {node.name for node in group}
         outputs = (value for node in group for value in node.outputs)
         results = [v for v in outputs if not names.issuperset(self._readers.get(v, ()))]

@@ -25,7 +25,7 @@ Slots = Mapping[int, tuple[Output, DType]]
 
 
 def as_graph_def(interface: Interface, host: DeviceSpec) -> ModelDef:
-    """A node that has the right name already is left alone. Those that are added go on `host`."""
+    """Write a graph with its public names. Any nodes that this takes go on `host`."""
     graph = interface.graph
     pairs = zip(interface.feeds, graph.parameters, strict=True)
     fed = {port.tensor: Output(name) for port, name in pairs}

@@ -83,7 +83,7 @@ def _by_device(graph: Graph) -> list[tuple[DeviceSpec, list[Node]]]:
 
 
 def _tensor_names(graph: Graph) -> set[str]:
-    """Those that are in use, as they are when a partitioned file is partitioned again."""
+    """The names that Sends and Recvs use already, as in a file that is partitioned again."""
     return {node.attrs["tensor_name"] for node in all_nodes(graph) if node.op in SENDS | RECVS}
 
 

@@ -19,7 +19,7 @@ from scheduler.passes.simplify import forward
 
 
 def flatten(graph: Graph) -> Graph:
-    """Nothing is folded or merged, and each target keeps its name."""
+    """Inline a graph's calls for export. Nothing is folded or merged, and targets keep names."""
     graph = everywhere(graph, _flatten_one)
     for node in all_nodes(graph):
         if node.schema in (SYNC_OP, ASYNC_OP):
@@ -54,7 +54,7 @@ def _flatten_one(graph: Graph) -> Graph:
 
 
 def _targets_by_exits(graph: Graph) -> Graph:
-    """Only a node outside a loop can be a file's target, so the Exits wait for those inside."""
+    """Have a loop's Exits wait for the targets inside it, which a file can't name."""
     *nodes, end = graph.nodes
     namer, targets = Namer(graph.by_name), []
     for node in map(graph.__getitem__, graph.targets):
@@ -64,7 +64,7 @@ def _targets_by_exits(graph: Graph) -> Graph:
             node = make_identity(namer.fresh(f"{node.name}/end"), node.outputs[0], node.dtypes[0])
             nodes.append(node)
         targets.append(node.name)
-    exits = [node for node in nodes if node.op in EXITS]  # Which only an iteration has.
+    exits = [node for node in nodes if node.op in EXITS]  # Only an iteration's graph has any.
     if exits and (inside := sorted({*targets} - {node.name for node in exits})):
         done = when_done(inside, {*inside}, namer)
         nodes = [*(node for node in nodes if node.op not in EXITS), done]

@@ -25,7 +25,7 @@ _NO_EXCHANGE = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
 
 def destination(path: str | os.PathLike[str]) -> Path:
-    """An absolute path, since the working directory may change during a save."""
+    """The folder's absolute path, since the working directory may change during a save."""
     if not isinstance(path, str | os.PathLike) or not (name := os.fsdecode(path)) or "\0" in name:
         raise invalid(f"A SavedModel is saved to the path of a folder, not to {path!r:.200}.")
     with accessing(Path(name), "write"):
@@ -92,11 +92,11 @@ def _require_replaceable(target: Path) -> None:
 
 
 def _commit(draft: Path, target: Path) -> Path | None:
-    """Return where the model that was there is now, if there was one."""
+    """Move the draft into place. Return where the old model is now, if there was one."""
     if target.is_dir():
         shutil.copymode(target, draft)
     try:
-        draft.rename(target)  # Which can replace an empty folder, and nothing else.
+        draft.rename(target)  # A rename can replace an empty folder, and nothing else.
         return None
     except OSError as error:
         if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
@@ -124,9 +124,9 @@ def _users_entries(model: Path, folder: Path) -> list[Path]:
 
 
 def _link_users_files(old: Path, draft: Path) -> None:
-    """So that they are at the path before the exchange and after it."""
+    """Link the user's files into the draft, so that they never vanish from the path."""
     folders = [old]
-    for folder in folders:  # Which grows.
+    for folder in folders:  # The list grows as it is walked.
         for entry in _users_entries(old, folder):
             copy = draft / entry.relative_to(old)
             if _is_folder(entry):

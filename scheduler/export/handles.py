@@ -51,7 +51,7 @@ class Captured:
         return self.handle.op != "VarHandleOp"
 
     def named(self, shared_name: str) -> Node:
-        """Its handle in a file."""
+        """The handle node that stands for it in a file."""
         attrs = {**self.handle.attrs, "shared_name": shared_name}
         if not self.is_table:
             attrs["allowed_devices"] = ()
@@ -69,7 +69,7 @@ def find_handles(graphs: Iterable[Graph], request: DeviceSpec) -> dict[Key, Node
     found: dict[Key, Node] = {}
     pending = [(graph, request) for graph in graphs]
     seen = set(pending)
-    for graph, inherited in pending:  # Which grows.
+    for graph, inherited in pending:  # The list grows as it is walked.
         for node in graph.nodes:
             if _names_state(node):
                 key, asked = key_of(node, inherited), _request(node, inherited)

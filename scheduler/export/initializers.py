@@ -1,4 +1,4 @@
-"""A GraphDef has no checkpoint, so its first run gives the variables their values."""
+"""Have a GraphDef's first run give the variables their values, since it has no checkpoint."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -29,7 +29,7 @@ def with_initializers(graph: Graph, variables: Sequence[Captured]) -> Graph:
         nodes.append(flag := evolve(variable.named(shared_name), name=name))
         if not variable.contents:
             continue
-        if variable.is_table:  # Which can't tell whether it was ever filled.
+        if variable.is_table:  # A table can't tell whether it was ever filled, so a flag does.
             attrs = {"shared_name": shared_names.fresh(f"{shared_name}/filled"), "dtype": BOOL}
             flag_name = namer.fresh(f"{name}/filled")
             nodes.append(

@@ -44,11 +44,11 @@ class Interface:
 
     @property
     def feeds(self) -> list[Port]:
-        """One for each parameter."""
+        """The input ports, one for each parameter."""
         return list({port.tensor: port for port in self.inputs}.values())
 
     def with_an_output(self) -> "Interface":
-        """Without one, a caller has nothing to fetch, and so no way to make the function run."""
+        """Add an output if there is none, since a caller runs a function by fetching one."""
         if self.outputs:
             return self
         *nodes, end = self.graph.nodes
@@ -74,7 +74,7 @@ def fix_types(
 
 
 def interface_of(function: Function, attrs: Attrs) -> Interface:
-    """Of a function whose types are fixed."""
+    """The interface of a function whose types are fixed."""
     try:
         concrete = function.concrete(attrs)
         graph = flatten(concrete.body.graph)

@@ -40,7 +40,7 @@ def partition(
     """
     if placement is not None and not callable(placement):
         raise invalid("placement must be a function from a node to a device's name.")
-    available = DeviceSet(_stand_ins(devices))
+    available = DeviceSet(_new_devices(devices))
     host = available.default.name
     if target is not None:
         host = available.require(DeviceSpec.parse_any(_name(target)), host)
@@ -66,8 +66,8 @@ def partition(
     return encode_graph(as_graph_def(interface, host), function_devices)
 
 
-def _stand_ins(devices: Iterable[str | Device]) -> list[Device]:
-    """New devices, of any type, since the caller's may belong to an open runtime."""
+def _new_devices(devices: Iterable[str | Device]) -> list[Device]:
+    """New devices with these names, since the caller's may belong to an open runtime."""
     if isinstance(devices, str | Device):
         devices = [devices]
     elif not isinstance(devices, Iterable):

@@ -21,10 +21,10 @@ def place_all(
     devices: DeviceSet,
     placement: Placement | None,
 ) -> Graph:
-    """Only a constant that asks for no device is left without one: its readers get copies."""
+    """Place a graph. A constant that asks for no device gets none, and its readers get copies."""
     requests = dict(zip(graph.parameters, feed_requests, strict=True))
     requests |= {node.name: node.device for node in graph.nodes if is_constant(node)}
-    *nodes, end = place(_loops_kept_whole(graph), site, devices, _NewHomes(), placement).nodes
+    *nodes, end = place(_loops_kept_whole(graph), site, devices, _NoResourcesYet(), placement).nodes
     asked = {
         name: devices.require(devices.grant(request), site.device)
         for name, request in requests.items()
@@ -46,8 +46,8 @@ def place_all(
     return evolve(graph, nodes=(*map(placed, nodes), end))
 
 
-class _NewHomes:
-    """No variable lives anywhere yet, and each has one handle."""
+class _NoResourcesYet:
+    """The placement of resources when none lives anywhere yet, and each has one handle."""
 
     def find(self, handle: Node) -> None:
         return None
@@ -57,7 +57,7 @@ class _NewHomes:
 
 
 def _loops_kept_whole(graph: Graph) -> Graph:
-    """A Send in a TensorFlow 1 loop needs a key for each iteration, which no file can give."""
+    """Colocate each TensorFlow 1 loop, as no file can give a Send a key for each iteration."""
     frames = {o.node: node for node in graph.nodes if node.schema is FRAME for o in node.inputs}
 
     def with_frame(node: Node) -> Node:

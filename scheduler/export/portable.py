@@ -26,14 +26,14 @@ _WIDER: dict[tuple[str, DType], DType] = {("Pow", UINT64): INT64, ("Tile", UINT1
 
 
 def for_tensorflow(graph: Graph) -> Graph:
-    """Its handles must be parameters already, and its caller must ask for soft placement."""
+    """Adapt a graph whose handles are parameters. Its caller must ask for soft placement."""
     _refuse_recursion(graph)
     graph = _results_last(graph)
     return everywhere(graph, lambda g: evolve(g, nodes=tuple(map(_portable, _widened(g)))))
 
 
 def _results_last(graph: Graph) -> Graph:
-    """tf.saved_model.load inlines the signature's function, and runs only what its results need."""
+    """Make results follow the targets, as tf.saved_model.load runs only what results need."""
     if not graph.targets:
         return graph
     *nodes, end = graph.nodes
@@ -100,7 +100,7 @@ def _is_structure(node: Node) -> bool:
 
 
 def _as_one_step(node: Node) -> Node:
-    """If TensorFlow inlined it, its effects could overlap the next iteration's, or the caller's."""
+    """Keep TensorFlow from inlining a call, whose effects could then overlap with others."""
     if is_plain_call(node):
         return with_callees(node, lambda body: evolve(body, noinline=True))
     return evolve(node, attrs={k: v for k, v in node.attrs.items() if k != _LOWER})

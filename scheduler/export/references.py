@@ -27,7 +27,7 @@ _COUNTERPARTS = {
 
 
 def use_resources(graph: Graph, references: Collection[str] = ()) -> Graph:
-    """`references` are those of a loop's parameters that are references."""
+    """Convert a graph. `references` names the parameters of a loop that are references."""
     if not references and not any(is_reference(node, 0) for node in graph.nodes):
         return graph
     return _Converter(graph).convert(references)
@@ -64,7 +64,7 @@ class _Converter:
             yield in_place_of(node, "ReadVariableOp", handles, dtypes, dtype=node.dtypes[0])
         elif node.schema is FRAME:
             yield _loop(node, dtypes)
-        elif node.op == "Identity":  # Of a loop's Exit, or of an inlined call's argument.
+        elif node.op == "Identity":  # It is a loop's Exit or an inlined call's argument.
             yield in_place_of(node, "Identity", handles, dtypes)
         elif wants_reference(node, 0):
             yield from self._counterpart(node, dtypes)
@@ -85,7 +85,7 @@ class _Converter:
         yield new
 
     def _reading(self, end: Node, handles: Sequence[Output]) -> Iterator[Node]:
-        """A reference that is returned shows the value that the whole function left."""
+        """Read the references that are returned, once the whole function has run."""
         yield (done := when_done(end.predecessors, self._dead, self._namer))
         values = {}
         for handle in dict.fromkeys(handles):

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 _SIGNATURE = "serving_default"
 _CALL = "StatefulPartitionedCall"
-_FUNCTION_PREFIX = "__inference_"  # TensorFlow's, so that no function has the name of an op.
+_FUNCTION_PREFIX = "__inference_"  # With TensorFlow's prefix, no function has the name of an op.
 
 # Saves take turns, so that of two to one path it is the later values that stay.
 _turns = trio.lowlevel.RunVar[trio.Lock]("saves")
@@ -89,7 +89,7 @@ def _prepare(
 def _saved_model(
     interface: Interface, request: DeviceSpec, variables: Mapping[Key, Captured]
 ) -> tuple[ModelDef, Values]:
-    """As TensorFlow writes one: placeholders and handles, and a call that takes them all."""
+    """Lay a model out as TensorFlow does: placeholders, handles, and a call that takes them."""
     graph, constants = store_large_constants(interface.graph)
     graph, passed = pass_handles(graph, request, {**variables, **constants})
     body = Body.of(for_tensorflow(graph))
@@ -105,7 +105,7 @@ def _saved_model(
     arguments = list(fed.values())
     for variable in passed:
         wanted = legal(variable.handle.attrs["shared_name"] or variable.handle.name)
-        name = namer.fresh(wanted.replace("save/", "save_"))  # Which is the saver's scope.
+        name = namer.fresh(wanted.replace("save/", "save_"))  # The saver owns that scope.
         nodes.append(evolve(variable.named(name), name=name, device=ANYWHERE))
         arguments.append(Output(name))
         if variable.contents:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from attrs import evolve
 
 from devices.dtypes import ARRAYS, STRING
-from devices.kernels.table_kinds import FixedTable, Table
+from devices.kernels.table_kinds import FixedTable, LookupTable
 from devices.kernels.variables import Variable
 from devices.locks import with_locks
 from devices.names import DeviceSpec
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 async def take_snapshot(
     runtime: "Runtime", host: DeviceSpec, function: Function, handles: Mapping[Key, Node]
 ) -> dict[Key, Captured]:
-    """The function's models are restored first, if need be. Keys of one variable share an entry."""
+    """Capture each handle's resource, restoring models if need be. Aliases share an entry."""
     if not handles:
         return {}
     call = await runtime.instantiate(_Handles(function, handles), target=str(host))
@@ -45,17 +45,17 @@ async def take_snapshot(
 
 
 def _capture_all(
-    variables: Iterable[Variable | Table], handles: Iterable[Node]
-) -> dict[Variable | Table, Captured]:
-    captured: dict[Variable | Table, Captured] = {}
+    variables: Iterable[Variable | LookupTable], handles: Iterable[Node]
+) -> dict[Variable | LookupTable, Captured]:
+    captured: dict[Variable | LookupTable, Captured] = {}
     for variable, handle in zip(variables, handles, strict=True):
         if variable not in captured:
             captured[variable] = _capture(variable, handle)
     return captured
 
 
-def _capture(variable: Variable | Table, handle: Node) -> Captured:
-    if isinstance(variable, Table):
+def _capture(variable: Variable | LookupTable, handle: Node) -> Captured:
+    if isinstance(variable, LookupTable):
         is_unfilled = isinstance(variable, FixedTable) and not variable.is_filled
         return Captured(handle, () if is_unfilled else variable.seen().export())
     if not variable.is_initialized:

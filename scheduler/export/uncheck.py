@@ -29,7 +29,7 @@ def uncheck(nodes: Sequence[Node], public: Collection[str], function_prefix: str
 
     The `public` nodes keep their names, and the others do if TensorFlow allows them.
     """
-    writer = _Writer(function_prefix)
+    writer = _FileWriter(function_prefix)
     nodes = writer.unlifted(nodes)
     names = _legal_names(nodes, Namer(public)) | {name: name for name in public}
     top = tuple(writer.plain(renamed(node, names)) for node in nodes)
@@ -37,7 +37,7 @@ def uncheck(nodes: Sequence[Node], public: Collection[str], function_prefix: str
     return ModelDef("export", top, functions)
 
 
-class _Writer:
+class _FileWriter:
     def __init__(self, function_prefix: str) -> None:
         self._prefix = function_prefix
         self._function_namer = Namer()
@@ -46,7 +46,7 @@ class _Writer:
         self._unwritten: deque[Body] = deque()
 
     def functions(self) -> Iterator[FunctionDef]:
-        while self._unwritten:  # Not recursion: calls may nest deeply.
+        while self._unwritten:  # Calls may nest too deeply for recursion.
             yield self._function(self._unwritten.popleft())
 
     def plain(self, node: Node) -> Node:
@@ -67,7 +67,7 @@ class _Writer:
         )
 
     def unlifted(self, nodes: Sequence[Node]) -> list[Node]:
-        """With each Frame as the cycle that it was lifted from."""
+        """Turn each Frame back into the cycle that it was lifted from."""
         namer = Namer(node.name for node in nodes)
         written: dict[str, Node] = {}
         exits: dict[Output, Output] = {}

@@ -74,7 +74,7 @@ def part_names(is_sparse: bool, count: int = 3) -> tuple[str, ...]:
 
 @frozen
 class SignatureDef:
-    """Keys to plain tensors. Each part of a composite one has a key of its own."""
+    """A signature's inputs and outputs, by key. Each part of a composite tensor has its own."""
 
     inputs: Mapping[str, TensorInfo]
     outputs: Mapping[str, TensorInfo]
@@ -101,7 +101,7 @@ class ModelDef:
     gradients: Mapping[str, str] = field(factory=dict)  # A function's name to its gradient's.
     signatures: Mapping[str, SignatureDef] = field(factory=dict)
     setup: tuple[SetupStep, ...] = ()
-    folder: Path | None = None  # Resolved. The only place that the model may read.
+    folder: Path | None = None  # This resolved path is all that the model may read.
     # The files that its setup reads, each with what it was like as the model was loaded.
     stamps: Mapping[Path, Hashable] = field(factory=dict)
     function_nodes: int = 0  # How many nodes `functions` has, without decoding them.
@@ -109,5 +109,5 @@ class ModelDef:
 
     @cached_property
     def scatters(self) -> bool:
-        """Whether it may change a part of a variable in place."""
+        """Whether the model may change a part of a variable in place."""
         return self.functions_scatter or any(node.op.startswith(SCATTERS) for node in self.nodes)

@@ -57,7 +57,7 @@ class Body:
 
     @cached_property
     def graph(self) -> Graph:
-        """Checked, sorted and free of cycles."""
+        """The function's graph, which is checked, sorted and free of cycles."""
         return self._build()
 
     @staticmethod
@@ -80,7 +80,7 @@ def reachable(
     """The roots, then each function that they may call, directly or not, once."""
     seen: set[Body] = set()
     graphs = list(roots)
-    for graph in graphs:  # Which grows.
+    for graph in graphs:  # The list grows as it is walked.
         yield graph
         for body in (body for node in graph.nodes for body in callees(node)):
             if body not in seen:
@@ -113,7 +113,7 @@ def everywhere(graph: Graph, transform: Callable[[Graph], Graph]) -> Graph:
 
 
 def with_callees(node: Node, replace: Callable[[Body], Body]) -> Node:
-    """The node with each of its callees replaced; itself, if none changes."""
+    """The node with each of its callees replaced. It is copied only if one changes."""
     new = {body: replace(body) for body in callees(node)}
     if all(old is body for old, body in new.items()):
         return node

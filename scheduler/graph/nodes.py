@@ -37,7 +37,7 @@ class Output(NamedTuple):
 class Origin(NamedTuple):
     """Where a node was written. Inlining renames a node, and leaves this alone."""
 
-    model: "ModelDef | None"  # Whose state the node uses.
+    model: "ModelDef | None"  # The node uses this model's state.
     function: str
     name: str
     source: str | None = None  # The user's file and line, for a traced node.
@@ -56,7 +56,7 @@ class Node:
     colocate_with: tuple[str, ...] = ()
     # Checking fills in the rest.
     schema: Op = field(default=None, repr=False)
-    dtypes: tuple[DType, ...] = ()  # Of its outputs.
+    dtypes: tuple[DType, ...] = ()  # One for each output.
     origin: Origin | None = field(default=None, repr=False)
 
     @property

@@ -34,10 +34,10 @@ def stable_order(graph: Graph, first: Iterable[Node] = ()) -> Graph:
             elif name not in ordered:
                 yield by_name[name]
 
-    for root in roots:  # Which grows as back edges are met.
+    for root in roots:  # The list grows as back edges are met.
         if root.name in ordered:
             continue
-        path = {root.name: predecessors(root)}  # Not recursion: real graphs are too deep for it.
+        path = {root.name: predecessors(root)}  # Real graphs are too deep for recursion.
         names = [root.name]
         while names:
             if (node := next(path[names[-1]], None)) is None:

@@ -1,4 +1,4 @@
-"""The ops that frame a graph. But for Placeholder only passes make them; no file can name one."""
+"""The ops that frame a graph, such as Arg and Return, and constructors of checked nodes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -38,7 +38,7 @@ def ARG(*, dtype: DType, may_be_dead: bool = False) -> Tensor[dtype]:
 
 @internal("Return", Trait.NO_EFFECT)
 def RETURN(results: Mixed[T], /, *, if_dead: Code | None = None) -> None:
-    """With `if_dead`, a dead result is an error of that code; without, it is returned."""
+    """The end of a graph. A dead result is an error of the code `if_dead`, if there is one."""
     raise NotImplementedError("The compiler makes it a return statement.")
 
 

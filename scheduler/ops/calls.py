@@ -63,7 +63,7 @@ def batch_function(
     f: FunctionRef,
     Tout: tuple[DType, ...],
 ) -> Mixed[Tout]:
-    """TensorFlow's other attrs say only how concurrent calls are gathered, and are dropped."""
+    """A plain call. TensorFlow's other attrs only say how calls are gathered, and are dropped."""
     raise NotImplementedError("Checking makes it a call.")
 
 
@@ -71,7 +71,7 @@ def batch_function(
 def remote_call(
     target: Tensor[bytes], args: Mixed[Tin], /, *, run: Run, f: Callee, Tout: tuple[DType, ...]
 ) -> Waits[Mixed[Tout]]:
-    """Its callee is compiled once the target is known, and so takes that first."""
+    """Call `f` on the target device. It is compiled for that device, and so takes it first."""
     if target.ndim:
         raise invalid(f"The target must be one string, but has shape {list(target.shape)}.")
     return (yield from f(run, target.item().decode(errors="replace"), *args))
@@ -138,7 +138,7 @@ def while_(
 
 
 def polling(callee: Callee, has_a_flag: bool, progress: Sequence[int]) -> Callee:
-    """For one execution of a loop that polls, as `passes.polling` describes it."""
+    """Wrap a callee for one execution of a loop that polls, as `passes.polling` describes."""
     before: Sequence[Any] = ()
 
     def call(run: Run, *args: Any) -> Waits[Sequence[Any]]:
@@ -152,7 +152,7 @@ def polling(callee: Callee, has_a_flag: bool, progress: Sequence[int]) -> Callee
 
 
 def _may_be_equal(first: Any, second: Any) -> bool:
-    """What can't be compared here, such as a list or a tensor on a GPU, shows no progress."""
+    """Whether a value may be unchanged. So may any that can't be compared, such as a list."""
     if not all(isinstance(value, np.ndarray | np.generic) for value in (first, second)):
         return isinstance(first, np.ndarray | np.generic) is isinstance(
             second, np.ndarray | np.generic
@@ -166,7 +166,7 @@ def to_bool(input: Tensor[T], /) -> Tensor[np.bool_]:
 
 
 def is_true(condition: Any, is_lowered: bool = False) -> bool:
-    """TensorFlow's rule: a scalar is true unless zero or empty, any other if it has elements.
+    """TensorFlow's truth: a scalar is true unless zero or empty, any other if it has elements.
 
     But an If or a While that it lowers becomes Switches, which take only a scalar.
     """

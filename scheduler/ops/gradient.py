@@ -16,5 +16,5 @@ SYMBOLIC_GRADIENT = "SymbolicGradient"
 def symbolic_gradient(
     input: Mixed[Tin], /, *, f: FunctionRef, Tout: tuple[DType, ...]
 ) -> Mixed[Tout]:
-    """From the arguments of a function or an op, and its results' gradients, to the arguments'."""
+    """Map the arguments of `f` and its results' gradients to the arguments' gradients."""
     raise NotImplementedError("Checking makes it a call.")

@@ -33,7 +33,7 @@ class Run(Protocol):
     fallbacks: dict[Any, None]  # Its code adds a record of the nodes that it runs on NumPy.
 
     def activate(self, edges: int) -> int:
-        """The first of so many new keys, which keep one call's transfers apart from all others."""
+        """Reserve keys for one call's transfers, apart from all others. Return the first."""
 
     def spawn(self, device: Device, steps: Steps) -> None:
         """Start another strand."""
@@ -42,4 +42,4 @@ class Run(Protocol):
         """What to wait for after sending a value, if its receivers are far behind."""
 
     def poll(self, is_waiting: bool) -> Steps:
-        """Catch up with other calls' steps. Unless the loop is waiting, only if it tests those."""
+        """Catch up with other calls' steps, if the loop is waiting or tests what they wrote."""

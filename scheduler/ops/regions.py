@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     class NativeCode(Protocol):
         def run(self, run: Run, args: Sequence[Any]) -> Waits[Sequence[Any] | None]:
-            """The results, or None if it is for the plain code to find them or the error."""
+            """Return the results, or None to leave them, or the error, to the plain code."""
 
 else:
     NativeCode = object  # For a worker, the attr is only a way to make one there.
@@ -27,6 +27,6 @@ else:
 def REGION(
     args: Mixed[Tin], /, *, run: Run, native: NativeCode, plain: Callee, Tout: tuple[DType, ...]
 ) -> Waits[Mixed[Tout]]:
-    """Native code tells only that a check failed. The region is pure, so it can run again."""
+    """Run native code. If one of its checks fails, run the plain code to find the error."""
     results = yield from native.run(run, args)
     return (yield from plain(run, *args)) if results is None else results

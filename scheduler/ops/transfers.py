@@ -66,7 +66,7 @@ def SEND_EDGE(tensor: Tensor[T], /, *, route: str) -> None:
 
 @internal("RecvEdge")
 def RECV_EDGE(*, route: str, tensor_type: DType) -> Tensor[tensor_type]:
-    """Its one control input is its Send, which keeps the order of the whole graph global."""
+    """Receive a cut edge. Its Send is its one control input, so the graph stays in order."""
     raise NotImplementedError("The compiler writes it out, with the activation in its key.")
 
 

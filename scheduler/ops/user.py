@@ -49,7 +49,7 @@ class SuppliedOp(Protocol):
         """The code and the output dtypes for a node with these input dtypes and attrs."""
 
     def slot(self, port: str, index: int | None) -> int:
-        """Which output a function's body means by `node:port:index`."""
+        """The position of the output that a function's body calls `node:port:index`."""
 
 
 # These come before the built-in ops, so that a new built-in one can't change a program.
@@ -88,7 +88,7 @@ def ASYNC_OP(
 
 
 def op_name(node: Node) -> str:
-    """A user's op goes by its own name."""
+    """The name to show for a node's op, which for a user's op is its own."""
     code = node.attrs.get("code")
     return code.name if isinstance(code, UserCode) else node.op
 
@@ -121,7 +121,7 @@ def _interruptibly(call: Callable[[Sequence[Any]], Any], inputs: Sequence[Any]) 
 
 
 def _read_only(value: Any) -> Any:
-    """The run's arrays may be the caller's, or have other readers."""
+    """A read-only view, since the run's arrays may be the caller's, or have other readers."""
     view = np.asarray(value).view()
     view.flags.writeable = False
     return view

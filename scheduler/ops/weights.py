@@ -28,7 +28,7 @@ _derived: WeakValueDictionary[Hashable, Weight] = WeakValueDictionary()
 
 @internal("ReadWeight", Trait.INSTANT, Trait.READ_ONLY)
 def READ_WEIGHT(variable: Variable, /, *, dtype: DType, is_gathered: bool = False) -> Tensor[dtype]:
-    """A `Weight` in the array's place. A gather's error for a variable with no value is its own."""
+    """Read a variable as a `Weight`. In a gather's place, it raises the gather's error."""
     return variable.read_weight(dtype, Code.NOT_FOUND if is_gathered else Code.FAILED_PRECONDITION)
 
 
@@ -49,7 +49,7 @@ class Derivation:
     """One Derive node's recipes, and its latest results, which all runs share."""
 
     recipes: Sequence[Recipe]
-    gives_weights: bool  # And not arrays.
+    gives_weights: bool  # Otherwise it gives arrays.
     # The sources' serial numbers, the weights that were derived, and the node's outputs.
     latest: tuple[list[int], Sequence[Weight], Sequence[Any]] | None = None
 
@@ -58,7 +58,7 @@ class Derivation:
 def DERIVE(
     weights: Mixed[Tin], /, *, run: Run, f: Callee, derivation: Derivation, Tout: tuple[DType, ...]
 ) -> Waits[Mixed[Tout]]:
-    """`f(*weights)`, which runs again only once one of them has been written."""
+    """Give `f(*weights)`, which runs again only once one of them has been written."""
     numbers = [*map(_serial_number, map(as_weight, weights))]
     if (latest := derivation.latest) is None or latest[0] != numbers:
         keys = [(digest, *(numbers[n] for n in own)) for digest, own in derivation.recipes]
@@ -74,6 +74,6 @@ def DERIVE(
 
 
 def _weight_of(value: Any) -> Weight:
-    """It takes a view of its own, so that it can tell when nothing else holds the array."""
+    """Wrap a value in a view of its own, so that the Weight can tell when it is unshared."""
     is_on_the_host = isinstance(value, np.ndarray | np.generic)
     return Weight(np.asarray(value, order="C").view() if is_on_the_host else value)

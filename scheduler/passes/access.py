@@ -65,7 +65,7 @@ def access_of(graph: Graph) -> Access | None:
 
 
 def uses_resources(node: Node) -> bool:
-    """Whether it acts on a resource, as opposed to passing it on, as calls and control flow do."""
+    """Whether a node acts on a resource, and does not just pass it on as a call does."""
     op = node.schema
     return op.stateful and any(arg.is_ref or arg.dtype == RESOURCE for arg in op.inputs)
 
@@ -84,11 +84,11 @@ def resource_inputs(node: Node) -> Iterator[Output]:
 
 @define
 class _Effects:
-    """One function's, in terms of its parameters."""
+    """What one function does to resources, in terms of its parameters."""
 
     reads: set[Hashable] = field(factory=set)
     writes: set[Hashable] = field(factory=set)
-    surely_writes: set[Hashable] = field(factory=set)  # Outside any branch.
+    surely_writes: set[Hashable] = field(factory=set)  # These are outside any branch.
     tests: set[Hashable] = field(factory=set)
     polls: set[Hashable] = field(factory=set)
     results: Sequence[Keys] = ()
@@ -101,7 +101,7 @@ def _update(graph: Graph, effects: dict[Graph, _Effects]) -> bool:
 
 
 class _Walk:
-    """Follows handles through one function."""
+    """One walk through a function, which follows its handles to find its effects."""
 
     def __init__(self, graph: Graph, known: Mapping[Graph, _Effects]) -> None:
         self._known = known
@@ -138,7 +138,7 @@ class _Walk:
         given = self._of(node.inputs)
         if is_loop := node.has(Trait.LOOP):
             given = self._loop_variables(node, given)
-        given = given[len(given) - len(bodies[0].input_dtypes) :]  # Less a branch's choice.
+        given = given[len(given) - len(bodies[0].input_dtypes) :]  # Drop a branch's selector.
         self.read_by[node.name] = _union(_bound(callee.reads, given) for callee in called)
         for callee in called:
             self.effects.writes |= _bound(callee.writes, given)
@@ -169,7 +169,7 @@ class _Walk:
         )
 
     def _loop_variables(self, node: Node, given: list[Keys]) -> list[Keys]:
-        """What each parameter may be, in any iteration."""
+        """The resources that each of a loop's parameters may name, in any iteration."""
         body = node.attrs.get("iteration") or node.attrs["body"]
         carried = node.attrs.get("carried", len(given))
         state = [_NONE] * (len(body.input_dtypes) - len(given)) + given
@@ -182,7 +182,7 @@ class _Walk:
 
 
 def _may_pass_on(node: Node, value: Output) -> bool:
-    """An op that updates several references returns only the first."""
+    """Whether a node may return this input. One that updates references returns the first."""
     return not uses_resources(node) or value == node.inputs[0]
 
 
@@ -194,7 +194,7 @@ def _named_by(node: Node) -> Keys:
 
 
 def _bound(keys: Set[Hashable], given: Sequence[Set[Hashable]]) -> Keys:
-    """A callee's keys, as its caller knows them."""
+    """Translate a callee's keys into its caller's."""
     return _union(given[key] if isinstance(key, int) else {key} for key in keys)
 
 

@@ -26,7 +26,7 @@ from scheduler.ops.gradient import SYMBOLIC_GRADIENT
 from scheduler.ops.transfers import key_of
 from scheduler.ops.user import ASYNC_OP, SYNC_OP, supplied_ops
 
-_ADVICE_ON_STRANGERS = (
+_ADVICE_ON_UNKNOWN_OPS = (
     "Supply them with @scheduler.op(name=...), feed their outputs with model.subgraph(), "
     "or export the model without them."
 )
@@ -47,7 +47,7 @@ class Functions(Protocol):
 
 
 class UnknownOps(Error):
-    """UNIMPLEMENTED if all are ops that we refuse to run; NOT_FOUND if any is a stranger."""
+    """The error for unsupported ops: UNIMPLEMENTED if all are refused by design, or NOT_FOUND."""
 
     def __init__(self, ops: Sequence[str]) -> None:
         groups = [f"{', '.join(map(repr, names))}. {why}" for why, names in advice_on(ops).items()]
@@ -58,11 +58,11 @@ class UnknownOps(Error):
 
 
 def advice_on(unsupported: Sequence[str]) -> dict[str, list[str]]:
-    """Each reason and way out, with the ops that it is for."""
+    """Group unsupported ops by the advice that applies to them."""
     groups: dict[str, list[str]] = {}
     for op in sorted(unsupported):
         refusal = refusal_of(op)
-        groups.setdefault(refusal.advice if refusal else _ADVICE_ON_STRANGERS, []).append(op)
+        groups.setdefault(refusal.advice if refusal else _ADVICE_ON_UNKNOWN_OPS, []).append(op)
     return groups
 
 
@@ -160,12 +160,12 @@ def _linked(value: Any, node: Node, library: Functions) -> Any:
 
 
 def _check_particulars(node: Node, inputs: Sequence[DType]) -> None:
-    """What a schema can't say."""
+    """Check what a schema can't express, such as the types of a node's callees."""
     name = node.schema.name
     if name == "Const" and node.attrs["value"].dtype != node.dtypes[0]:
         raise invalid(f"The value is not of the stated dtype, {name_of(node.dtypes[0])}.")
     if name in SENDS or name in RECVS:
-        key_of(node)  # Which parses its device names.
+        key_of(node)  # This checks its device names.
     if node.attrs.get("branches") == ():
         raise invalid("A Case needs at least one branch.")
     for body in callees(node):

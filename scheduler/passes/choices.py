@@ -20,7 +20,7 @@ class Reason(StrEnum):
     ASKED = "asked for"
     FOLLOWS = "follows its input"
     DEFAULT = "default"
-    NO_SUCH_DEVICE = "no such device"  # As it asked for, so it is on the nearest.
+    NO_SUCH_DEVICE = "no such device"  # It is on the device nearest to its request.
     OFF_GPU = "moved off a GPU"
 
 

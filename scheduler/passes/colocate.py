@@ -94,7 +94,7 @@ def _is_resource(producer: Node, output: Output) -> bool:
 
 
 def _at(args: Sequence[Arg], position: int) -> Arg:
-    # Exact for ops with handles, whose lists come last.
+    # This is exact for ops with handles, whose lists come last.
     return args[min(position, len(args) - 1)]
 
 

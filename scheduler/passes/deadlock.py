@@ -33,7 +33,7 @@ def doomed_recvs(graph: Graph, callees: Iterable[Graph]) -> tuple[Node, ...]:
         for need in needed:
             readers[need].append(name)
     met: list[str | tuple[Key]] = [name for name, needed in needs.items() if not needed]
-    for need in met:  # Which grows.
+    for need in met:  # The list grows as it is walked.
         if isinstance(need, str) and graph[need].schema.name in SENDS:
             met.append((key_of(graph[need]),))
         for name in readers.pop(need, ()):

@@ -30,14 +30,14 @@ class Folder:
         self._budget = MAX_TOTAL_BYTES
 
     def values(self, node: Node, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
-        """None too if the node fails: that is left for the run, which may not reach it."""
+        """A node's outputs, or None if it is too costly or fails. The run may never reach it."""
         if not _is_foldable(node) or self._budget <= 0:
             return None
         if math.prod(max(value.size, 1) for value in inputs) > MAX_WORK:
             return None
         max_bytes = MAX_GROWTH_BYTES + sum(value.nbytes for value in inputs)
         values = attempt(node.schema, node.attrs, inputs, max_bytes)
-        self._budget -= sum(map(_bytes, values or ()))  # Which ends a chain of ops that double.
+        self._budget -= sum(map(_bytes, values or ()))  # This ends a chain of ops that double.
         return values
 
 
@@ -56,7 +56,7 @@ def attempt(
 
 
 def fold_constants(namer: Namer) -> Rule:
-    """A rule for one graph."""
+    """Make the rule that folds constants, with a budget for one graph."""
     folder = Folder()
 
     def fold(node: Node, nodes: Mapping[str, Node]) -> Replacement | None:

@@ -37,7 +37,7 @@ def hoist_from_loops(graph: Graph, *, for_native: bool = False) -> Graph:
     has_effects = cache(lambda: _has_effects(graph))
     assigned = cache(lambda: _surely_assigned(graph))
 
-    def hoist(loop: _Loop) -> None:
+    def hoist(loop: _LoopHoister) -> None:
         eagerly = for_native and not may_write(graph)
         loop.hoist_reads(assigned(), keep_order=has_effects() and not eagerly, eagerly=eagerly)
         loop.hoist_products()
@@ -46,7 +46,7 @@ def hoist_from_loops(graph: Graph, *, for_native: bool = False) -> Graph:
     return _for_each_loop(graph, hoist)
 
 
-def _for_each_loop(graph: Graph, hoist: Callable[["_Loop"], None]) -> Graph:
+def _for_each_loop(graph: Graph, hoist: Callable[["_LoopHoister"], None]) -> Graph:
     whiles = {node.name for node in graph.nodes if node.schema.name in WHILES}
     if not whiles:
         return graph
@@ -54,7 +54,7 @@ def _for_each_loop(graph: Graph, hoist: Callable[["_Loop"], None]) -> Graph:
     editor, changed = GraphBuilder(graph.name, graph.by_name), False
     for node in graph.nodes:
         if node.name in names:
-            hoist(loop := _Loop(node, editor))
+            hoist(loop := _LoopHoister(node, editor))
             changed = changed or loop.has_changed
             node = loop.rebuilt() if loop.has_changed else node
         editor.keep(node)
@@ -62,7 +62,7 @@ def _for_each_loop(graph: Graph, hoist: Callable[["_Loop"], None]) -> Graph:
 
 
 def _surely_assigned(graph: Graph) -> set[Output]:
-    """The variables that the graph reads in any case, and does not itself give a value."""
+    """The variables that must have values: the graph reads them and does not assign them."""
     dead = possibly_dead(graph)
     readers = (node for node in graph.nodes if node.op in _READS)
     reads = {node.inputs[0] for node in readers if node.name not in dead}
@@ -75,7 +75,7 @@ def _has_effects(graph: Graph) -> bool:
     return not all(node.schema.is_pure or node.schema.name in _HARMLESS for node in others)
 
 
-class _Loop:
+class _LoopHoister:
     """A While that is being rewritten. Each hoisted value becomes a new, invariant variable."""
 
     def __init__(self, node: Node, outside: GraphBuilder) -> None:
@@ -86,7 +86,7 @@ class _Loop:
         self._inputs = list(node.inputs)
         self._after = list(node.control_inputs)
         initial = [outside.nodes[output.node] for output in node.inputs]
-        # Otherwise hoisting could raise an error that the loop never would.
+        # Hoisting from a loop that makes no trip could raise an error that it never would.
         self._iterates = loops.surely_iterates(self._cond, initial)
 
     @property
@@ -140,7 +140,8 @@ class _Loop:
                 continue
             item, weights = items[node.inputs[0]], self._outer(node.inputs[1], outer)
             maker = outside.nodes[outer[loops.source_of(item.inputs[0], self._body)].node]
-            is_conjugated = node.attrs["transpose_b"] and node.dtypes[0].kind == "c"  # By `adj_y`.
+            # BatchMatMulV2 can transpose complex weights only by conjugating them too.
+            is_conjugated = node.attrs["transpose_b"] and node.dtypes[0].kind == "c"
             if weights and maker.op == "TensorListFromTensor" and not is_conjugated:
                 moved = self._moved(node, ())
                 products = _all_products(moved, maker.inputs[0], weights, outside)
@@ -186,7 +187,7 @@ class _Loop:
         self._substitute(moved)
 
     def _outer_values(self) -> dict[Output, Output]:
-        """For each invariant parameter, the value outside that it always has."""
+        """Map each invariant parameter to the value outside the loop that it always has."""
         return {inner: self._inputs[i] for inner, i in loops.invariants(self._body).items()}
 
     def _outer(self, inner: Output, outer: dict[Output, Output]) -> Output | None:
@@ -234,7 +235,7 @@ class _Loop:
 
 
 def _all_products(product: Node, rows: Output, matrix: Output, outside: GraphBuilder) -> Output:
-    """Each of `rows` times `matrix`. With no rows, their shapes need not fit."""
+    """Multiply each of `rows` by `matrix`. With no rows, their shapes need not fit."""
     branch = GraphBuilder(f"{product.name}/all")
     branch.device, branch.origin = product.device, product.origin
     given = [branch.parameter(name, product.dtypes[0]) for name in ("rows", "matrix")]

@@ -47,7 +47,7 @@ def inline(
 
 
 def _expand(call: Node, callee: Graph, namer: Namer) -> Iterator[Node]:
-    """A call's nodes. As in a real call, no effect precedes its inputs or follows its outputs."""
+    """The nodes that replace a call. No effect precedes its inputs or follows its outputs."""
     names = {node.name: namer.fresh(f"{call.name}/{node.name}") for node in callee.nodes}
     start = make_node(namer.fresh(f"{call.name}/start"), "NoOp", [], [])
     yield evolve(start, control_inputs=tuple(dict.fromkeys(call.predecessors)))

@@ -1,4 +1,4 @@
-"""Which nodes need run-time checks for deadness: those from a Switch to its Merge."""
+"""Deadness analysis: the nodes from a Switch to its Merge need run-time checks."""
 
 from collections.abc import Callable, Hashable, Sequence
 
@@ -12,7 +12,7 @@ from scheduler.ops.deadness import FRAME, MERGES, RECVS, SWITCHES
 Conditions = frozenset[tuple[Hashable, int | None]]
 
 ALWAYS: Conditions = frozenset()
-MAX_CONDITIONS = 16  # Keeps the pass linear.
+MAX_CONDITIONS = 16  # This keeps the pass linear.
 
 
 def makes_dead(node: Node) -> bool:
@@ -50,7 +50,7 @@ def possibly_dead(graph: Graph, is_cause: Callable[[Node], bool] = makes_dead) -
 
 
 def _either(inputs: Sequence[Conditions], merge: Node) -> Conditions:
-    """The two sides of one predicate leave only the conditions that they share."""
+    """When a Merge is live. Two sides of one predicate leave only the conditions they share."""
     if len(inputs) == 2:
         left, right = inputs[0] - inputs[1], inputs[1] - inputs[0]
         if len(left) == len(right) == 1 and len({subject for subject, _ in left | right}) == 1:

@@ -64,7 +64,7 @@ def is_bounded(cond: Graph, body: Graph) -> bool:
     counting, settled = set(counters(body).values()), set(invariants(body).values())
     positions = {name: index for index, name in enumerate(cond.parameters)}
     required = [*cond.results]
-    for test in required:  # Which grows.
+    for test in required:  # The list grows as it is walked.
         node = cond[source_of(test, cond).node]
         if node.op == "LogicalAnd":
             required += node.inputs

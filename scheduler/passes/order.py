@@ -13,7 +13,7 @@ from scheduler.ops.user import POSITION
 
 
 def order_plain_ops(graph: Graph, inner_nodes: Callable[[Node], Iterable[Node]]) -> Graph:
-    """`inner_nodes` gives all that a call runs, placed, as the graph is."""
+    """Chain each device's plain ops by control edges. `inner_nodes` gives all that a call runs."""
     held = {
         node.name: ops
         for node in graph.nodes

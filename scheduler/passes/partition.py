@@ -17,7 +17,7 @@ from scheduler.ops.transfers import RECV_EDGE, SEND_EDGE
 
 R = TypeVar("R", bound=Hashable)
 
-_CONTROL = -1  # In place of a slot.
+_CONTROL = -1  # The slot that stands for a control edge.
 
 
 def partition(graph: Graph) -> Graph:
@@ -27,7 +27,7 @@ def partition(graph: Graph) -> Graph:
 
 
 def cut(graph: Graph, region_of: Callable[[Node], R | None]) -> Iterator[tuple[Node, R | None]]:
-    """The nodes in order, with their regions. One that has none can be had in all.
+    """Yield the nodes in order, with their regions. A node with no region is available in all.
 
     One pair serves each tensor and destination. Its Send comes right after the producer, and its
     Recv right before the first consumer.
@@ -50,7 +50,7 @@ def cut(graph: Graph, region_of: Callable[[Node], R | None]) -> Iterator[tuple[N
         return Output(recvs[output, region].name)
 
     def localized(node: Node) -> Node:
-        if node.schema is RECV_EDGE:  # Of an earlier cut.
+        if node.schema is RECV_EDGE:  # An earlier cut made it.
             return node
         inputs = [local(output, node) for output in node.inputs]
         controls = [local(Output(name, _CONTROL), node).node for name in node.control_inputs]

@@ -32,7 +32,7 @@ LOAN = "_loan"  # On a call, the devices that "auto" has left idle meanwhile.
 
 
 class Homes(Protocol):
-    """Where resources live. A handle's REQUESTED attr is part of its identity here."""
+    """The record of where resources live. A handle's REQUESTED attr is part of its identity."""
 
     def find(self, handle: Node) -> DeviceSpec | None: ...
 
@@ -49,7 +49,7 @@ class Site:
     handles: tuple[DeviceSpec | None, ...] = ()  # The home of each argument that is a handle.
     # The rest can steer "auto", and never a result.
     shapes: Sequence[Shape] = field(default=(), eq=False)  # Those declared for the arguments.
-    is_nested: bool = False  # If so it has only its own device, and any that are lent to it.
+    is_nested: bool = False  # A nested call has only its own device, and those lent to it.
     loan: "Loan | None" = None
 
     @staticmethod
@@ -80,7 +80,7 @@ def place(
 
     @cache
     def identifying(request: DeviceSpec) -> DeviceSpec:
-        """One spelling for all the requests that come to the same, whatever the target."""
+        """Give one spelling to all the requests that come to the same, whatever the target."""
         candidates = devices.matching(grant(request))
         return candidates[0] if len(candidates) < len(devices) else ANYWHERE
 
@@ -97,7 +97,7 @@ def place(
 
     def choose(members: Sequence[Node], leader: Node) -> tuple[DeviceSpec, Reason]:
         if device := settled(members):
-            return device, _tie(members)
+            return device, _reason_for_group(members)
         if placement == AUTO:
             return scheduled[leader.name], Reason.AUTO
         if callable(placement) and (named := placement(leader)) is not None:
@@ -115,7 +115,7 @@ def place(
     reasons = dict.fromkeys(chosen, Reason.DEFAULT) | dict.fromkeys(passed, Reason.RESOURCE)
     groups = colocation_groups(nodes)
     if placement == AUTO:
-        from scheduler.passes.auto import schedule  # Which most programs never need.
+        from scheduler.passes.auto import schedule  # Most programs never load it.
 
         free = evolve(graph, nodes=tuple(nodes))
         nodes, scheduled = schedule(free, site, devices, groups, settled)
@@ -127,7 +127,7 @@ def place(
             members = group_of.get(node.name, (node,))
             leader = next(filter(is_handle, members), members[0])
             device, reason = choose(members, leader)
-            tie = _tie(members) if members[1:] else reason
+            tie = _reason_for_group(members) if members[1:] else reason
             for member in members:
                 if member.schema not in (ARG, RETURN) and not is_constant(member):
                     home = homes.settle(member, device) if is_handle(member) else device
@@ -139,7 +139,7 @@ def place(
     return PlacedGraph(graph.name, placed, graph.parameters, choices=choices)
 
 
-def _tie(members: Sequence[Node]) -> Reason:
+def _reason_for_group(members: Sequence[Node]) -> Reason:
     has_resource = any(is_handle(node) or RESOURCE in node.dtypes for node in members)
     return Reason.RESOURCE if has_resource else Reason.COLOCATION
 

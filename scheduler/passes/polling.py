@@ -27,7 +27,7 @@ Value: TypeAlias = tuple[Graph, Output]
 
 
 class Polls(NamedTuple):
-    """Each of the first three has the values that the loop reads from variables."""
+    """What a loop reads from variables, by the part that each value plays in ending it."""
 
     flags: set[Value]
     limits: set[Value]
@@ -36,18 +36,18 @@ class Polls(NamedTuple):
 
 
 def polls_of(node: Node) -> Polls | None:
-    """None, unless the node is a loop that polls."""
+    """What a loop polls, or None if the node is not a loop that polls."""
     if not node.has(Trait.LOOP):
         return None
     bodies = tuple(callees(node))
     if (key := (Polls, *bodies[1:])) not in bodies[0].derived:
-        found = _Loop(node).polls() if _reads(node) else None
+        found = _PollFinder(node).polls() if _reads(node) else None
         bodies[0].derived[key] = found if found and any(found[:3]) else None
     known: Polls | None = bodies[0].derived[key]
     return known
 
 
-class _Loop:
+class _PollFinder:
     def __init__(self, node: Node) -> None:
         if node.schema is FRAME:
             cond = body = node.attrs["iteration"].graph
@@ -69,21 +69,21 @@ class _Loop:
         }
 
     def polls(self) -> Polls:
-        deciding = self._cone(self._tests)
+        deciding = self._ancestors(self._tests)
         # What it computes from its own earlier results, as a decoder does its next token.
         evolving = {
             n: result
             for n, result in self._state.items()
-            if result in deciding and result in self._cone(self._sources(result))
+            if result in deciding and result in self._ancestors(self._sources(result))
         }
-        computed = self._below(evolving.values(), deciding)
+        computed = self._descendants(evolving.values(), deciding)
         truths = {value for value in deciding - computed if _is_a_truth(value)}
-        flags = _read(self._cone([*truths, *(t for t in self._tests if t not in computed)]))
+        flags = _read(self._ancestors([*truths, *(t for t in self._tests if t not in computed)]))
         others = _read(deciding) - flags
         switches = set(filter(_is_a_truth, others))
         if self._is_bounded:
             return Polls(flags, switches, set(), ())
-        feeds = _read(self._cone(evolving.values())) - flags - switches
+        feeds = _read(self._ancestors(evolving.values())) - flags - switches
         return Polls(flags, others - feeds, feeds, tuple(evolving.keys() - self._counters))
 
     def _sources(self, value: Value) -> Sequence[Value]:
@@ -95,12 +95,12 @@ class _Loop:
             inputs = (inputs[0 if name in self._exits else slot],)
         return [(graph, source) for source in inputs]
 
-    def _cone(self, values: Iterable[Value]) -> set[Value]:
-        """These values, and all that they are computed from, in any iteration."""
+    def _ancestors(self, values: Iterable[Value]) -> set[Value]:
+        """The ancestors of some values in any iteration, with the values themselves."""
         return closure(values, self._sources)
 
-    def _below(self, values: Iterable[Value], among: set[Value]) -> set[Value]:
-        """These values, and all that are computed from them."""
+    def _descendants(self, values: Iterable[Value], among: set[Value]) -> set[Value]:
+        """The descendants of some values, with the values themselves."""
         users: dict[Value, set[Value]] = {value: set() for value in among}
         for value in among:
             for source in self._sources(value):
@@ -109,7 +109,7 @@ class _Loop:
 
 
 def _ends_a_loop(node: Node, graph: Graph) -> bool:
-    """Whether it is a Switch that leads out of the frame, as opposed to into a branch."""
+    """Whether a node is a Switch that leads out of the frame, and not into a branch."""
     leaving = (graph[result.node].inputs[0].node for result in graph.results)
     return node.op in SWITCHES and node.name in leaving
 

@@ -1,4 +1,4 @@
-"""From nodes as a file has them to a graph that the other passes can take."""
+"""Turn nodes as a file has them into a graph that the other passes can take."""
 
 from scheduler.graph.graph import Graph
 from scheduler.graph.order import stable_order

@@ -61,7 +61,7 @@ def read_references(graph: Graph) -> Graph:
             shares_buffer.update(zip(node.outputs, twin.outputs, strict=True))
         nodes[node.name] = evolve(node, inputs=tuple(inputs))
     graph = evolve(graph, nodes=tuple(nodes.values()))
-    return stable_order(graph) if has_twins else graph  # Which drops those that nothing reads.
+    return stable_order(graph) if has_twins else graph  # Sorting drops the unread twins.
 
 
 def _descendants(roots: Sequence[Node], graph: Graph) -> set[str]:

@@ -21,7 +21,7 @@ def simplify(graph: Graph) -> Graph:
 
 
 def merge_duplicates() -> Rule:
-    """A rule for one graph: a pure node that repeats an earlier one gives way to it."""
+    """Make the rule that replaces a pure node by an equal, earlier one of the same graph."""
     first: dict[Hashable, Node] = {}
 
     def merge(node: Node, nodes: Mapping[str, Node]) -> Replacement | None:
@@ -48,8 +48,8 @@ def forward(node: Node, nodes: Mapping[str, Node]) -> Replacement | None:
         return Replacement(controls=node.control_inputs)
     if node.has(Trait.REMOVABLE) and len(node.inputs) == 1 and not node.control_inputs:
         source = nodes[node.inputs[0].node]
-        if not node.device or node.device == source.device:  # Otherwise it asks for a transfer.
-            # Not the source's control edge: one from a Switch is live whichever port is.
+        if not node.device or node.device == source.device:  # If not, it asks for a transfer.
+            # Control edges stay on this node: one from a Switch is live whichever port is.
             return Replacement(node.inputs, () if _is_always_there(source) else None)
     return None
 

@@ -34,7 +34,7 @@ class _Segment:
 
 
 def split_into_strands(graph: Graph, waits: Callable[[Node], bool]) -> list[list[Node]]:
-    """Strands of a partitioned graph, with transfers between them. The last has the Return.
+    """Split a partitioned graph into strands, joined by transfers. The last has the Return.
 
     Arguments and constants are in none, since a strand has them from its start.
     """
@@ -57,7 +57,7 @@ def split_into_strands(graph: Graph, waits: Callable[[Node], bool]) -> list[list
 def _with_fewer_controls(
     nodes: Sequence[Node], strand_of: Mapping[str, Hashable], dead: Set[str]
 ) -> Iterator[Node]:
-    """To wait for several nodes of one strand, a transfer from the last of them is enough."""
+    """Of a node's control inputs from one strand, keep the last, to save transfers."""
     positions = {node.name: position for position, node in enumerate(nodes)}
     for node in nodes:
         if len(node.control_inputs) > 1 and dead.isdisjoint(node.control_inputs):

@@ -1,4 +1,4 @@
-"""Which of a graph's values, and which of its arithmetic, stay the same from call to call."""
+"""Find the values, and the arithmetic on them, that stay the same from call to call."""
 
 from collections.abc import Iterable, Set
 
@@ -20,7 +20,7 @@ from scheduler.passes.colocate import is_handle, is_reference
 from scheduler.passes.liveness import possibly_dead
 from scheduler.passes.polling import polls_of
 
-MIN_WEIGHT_SIZE = 1_024  # What is made of smaller constants alone, folding has refused.
+MIN_WEIGHT_SIZE = 1_024  # Folding has already refused what is made of smaller constants.
 
 
 def is_read(node: Node) -> bool:
@@ -58,7 +58,7 @@ def _only_reads(node: Node) -> bool:
 
 
 def may_write(graph: Graph) -> bool:
-    """Whether it, or what it calls, has an effect that a read might have to come after."""
+    """Whether a graph, or what it calls, has an effect that a read might have to follow."""
     return not all(map(_is_harmless, all_nodes(graph)))
 
 
@@ -115,14 +115,14 @@ def read_first(graph: Graph) -> Graph:
 
 
 def _can_be_a_read(node: Node) -> bool:
-    """A read holds the whole of a table, which the model's next scatter would have to copy."""
+    """Whether a gather may read its whole table, which a later scatter would have to copy."""
     model = node.origin and node.origin.model
     return node.schema.name == "ResourceGather" and not (model and model.scatters)
 
 
 def _gather_from_a_read(node: Node, editor: GraphBuilder) -> Node:
     (handle, indices), batch_dims = node.inputs, node.attrs["batch_dims"]
-    if batch_dims < 0:  # Which is an error.
+    if batch_dims < 0:  # The gather itself reports that error.
         return node
     read = make_node(
         node.name, READ_WEIGHT, [handle], [RESOURCE], dtype=node.dtypes[0], is_gathered=True

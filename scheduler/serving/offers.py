@@ -1,4 +1,4 @@
-"""What a version offers under a signature's name: part of a model, or the user's function."""
+"""Servable signatures: what a version serves under a name, from a model or a user's function."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -28,7 +28,7 @@ class Offer:
     outputs: Mapping[str, Spec]
     # Takes the inputs by keyword, and gives a dict of at least the outputs named.
     function: Callable[[Sequence[str]], Function]
-    has_effects: bool  # So that no call may be made up, merged with another, or made again.
+    has_effects: bool  # If so, no call may be made up, merged with another, or repeated.
     defaults: Tensors = field(factory=dict)
 
     @staticmethod

@@ -4,7 +4,7 @@ import os
 import pytest
 
 from scheduler.compiler.native.codegen import cache, machine
-from scheduler.compiler.native.codegen.ir import Code
+from scheduler.compiler.native.codegen.ir import IrFunction
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def compiles(monkeypatch):
     def load(number):
         texts.clear()
         monkeypatch.setattr(machine, "_addresses", {})
-        code = Code()
+        code = IrFunction()
         code.return_(number)
         (address,) = machine.load([code])
         assert ctypes.CFUNCTYPE(ctypes.c_int64)(address)() == number

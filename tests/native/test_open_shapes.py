@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import scheduler
 from devices import Cpu, Timeslice
 from devices.dtypes import FLOAT32, FLOAT64, INT32
-from scheduler.compiler.native.symbols import Symbols, Tape, ceil_div, equal, exact_quotient
+from scheduler.compiler.native.symbols import SizeProgram, Symbols, ceil_div, equal, exact_quotient
 from scheduler.compiler.stages import Setting
 from tests.evaluator import Evaluator
 from tests.graphs import CPUS, Graph
@@ -246,7 +246,7 @@ expressions = st.recursive(
 def test_arithmetic_on_symbols_is_that_of_ints(expression, a, b):
     table = Symbols()
     symbolic = eval(expression, {"a": table.symbol("a", 6), "b": table.symbol("b", 3)})
-    assert Tape(table, [symbolic]).evaluate({"a": a, "b": b}.get) == [
+    assert SizeProgram(table, [symbolic]).evaluate({"a": a, "b": b}.get) == [
         eval(expression, {"a": a, "b": b})
     ]
 
@@ -258,6 +258,6 @@ def test_symbols_are_equal_only_if_they_always_are_and_a_question_is_a_guard():
     assert exact_quotient((a + 20) * b * 6, 2 * a + 40) == 3 * b and exact_quotient(a, b) is None
     assert not table.guards
     assert equal(a, b) and a < 10
-    tape = Tape(table, [a * b])
+    tape = SizeProgram(table, [a * b])
     outcomes = [tape.evaluate({"a": m, "b": n}.get) for m, n in [(9, 9), (3, 4), (10, 10)]]
     assert outcomes == [[81], None, None]

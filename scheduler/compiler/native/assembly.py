@@ -17,16 +17,16 @@ from scheduler.compiler.native.symbols import ceil_div
 _DEPENDABLE_THREADS = 8
 _FAILURE = 1 << 31  # Past the end of any program.
 
-_addresses: dict[Hashable, int] = {}  # By signature, which saves writing a kernel out again.
+_addresses: dict[Hashable, int] = {}  # Kernels' code by signature, so none is written twice.
 
 
 @define
-class Call:
+class Invocation:
     launch: Launch
     target: int = _FAILURE  # The number of the call to go on with, if the kernel says to jump.
 
 
-def assemble(block: Block, target: Target) -> list[Call]:
+def assemble(block: Block, target: Target) -> list[Invocation]:
     (assembler := _Assembler(target, [])).add_block(block)
     return assembler.calls
 
@@ -34,10 +34,10 @@ def assemble(block: Block, target: Target) -> list[Call]:
 @define
 class _Assembler:
     target: Target
-    calls: list[Call]
+    calls: list[Invocation]
 
-    def add(self, *launches: Launch) -> Call:
-        self.calls.extend(map(Call, launches))
+    def add(self, *launches: Launch) -> Invocation:
+        self.calls.extend(map(Invocation, launches))
         return self.calls[-1]
 
     def add_block(self, steps: Block) -> None:
@@ -89,8 +89,8 @@ def pace(target: Target, is_serial: bool, cells: int, time: float) -> tuple[int,
 
 
 def kernels(launches: Sequence[Launch]) -> list[int]:
-    """The address of each one's code."""
-    from scheduler.compiler.native.codegen import machine  # Which loads LLVM.
+    """The address of each launch's machine code, which is compiled if need be."""
+    from scheduler.compiler.native.codegen import machine  # This loads LLVM.
 
     signatures = [launch.signature for launch in launches]
     new = {s: launch for s, launch in zip(signatures, launches, strict=True) if s not in _addresses}

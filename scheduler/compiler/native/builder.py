@@ -14,7 +14,7 @@ from devices.shapes import MAX_TENSOR_BYTES
 from devices.weights import Layout
 from scheduler.compiler.native.codegen.operations import OPERATIONS
 from scheduler.compiler.native.codegen.target import Target
-from scheduler.compiler.native.packing import Packed, Packing, Table
+from scheduler.compiler.native.packing import LookupMatrix, Packed, Packing
 from scheduler.compiler.native.steps import (
     CAST,
     LITERAL,
@@ -31,7 +31,7 @@ from scheduler.compiler.native.views import Buffer, View, broadcast_shapes
 
 
 class Refusal(Exception):
-    """A node is left to NumPy, for the reason given. So is one that would fail, to fail there."""
+    """The reason why a node is left to NumPy. One that would fail is left to fail there."""
 
 
 class NotKnown(Refusal):
@@ -50,14 +50,14 @@ def known(view: View, name: str) -> NDArray[Any]:
 
 
 def constant(view: View, name: str) -> NDArray[Any]:
-    """As `known`, for such as an axis. Each value that a call gives it gets a plan of its own."""
+    """The value of an input such as an axis. Each value that calls give it gets its own plan."""
     value = known(view, name)
     if not value.dtype.hasobject:
         return value
     return np.array([*map(settled, value.flat)], view.dtype).reshape(value.shape)
 
 
-class Builder:
+class StepBuilder:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.steps: list[Step] = []  # The block that is being written.
@@ -69,7 +69,7 @@ class Builder:
         self.elements: Size = 0
         self.multiplications: Size = 0
         self.has_loop = False
-        self.tensor_bytes: dict[Size, None] = {}  # Of each tensor that NumPy would have made.
+        self.tensor_bytes: dict[Size, None] = {}  # The sizes of NumPy's tensors, had it run.
         # For each copy of a weight: the original, and the layout that it is wanted in.
         self.forms: dict[Buffer, tuple[Buffer, Layout]] = {}
         self._forms: dict[tuple[Buffer, Layout], Buffer] = {}
@@ -127,7 +127,7 @@ class Builder:
         return View.whole(Buffer(dtype, math.prod(shape), depth=self.depth), shape)
 
     def scratch_like(self, view: View, dtype: DType) -> View:
-        """With its axes in the same order in memory, so that a transpose moves nothing."""
+        """A scratch buffer with a view's axis order in memory, so a transpose moves nothing."""
         order = view.order
         ordered = self.scratch([view.shape[axis] for axis in order], dtype)
         return ordered.transpose([order.index(axis) for axis in range(view.rank)])
@@ -181,7 +181,7 @@ class Builder:
 
     def table(self, matrix: View) -> View:
         """What a Gather step reads a weight's rows through."""
-        return View.whole(self._form(matrix.buffer, Table.of(*matrix.shape), INT64, 2), [2])
+        return View.whole(self._form(matrix.buffer, LookupMatrix.of(*matrix.shape), INT64, 2), [2])
 
     def contiguous(self, view: View) -> View:
         if view.is_contiguous:
@@ -214,7 +214,7 @@ class Builder:
         return View(part, view.shape, view.strides, view.offset)
 
     def row_at(self, rows: View, index: View) -> View:
-        """`rows[index]`, which is no copy."""
+        """The view `rows[index]`, which copies nothing."""
         if not equal(index.size, 1) or rows.is_empty:
             raise Refusal("It must index a tensor that has elements, with one index.")
         if (position := index.known) is None:

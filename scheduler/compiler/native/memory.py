@@ -38,7 +38,7 @@ class ScratchPlan:
         self._below = [[numbers[other] for other in below[buffer]] for buffer in self.buffers]
 
     def offsets(self, sizes: Sequence[int], first: int) -> tuple[list[int], int]:
-        """For buffers of so many bytes: where each begins, and where the block ends."""
+        """Where each of the buffers of these sizes in bytes begins, and where the block ends."""
         starts: list[int] = []
         ends: list[int] = []
         for size, below in zip(sizes, self._below, strict=True):

@@ -110,7 +110,7 @@ class _Description(np.ndarray[Any, Any]):
     table: NDArray[Any]
 
 
-class Table:
+class LookupMatrix:
     """A matrix whose rows are looked up, in whichever form it is already held.
 
     A language model also multiplies by its embeddings, transposed. Rows are then read from those
@@ -124,8 +124,8 @@ class Table:
 
     @staticmethod
     @lru_cache(maxsize=1024)
-    def of(rows: int, length: int) -> "Table":
-        return Table(rows, length)
+    def of(rows: int, length: int) -> "LookupMatrix":
+        return LookupMatrix(rows, length)
 
     def pack(self, weight: Weight) -> NDArray[Any]:
         table, width = self._panels(weight) or (_elements(weight, keep=weight.is_freed), 1)
@@ -161,7 +161,7 @@ def pack_all(wanted: Sequence[tuple[Weight, Layout]]) -> None:
 
 
 def _turn(layout: Layout) -> int:
-    return 2 if isinstance(layout, Table) else not layout.shares_memory
+    return 2 if isinstance(layout, LookupMatrix) else not layout.shares_memory
 
 
 def _elements(weight: Weight, *, keep: bool) -> NDArray[Any]:

@@ -17,7 +17,7 @@ from scheduler.compiler.native.codegen.target import Target
 from scheduler.compiler.native.program import Program
 from scheduler.compiler.native.rules.dispatch import objection
 from scheduler.compiler.native.rules.registry import RULES
-from scheduler.compiler.native.symbols import Symbols, Tape, is_static
+from scheduler.compiler.native.symbols import SizeProgram, Symbols, is_static
 from scheduler.compiler.native.translation import Translation, with_repeatable
 from scheduler.compiler.native.views import View
 from scheduler.compiler.numpy_code import link_plainly, link_with_regions
@@ -41,17 +41,17 @@ _ANY_TARGET = Target(lanes=8, registers=16, threads=1)
 
 @frozen(eq=False)
 class Plan:
-    """The values that a stage has are its arguments and then its program's results."""
+    """How a stage runs. The values that it has are its arguments and then its program's results."""
 
     signature: Any  # What `Stage.signature` gives for each call that it serves.
-    tape: Tape
+    tape: SizeProgram
     fallbacks: Fallbacks
     steering: frozenset[int] = frozenset()
     program: Program | None = None
     numpy: Callable[..., Steps] | None = None  # From those values to the ones that are passed on.
-    module: Module | None = None  # Which holds that code.
+    module: Module | None = None  # The module that holds `numpy`.
     picks: Sequence[int] = ()  # Without it, the positions of the values that are passed on.
-    rest: Stage | None = None  # It takes them. Without it, they are the region's results.
+    rest: Stage | None = None  # The next stage. Without one, those values are the results.
 
 
 def plan_if_small(stage: Stage, call: Call) -> Plan | None:
@@ -63,7 +63,7 @@ def plan_if_small(stage: Stage, call: Call) -> Plan | None:
 
 def plan(stage: Stage, call: Call) -> Plan:
     try:
-        from scheduler.compiler.native.codegen.machine import HOST  # Which loads LLVM.
+        from scheduler.compiler.native.codegen.machine import HOST  # This loads LLVM.
 
         target = stage.setting.target or HOST
         translation, program = Translation(stage.graph, call, target), None
@@ -77,11 +77,13 @@ def plan(stage: Stage, call: Call) -> Plan:
 
 
 def _after_a_failure(stage: Stage, call: Call, failure: Exception) -> Plan:
-    """NumPy is still right where LLVM is missing, or the compiler is at fault."""
+    """Plan for NumPy alone, which is still right if LLVM is missing or the compiler fails."""
     reason = f"It could not be compiled: {failure!r:.300}"
     fallbacks = fallbacks_of(stage.graph.nodes, lambda _: reason)
     entry, module = link_plainly(stage.graph, stage.setting)
-    return Plan(stage.signature(call), Tape(Symbols(), []), fallbacks, numpy=entry, module=module)
+    return Plan(
+        stage.signature(call), SizeProgram(Symbols(), []), fallbacks, numpy=entry, module=module
+    )
 
 
 def _is_worthwhile(stage: Stage, translation: Translation) -> bool:
@@ -132,7 +134,7 @@ def _plan(stage: Stage, call: Call, translation: Translation, program: Program |
         entry, module = link_with_regions(numpy, stage.setting, returns_weights=bool(rest))
     return Plan(
         stage.signature(call),
-        Tape(translation.symbols, program.sizes if program else []),
+        SizeProgram(translation.symbols, program.sizes if program else []),
         fallbacks_of(now, lambda node: reasons.get(node.name, TOO_LITTLE)),
         frozenset(translation.steering),
         program,

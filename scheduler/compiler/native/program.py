@@ -12,7 +12,7 @@ from devices.dtypes import INT64, UINT8
 from devices.kernels import Waits
 from devices.weights import Layout, Weight, as_weight
 from scheduler.compiler.native.assembly import assemble, kernels, pace
-from scheduler.compiler.native.builder import Builder
+from scheduler.compiler.native.builder import StepBuilder
 from scheduler.compiler.native.codegen.driver import FINISHED, Header, Instruction
 from scheduler.compiler.native.codegen.launch import Base, Start
 from scheduler.compiler.native.fusion import optimize
@@ -32,7 +32,7 @@ class Binding(NamedTuple):
 
     table: NDArray[Any]
     address: int
-    computed: Sequence[NDArray[Any]]  # Which the table points into.
+    computed: Sequence[NDArray[Any]]  # The table points into these.
     scratch_bytes: int
     largest_tensor_bytes: int
     results: Sequence[tuple[Ints, Any]]  # The shape and the dtype of each.
@@ -75,9 +75,9 @@ class Program:
     first bases. One more is zero, for constants, and the rest are for parts that steps shift.
     """
 
-    def __init__(self, name: str, builder: Builder, results: Sequence[View]) -> None:
-        """Each of the results is the whole of a scratch buffer."""
-        from scheduler.compiler.native import workers  # Which loads LLVM.
+    def __init__(self, name: str, builder: StepBuilder, results: Sequence[View]) -> None:
+        """Compile a builder's steps. Each of the results is the whole of a scratch buffer."""
+        from scheduler.compiler.native import workers  # This loads LLVM.
 
         self.name, self._drive = name, workers.drive
         outputs = [view.buffer for view in results]
@@ -178,7 +178,7 @@ class Program:
         return count
 
     def forms(self, args: Sequence[Any]) -> list[Any] | None:
-        """Its weights as its kernels read them, or None if one has yet to be packed."""
+        """The weights as the kernels read them, or None if one has yet to be packed."""
         try:
             return [args[source].forms[layout] for source, layout in self._weights]
         except KeyError:

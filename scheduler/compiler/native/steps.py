@@ -26,7 +26,7 @@ class Term(NamedTuple):
 
 
 class Store(NamedTuple):
-    """With `fold`, the terms of a row are combined, and the view does not move along the row."""
+    """Where a term is written. With `fold`, a row's terms are combined into one place."""
 
     term: int
     view: View
@@ -98,12 +98,12 @@ class Nest(_Step):
 
 @frozen(eq=False, slots=False)
 class Gather(_Step):
-    """`target[i, j] = source[i, indices[j]]`, for contiguous rows, and indices in range."""
+    """The step `target[i, j] = source[i, indices[j]]`, for contiguous rows and valid indices."""
 
     source: View
     indices: View
     target: View
-    from_table: bool = False  # `source` is then what the layout `Table` makes of one matrix.
+    from_table: bool = False  # `source` is then what the layout `LookupMatrix` makes of one matrix.
 
     def loads(self) -> list[View]:
         return [self.source, self.indices]

@@ -179,7 +179,7 @@ class Symbols:
         return symbol
 
 
-class Tape:
+class SizeProgram:
     """The arithmetic that gives some sizes for a call, once its guards hold."""
 
     def __init__(self, table: Symbols, wanted: Sequence[Size]) -> None:
@@ -224,12 +224,12 @@ def example(size: Size) -> Any:
 
 
 def typical(size: Size) -> int:
-    """A guess that is the same in every call. A symbol's is never 0 or 1, which are special."""
+    """A guess at a size, the same in every call. For a symbol it avoids the special 0 and 1."""
     return max(abs(size.typical), 2) if isinstance(size, Symbol) else int(size)
 
 
 def deferred(function: Callable[..., Any], *operands: Any) -> Size:
-    """`function(*operands)`, which waits for the call if any of them is a symbol."""
+    """Compute `function(*operands)` now or, if any operand is a symbol, for each call."""
     for operand in operands:
         if isinstance(operand, Symbol):
             return operand.table.call(function, *operands)
@@ -237,7 +237,7 @@ def deferred(function: Callable[..., Any], *operands: Any) -> Size:
 
 
 def deferred_items(count: int, function: Callable[..., Any], *operands: Any) -> list[Size]:
-    """As `deferred`, for a function that returns so many items."""
+    """Defer a function that returns `count` items, and give a size for each."""
     items = deferred(function, *operands)
     return [deferred(operator.getitem, items, index) for index in range(count)]
 
@@ -263,14 +263,14 @@ def all_equal(first: Sequence[Size], second: Sequence[Size]) -> bool:
 
 
 def settled(size: Size) -> Any:
-    """Its value, which the plan is then only for."""
+    """The value of a size in this call, with a guard that ties the plan to that value."""
     value = example(size)
     equal(size, value) if isinstance(value, int) else ask(operator.eq, size, value)
     return value
 
 
 def exact_quotient(a: Size, b: Size) -> Size | None:
-    """`a / b`, if that is a whole number in every call. `b` is not zero."""
+    """The quotient `a / b`, if that is a whole number in every call. `b` is not zero."""
     if is_static(a, b):
         return None if a % b else a // b
     rest, divisor, quotient = _terms(a), _terms(b), {}

@@ -6,7 +6,7 @@ from typing import Any
 
 from devices.dtypes import INDICES
 from devices.kernels import Trait
-from scheduler.compiler.native.builder import Builder, NotKnown, Refusal
+from scheduler.compiler.native.builder import NotKnown, Refusal, StepBuilder
 from scheduler.compiler.native.codegen.operations import ELEMENTS
 from scheduler.compiler.native.codegen.target import Target
 from scheduler.compiler.native.rules.dispatch import translate
@@ -23,7 +23,7 @@ TYPICAL_BATCH = 4
 
 
 class Translation:
-    """A node is refused if its rule is, and is not reached if it needs one that was refused."""
+    """The nodes that one program can run: those whose rules accept them and all they need."""
 
     def __init__(self, graph: Graph, call: Call, target: Target) -> None:
         self.graph, self._call, self._target = graph, call, target
@@ -35,8 +35,8 @@ class Translation:
             pass
 
     def _attempt(self) -> bool:
-        """False if it has learned something that calls for a fresh start."""
-        self.builder = Builder(self._target)
+        """Translate the graph. Return False if what it has learned calls for a fresh start."""
+        self.builder = StepBuilder(self._target)
         self.nodes: dict[str, Node] = {}  # Those that were translated, and are not repeatable.
         self.refusals = dict(self._barred)
         self.postponed: set[str] = set()  # Their shapes depend on what this program computes.
@@ -110,7 +110,7 @@ class Translation:
         expected = declared[axis] if declared is not None and len(declared) == len(shape) else None
         if expected is None or not equal(size, expected):
             equal(size, 0)
-        return self.symbols.symbol(place, shape[axis])  # Which either question may have settled.
+        return self.symbols.symbol(place, shape[axis])  # Either question may have settled it.
 
     def _steer_by(self, positions: Iterable[int]) -> bool:
         """Take the elements of these arguments for symbols, if they are few."""

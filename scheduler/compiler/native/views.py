@@ -62,7 +62,7 @@ class Buffer:
 
 @frozen
 class View:
-    """Strides and the offset count elements. An axis whose size is always one has no stride.
+    """A strided view of a buffer. Strides and offset count elements; a unit axis has no stride.
 
     A size that is a symbol is never zero: a call that makes it so gets a plan in which it is 0.
     """
@@ -103,7 +103,7 @@ class View:
     def computed(
         shape: Sequence[Size], dtype: DType, function: Callable[..., NDArray[Any]], *operands: Size
     ) -> "View":
-        """`function(*operands)`, which gives so many elements of this dtype, in C order."""
+        """A view of `function(*operands)`, which gives elements of this dtype in C order."""
         if is_static(*operands, *shape):
             return View.of(function(*operands).reshape(shape))
         buffer = Buffer(dtype, math.prod(shape), computed=Computed(function, operands))
@@ -140,7 +140,7 @@ class View:
 
     @property
     def order(self) -> list[int]:
-        """Its axes, from the one that moves furthest in memory. Those that don't move stay put."""
+        """The axes, from the one that moves furthest in memory. Those that don't move stay put."""
         steps = [abs(typical(stride)) for stride in self.strides]
         moving = [axis for axis, step in enumerate(steps) if step]
         ordered = iter(sorted(moving, key=lambda axis: -steps[axis]))
@@ -159,7 +159,7 @@ class View:
 
     @property
     def known(self) -> NDArray[Any] | None:
-        """Its elements, if planning knows them. Where some are symbols, it holds objects."""
+        """The elements, if planning knows them. Where some are symbols, the array holds objects."""
         items = self.buffer.items
         if items is None or not is_static(*self.shape, *self.strides, self.offset):
             return self.constant
@@ -203,18 +203,18 @@ class View:
         return self.restrided(shape, strides)
 
     def span(self, axis: int, start: Size, count: Size, step: Size = 1) -> "View":
-        """So many positions along an axis. Only a step's target may have a symbol of zero."""
+        """Take `count` positions along an axis. Only a step's target may have a symbol of zero."""
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = count, strides[axis] * step
         return self.restrided(shape, strides, start * self.strides[axis])
 
     def part(self, axis: int, start: Size, stop: Size, step: Size = 1) -> "View":
-        """As a `range` of positions, each of which is within the axis."""
+        """Take a `range` of positions along an axis, each of which is within it."""
         count = ceil_div(stop - start, step) if step > 0 else ceil_div(start - stop, -step)
         return self.span(axis, start, count if count > 0 else 0, step)
 
     def sliced(self, axis: int, selection: slice) -> "View":
-        """As Python slices a list."""
+        """Slice an axis as Python slices a list."""
         size, step = self.shape[axis], 1 if selection.step is None else selection.step
         low, high = (0, size) if step > 0 else (-1, size - 1)
 
@@ -231,7 +231,7 @@ class View:
         return self.restrided(self.shape[1:], self.strides[1:], index * self.strides[0])
 
     def reshape(self, shape: Sequence[Size]) -> "View | None":
-        """None if no strides can express it in every call. It must have as many elements."""
+        """The same elements in another shape, or None if no strides express it in every call."""
         if tuple(shape) == self.shape:
             return self
         if self.is_contiguous:
@@ -267,7 +267,7 @@ def broadcast_shapes(*shapes: Sizes) -> Sizes:
 
 
 def strided(flat: NDArray[Any], shape: Ints, strides: Ints, offset: int) -> NDArray[Any]:
-    """NumPy checks that the view lies within `flat`."""
+    """A strided view of `flat`, which NumPy checks to lie within it."""
     steps = [stride * flat.itemsize for stride in strides]
     return np.ndarray(shape, flat.dtype, flat, offset * flat.itemsize, steps)
 

@@ -14,7 +14,7 @@ from devices.dtypes import INT64
 from scheduler.compiler.native.codegen import machine
 from scheduler.compiler.native.codegen.driver import (
     LANE_WORDS,
-    Lane,
+    LaneField,
     Pool,
     write_driver,
     write_worker,
@@ -50,7 +50,7 @@ _users: set[object] = set()
 
 
 def _reset() -> None:
-    """There is only the caller's lane at first, and again in a forked child."""
+    """Start with only the caller's lane, at import and again in a forked child."""
     global _lock
     _lock = threading.Lock()
     _users.clear()
@@ -81,18 +81,21 @@ def running() -> Iterator[None]:
 def _start() -> None:
     _header[Pool.IS_STOPPING] = False
     for lane in _lanes[1:]:
-        lane[Lane.ALARM], lane[Lane.POOL] = lane[Lane.ALARM] or _allocate_lock(), POOL
-        _acquire_lock(int(lane[Lane.ALARM]), False)
-        lane[Lane.IS_RUNNING] = True
+        lane[LaneField.ALARM], lane[LaneField.POOL] = (
+            lane[LaneField.ALARM] or _allocate_lock(),
+            POOL,
+        )
+        _acquire_lock(int(lane[LaneField.ALARM]), False)
+        lane[LaneField.IS_RUNNING] = True
         if _start_thread(_worker, lane.ctypes.data) == _NO_THREAD:  # Callers do its lane's work.
-            lane[Lane.IS_RUNNING] = False
+            lane[LaneField.IS_RUNNING] = False
     _header[Pool.LANES] = len(_lanes)
 
 
 def _stop() -> None:
     _header[Pool.IS_STOPPING], _header[Pool.LANES] = True, 1
     for lane in _lanes[1:]:
-        if lane[Lane.IS_RUNNING]:
-            _release_lock(int(lane[Lane.ALARM]))
-    while _lanes[:, Lane.IS_RUNNING].any():  # Each has at most a few cells left to do.
+        if lane[LaneField.IS_RUNNING]:
+            _release_lock(int(lane[LaneField.ALARM]))
+    while _lanes[:, LaneField.IS_RUNNING].any():  # Each has at most a few cells left to do.
         time.sleep(1e-5)

@@ -1,7 +1,7 @@
-"""`placement="auto"`: propose a few assignments, rehearse each, and keep the best.
+"""`placement="auto"`: propose a few assignments, simulate each, and keep the best.
 
 A list scheduler's own prediction supposes that each device keeps to its list. Real ones take what
-is ready first, so only the rehearsal is believed, and it must clearly beat the caller's device.
+is ready first, so only the simulation is believed, and it must clearly beat the caller's device.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,17 +15,17 @@ from devices.kernels.elements import full_sizes
 from devices.names import DeviceSpec
 from scheduler.graph.graph import Graph
 from scheduler.graph.nodes import Node
+from scheduler.passes.auto.constraints import ColocationConstraints
 from scheduler.passes.auto.machine import Machine, share_a_thread
 from scheduler.passes.auto.proposals import Proposal, all_on, proposals
-from scheduler.passes.auto.rehearsal import Rehearsal, strands_of
-from scheduler.passes.auto.ties import Ties
-from scheduler.passes.auto.work import Work
-from scheduler.passes.facts import Fact
+from scheduler.passes.auto.simulation import Simulation, strands_of
+from scheduler.passes.auto.work import TaskGraph
 from scheduler.passes.place import LOAN, Site
-from scheduler.passes.sizes import LARGE, SMALL, Sized, Sizer
+from scheduler.passes.shapes.abstract_values import AbstractValue
+from scheduler.passes.shapes.inference import LARGE, SMALL, InferredGraph, ShapeInference
 
-MAX_SHARE = 0.9  # Of the time on one device. A smaller gain is within the estimates' error.
-NEAR_ENOUGH = 1.1  # To the lower bound, that no other proposal is worth the time.
+MAX_SHARE = 0.9  # A split may take this share of one device's time. Less gain is noise.
+NEAR_ENOUGH = 1.1  # Within this factor of the lower bound, the search stops.
 MAX_NODES_TO_IMPROVE = 20_000  # A larger graph keeps the first split that pays.
 
 
@@ -34,8 +34,8 @@ class Loan:
     """The devices over which a call may split its callees."""
 
     devices: tuple[DeviceSpec, ...]
-    # For large and small inputs. Calls that are lent the same devices share the first's schedule.
-    arguments: Sequence[Sequence[Fact]] = field(eq=False)
+    # They are for large and small inputs. Calls with equal loans share the first's schedule.
+    arguments: Sequence[Sequence[AbstractValue]] = field(eq=False)
 
 
 def schedule(
@@ -52,11 +52,11 @@ def schedule(
     usable = _usable(site, devices)
     if len(usable) == 1:
         return graph.nodes, dict.fromkeys(graph.by_name, site.device)
-    ties = Ties.of(graph, groups, settled)
-    machine = Machine(usable, [devices[name] for name in ties.homes.values()])
-    works = [Work(sized, machine, ties) for sized in _sized(graph, site)]
-    proposal, rehearsal = _best(works)
-    loans = dict(_loans(works, proposal, rehearsal))
+    constraints = ColocationConstraints.of(graph, groups, settled)
+    machine = Machine(usable, [devices[name] for name in constraints.homes.values()])
+    works = [TaskGraph(inferred, machine, constraints) for inferred in _inferred(graph, site)]
+    proposal, simulation = _best(works)
+    loans = dict(_loans(works, proposal, simulation))
     nodes = [graph.nodes[task] for task in proposal.order] if any(proposal.devices) else graph.nodes
     chosen = (machine.devices[number].name for number in proposal.devices)
     return (
@@ -78,8 +78,8 @@ def _usable(site: Site, devices: DeviceSet) -> list[Device]:
     return usable
 
 
-def _sized(graph: Graph, site: Site) -> Iterator[Sized]:
-    """For large inputs and, if their sizes are open, for small ones."""
+def _inferred(graph: Graph, site: Site) -> Iterator[InferredGraph]:
+    """Infer the graph's shapes for large inputs and, if their sizes are open, for small ones."""
     if site.loan:
         cases = site.loan.arguments
     else:
@@ -87,23 +87,23 @@ def _sized(graph: Graph, site: Site) -> Iterator[Sized]:
         assumed = (LARGE,) if fixed == len(graph.parameters) else (LARGE, SMALL)
         cases = [[*map(sizes.fill, site.shapes)] for sizes in assumed]
     for sizes, arguments in zip((LARGE, SMALL), cases, strict=False):
-        yield Sizer(sizes.batch).size(graph, arguments)
+        yield ShapeInference(sizes.batch).infer(graph, arguments)
 
 
-def _best(works: Sequence[Work]) -> tuple[Proposal, Rehearsal]:
-    """The quickest for the first work, of those that are no slower than one device for any."""
+def _best(works: Sequence[TaskGraph]) -> tuple[Proposal, Simulation]:
+    """The quickest proposal for the first case, of those that are slower for no case."""
 
-    def rehearse(proposal: Proposal) -> list[Rehearsal]:
+    def simulate(proposal: Proposal) -> list[Simulation]:
         strands = strands_of(proposal, work)
-        return [Rehearsal(strands, each) for each in works]
+        return [Simulation(strands, each) for each in works]
 
     work = works[0]
-    unsplit = rehearse(whole := all_on(0, work))
+    unsplit = simulate(whole := all_on(0, work))
     best, to_beat = (whole, unsplit[0]), MAX_SHARE * unsplit[0].seconds
     for proposal in proposals(work) if to_beat > work.lower_bound else ():
         if proposal.hoped + work.locked_seconds >= to_beat:
             continue
-        split = rehearse(proposal)
+        split = simulate(proposal)
         is_safe = all(new.at_worst <= old.seconds for new, old in zip(split, unsplit, strict=True))
         if is_safe and split[0].seconds < to_beat:
             best, to_beat = (proposal, split[0]), split[0].seconds
@@ -117,22 +117,22 @@ def _with_loan(node: Node, loan: Loan | None) -> Node:
 
 
 def _loans(
-    works: Sequence[Work], proposal: Proposal, rehearsal: Rehearsal
+    works: Sequence[TaskGraph], proposal: Proposal, simulation: Simulation
 ) -> Iterator[tuple[str, Loan]]:
     """Lend each idle device to the longest call that it is idle for."""
     work = works[0]
-    machine, nodes = work.machine, work.sized.graph.nodes
+    machine, nodes = work.machine, work.inferred.graph.nodes
     calls = [
-        (*rehearsal.spans[node.name], node.name, device)
+        (*simulation.spans[node.name], node.name, device)
         for node, device in zip(nodes, proposal.devices, strict=True)
-        if node.name in work.sized.calls and node.name in rehearsal.spans
+        if node.name in work.inferred.calls and node.name in simulation.spans
     ]
     for start, end, name, own in sorted(calls, key=lambda call: call[0] - call[1]):
         lent = [
             machine.devices[device].name
             for device in range(machine.usable)
-            if device != own and rehearsal.reserve(device, start, end)
+            if device != own and simulation.reserve(device, start, end)
         ]
         if lent:
-            callees = (next(iter(each.sized.calls[name].values()))[0] for each in works)
+            callees = (next(iter(each.inferred.calls[name].values()))[0] for each in works)
             yield name, Loan(tuple(lent), [callee.arguments for callee in callees])

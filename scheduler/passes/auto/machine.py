@@ -10,12 +10,12 @@ from devices.names import DeviceSpec
 
 
 def share_a_thread(first: Device, second: Device) -> bool:
-    """Such devices are one, as far as time goes. They may be another process's."""
+    """Whether two devices, of any process, can only take turns, and so count as one."""
     return first.link_to(second) is SAME_THREAD
 
 
 class Machine:
-    """Device 0 is the caller's. Any past the first `usable` only hold what lives there."""
+    """Numbered devices. 0 is the caller's, and any past the first `usable` only hold resources."""
 
     def __init__(self, usable: Sequence[Device], occupied: Sequence[Device]) -> None:
         self.devices = list(usable)

@@ -7,20 +7,20 @@ from typing import NamedTuple
 import numpy as np
 
 from scheduler.graph.structure import ARG, is_constant
-from scheduler.passes.auto.work import CONTROL, Work
+from scheduler.passes.auto.work import CONTROL, TaskGraph
 
-_RELUCTANCE = 1e-9  # Seconds, so that a tie goes to a device that has the inputs.
+_RELUCTANCE = 1e-9  # These seconds break a tie in favour of a device that has the inputs.
 _DEVICES_PER_RESERVED = 8
 
 
 class Proposal(NamedTuple):
     devices: Sequence[int]  # For each task.
-    order: Sequence[int]  # Of the tasks, each after those that it needs.
+    order: Sequence[int]  # Each task comes after those that it needs.
     hoped: float = 0.0  # The seconds that it would take were it followed to the letter, if known.
 
 
-def proposals(work: Work) -> Iterator[Proposal]:
-    """HEFT is last, since a real run strays furthest from it."""
+def proposals(work: TaskGraph) -> Iterator[Proposal]:
+    """Yield assignments to try. HEFT is last, since a real run strays furthest from it."""
     yield listed(work)
     totals = work.costs.sum(axis=0)[work.kinds[: work.machine.usable]]
     if fastest := int(totals.argmin()):
@@ -31,11 +31,11 @@ def proposals(work: Work) -> Iterator[Proposal]:
     yield listed(work, by_rank=True)
 
 
-def all_on(device: int, work: Work) -> Proposal:
+def all_on(device: int, work: TaskGraph) -> Proposal:
     return Proposal([work.homes.get(g, device) for g in work.groups], _early_first(work))
 
 
-def in_blocks(work: Work, totals: Sequence[float]) -> Proposal:
+def in_blocks(work: TaskGraph, totals: Sequence[float]) -> Proposal:
     """Cut the depth-first order into one run for each device, so that branches stay whole."""
     speeds = np.array([min(totals) / total if total else 1.0 for total in totals])
     ends = np.cumsum(speeds) / speeds.sum() * sum(work.least)
@@ -47,7 +47,7 @@ def in_blocks(work: Work, totals: Sequence[float]) -> Proposal:
     return Proposal(assignment.finish(), _early_first(work))
 
 
-def listed(work: Work, *, by_rank: bool = False, reserved: int = 0) -> Proposal:
+def listed(work: TaskGraph, *, by_rank: bool = False, reserved: int = 0) -> Proposal:
     """Put each task where it would end soonest.
 
     Tasks are taken as they become ready, as devices take them, or `by_rank`, which is HEFT. The
@@ -92,14 +92,14 @@ def listed(work: Work, *, by_rank: bool = False, reserved: int = 0) -> Proposal:
     return Proposal(assignment.finish(), order, max(ends))
 
 
-def _early_first(work: Work) -> list[int]:
-    """So that arguments and weights are sent before any kernel runs."""
+def _early_first(work: TaskGraph) -> list[int]:
+    """Order the tasks so that arguments and weights are sent before any kernel runs."""
     return _framed(sorted(range(len(work.groups)), key=lambda task: not work.is_early[task]), work)
 
 
-def _framed(order: Sequence[int], work: Work) -> list[int]:
-    """With the arguments and constants, which every strand has from its start, first."""
-    nodes = work.sized.graph.nodes
+def _framed(order: Sequence[int], work: TaskGraph) -> list[int]:
+    """Put arguments and constants, which every strand starts with, first, and the Return last."""
+    nodes = work.inferred.graph.nodes
 
     def part(task: int) -> tuple[bool, bool, bool]:
         return nodes[task].schema is not ARG, not is_constant(nodes[task]), task == len(nodes) - 1
@@ -114,7 +114,7 @@ class _Assignment:
     other follows its last input.
     """
 
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: TaskGraph) -> None:
         self._work = work
         self._devices = dict(work.homes)  # By group.
         self.ends = [0.0] * len(work.groups)
@@ -123,7 +123,7 @@ class _Assignment:
         return self._devices.get(self._work.groups[task])
 
     def put(self, task: int, device: int | None) -> int | None:
-        """Return where the task has gone, if that is known yet. It comes after those it needs."""
+        """Assign a task, after those that it needs. Return its device, if that is known yet."""
         needs, is_early = self._work.needs[task], self._work.is_early
         if device is None:
             placed = [
@@ -138,7 +138,7 @@ class _Assignment:
             device = self._devices[self._work.groups[last.task]]
         device = self._devices.setdefault(self._work.groups[task], device)
         unplaced = [task]
-        for reader in unplaced:  # Which grows.
+        for reader in unplaced:  # The list grows as it is walked.
             for need in self._work.needs[reader]:
                 if need.slot != CONTROL and self.device_of(need.task) is None:
                     self._devices[self._work.groups[need.task]] = device

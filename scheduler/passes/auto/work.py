@@ -15,21 +15,21 @@ from scheduler.graph.structure import ARG, RETURN, is_constant
 from scheduler.ops.calls import WHILES
 from scheduler.ops.deadness import SWITCHES
 from scheduler.ops.user import op_name
+from scheduler.passes.auto.constraints import ColocationConstraints
 from scheduler.passes.auto.machine import Machine
-from scheduler.passes.auto.ties import Ties
 from scheduler.passes.liveness import possibly_dead
-from scheduler.passes.sizes import Sized
+from scheduler.passes.shapes.inference import InferredGraph
 from scheduler.passes.weights import weight_arithmetic, weights_in
 
-# So much of each NumPy kernel holds the interpreter's lock, or is lost in waiting for it again.
+# Each NumPy kernel holds the interpreter's lock, or waits to get it back, for this long.
 LOCKED_SECONDS = 2e-5
-SAMPLES = 64  # Of kernels, by which devices are told apart.
+SAMPLES = 64  # Devices are told apart by their costs for about this many kernels.
 
-CONTROL = -1  # In place of a slot.
+CONTROL = -1  # The slot that stands for a control edge.
 
 
 def runs_numpy(device: Device) -> bool:
-    """Whether its time is real. A simulated device takes just what its costs say."""
+    """Whether a device's time is real. A simulated device takes just what its costs say."""
     return not isinstance(device, Simulated)
 
 
@@ -39,18 +39,20 @@ class Need(NamedTuple):
     size: int  # In bytes.
 
 
-class Work:
-    """A task is a node, by its position in the graph."""
+class TaskGraph:
+    """The tasks to schedule. A task is a node, named by its position in the graph."""
 
-    def __init__(self, sized: Sized, machine: Machine, ties: Ties) -> None:
-        self.sized, self.machine, self.groups = sized, machine, ties.groups
-        self.homes = {group: machine.numbers[name] for group, name in ties.homes.items()}
-        graph = sized.graph
+    def __init__(
+        self, inferred: InferredGraph, machine: Machine, constraints: ColocationConstraints
+    ) -> None:
+        self.inferred, self.machine, self.groups = inferred, machine, constraints.groups
+        self.homes = {group: machine.numbers[name] for group, name in constraints.homes.items()}
+        graph = inferred.graph
         tasks = {node.name: task for task, node in enumerate(graph.nodes) if not is_constant(node)}
         self._tasks = tasks
         self.needs = [
             [
-                Need(tasks[v.node], v.slot, sized.size(v))
+                Need(tasks[v.node], v.slot, inferred.size(v))
                 for v in dict.fromkeys(node.inputs)
                 if v.node in tasks
             ]
@@ -62,10 +64,10 @@ class Work:
             for producer in dict.fromkeys(need.task for need in needs):
                 self.readers[producer].append(task)
 
-        kinds, self.kinds = _kinds(machine.devices, sized)
+        kinds, self.kinds = _kinds(machine.devices, inferred)
         # What may not run at all is no reason to split.
         dead = possibly_dead(graph, lambda node: node.op in SWITCHES)
-        costs = np.array([_Tariff(device).costs(sized) for device in kinds])  # Kind, task, part.
+        costs = np.array([_CostModel(d).costs(inferred) for d in kinds])  # By kind, task and part.
         costs[:, [node.name in dead for node in graph.nodes]] = 0
         self.costs = costs[:, :, 0].T.copy()  # For each task and kind, of what can overlap.
         self.locked_seconds = float(costs[0, :, 1].sum())
@@ -95,44 +97,46 @@ class Cost(NamedTuple):
     locked: float = 0.0  # While no other thread of the process can work.
 
 
-class _Tariff:
+class _CostModel:
     """What nodes cost on one device. A call costs what its callees do, were they kept whole."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
         self._is_numpy = runs_numpy(device)
-        self._totals: dict[Sized, NDArray[np.float64]] = {}
+        self._totals: dict[InferredGraph, NDArray[np.float64]] = {}
 
-    def costs(self, sized: Sized) -> list[Cost]:
-        graph = sized.graph
+    def costs(self, inferred: InferredGraph) -> list[Cost]:
+        graph = inferred.graph
         cached = weight_arithmetic(graph.nodes, graph, weights_in(graph))  # After the first call.
-        return [Cost() if node.name in cached else self._cost(node, sized) for node in graph.nodes]
+        return [
+            Cost() if node.name in cached else self._cost(node, inferred) for node in graph.nodes
+        ]
 
-    def _total(self, sized: Sized) -> NDArray[np.float64]:
-        if sized not in self._totals:
-            self._totals[sized] = np.sum(self.costs(sized), axis=0)
-        return self._totals[sized]
+    def _total(self, inferred: InferredGraph) -> NDArray[np.float64]:
+        if inferred not in self._totals:
+            self._totals[inferred] = np.sum(self.costs(inferred), axis=0)
+        return self._totals[inferred]
 
-    def _cost(self, node: Node, sized: Sized) -> Cost:
-        if calls := sized.calls.get(node.name):
+    def _cost(self, node: Node, inferred: InferredGraph) -> Cost:
+        if calls := inferred.calls.get(node.name):
             each = [times * self._total(callee) for callee, times in calls.values()]
             return Cost(
                 *(np.sum(each, axis=0) if node.schema.name in WHILES else min(each, key=sum))
             )
         if not _is_kernel(node):
             return Cost()
-        seconds = self._device.cost(_kernel(node, sized))
+        seconds = self._device.cost(_kernel(node, inferred))
         if not self._is_numpy:
             return Cost(seconds)
-        has_strings = STRING in (*node.dtypes, *map(sized.graph.dtype, node.inputs))
+        has_strings = STRING in (*node.dtypes, *map(inferred.graph.dtype, node.inputs))
         locked = seconds if has_strings else min(seconds, LOCKED_SECONDS)
         return Cost(seconds - locked, locked)
 
 
-def _kinds(devices: Sequence[Device], sized: Sized) -> tuple[list[Device], list[int]]:
+def _kinds(devices: Sequence[Device], inferred: InferredGraph) -> tuple[list[Device], list[int]]:
     """One device of each kind, and each device's kind. Asking all about all would take too long."""
-    kernels, graphs, seen = [], [sized], {sized}
-    for each in graphs:  # Which grows.
+    kernels, graphs, seen = [], [inferred], {inferred}
+    for each in graphs:  # The list grows as it is walked.
         kernels += [(node, each) for node in each.graph.nodes if _is_kernel(node)]
         called = {callee: None for calls in each.calls.values() for callee, _ in calls.values()}
         graphs += [callee for callee in called if callee not in seen]
@@ -150,6 +154,6 @@ def _is_kernel(node: Node) -> bool:
     return not (op.waits or node.has(Trait.INSTANT) or op in (ARG, RETURN))
 
 
-def _kernel(node: Node, sized: Sized) -> Kernel:
-    inputs, outputs = (tuple(map(sized.shape, values)) for values in (node.inputs, node.outputs))
+def _kernel(node: Node, inferred: InferredGraph) -> Kernel:
+    inputs, outputs = (tuple(map(inferred.shape, values)) for values in (node.inputs, node.outputs))
     return Kernel(node.name, op_name(node), inputs, outputs)

@@ -16,7 +16,7 @@ from scheduler.graph.graph import Body, Graph, reachable
 from scheduler.graph.nodes import Output
 from scheduler.graph.outline import free_values
 from scheduler.passes.gradients.registry import gradient_dtype
-from scheduler.passes.gradients.values import Tape, Value, body_of, call
+from scheduler.passes.gradients.values import Expr, Tape, body_of, call
 from scheduler.passes.gradients.walk import backpropagate
 from scheduler.passes.gradients.zeros import cheap_zero
 from scheduler.passes.inline import inline
@@ -25,7 +25,7 @@ from scheduler.passes.simplify import merge_duplicates
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-MAX_REPEATED_NODES = 500  # Fewer than the optimizer's: each callee that is left gets as many again.
+MAX_REPEATED_NODES = 500  # This is below the optimizer's, as each remaining callee gets as many.
 
 # Each order multiplies the nodes, and a function that holds its own gradient has no last one.
 MAX_PENDING_GRADIENTS = 8
@@ -109,7 +109,7 @@ def _with_gradients(
     *,
     returns: bool,
 ) -> Graph:
-    """From (arguments, some results' gradients) to (results if it `returns`, some gradients)."""
+    """The graph from arguments and some results' gradients to gradients, and results if asked."""
     graph = _flattened(body)
     tape = Tape(body.name)
     arguments, results = tape.copy(graph), tape.values(graph.results)
@@ -118,14 +118,14 @@ def _with_gradients(
     gradients = backpropagate(tape, graph.nodes[len(arguments) : -1], varied, seeds)
     tape.device, tape.origin = ANYWHERE, None
     filled = [dx or cheap_zero(x, of) for x, dx, of in zip(varied, gradients, lists, strict=True)]
-    # Even those whose values no gradient needs: they may call out, or draw from a random stream.
+    # Effects run even if no gradient needs them: they may call out, or draw random numbers.
     effects = [n.name for n in graph.nodes[len(arguments) : -1] if not n.schema.is_pure]
     outputs = [value.output for value in (*(results if returns else ()), *filled)]
     return rewrite(tape.finish(outputs, [*graph.targets, *effects]), merge_duplicates())
 
 
 def _flattened(body: Body) -> Graph:
-    """Inlining first keeps residuals out of Optionals, and so on the devices that made them."""
+    """Inline a body's calls, which keeps residuals out of Optionals and on their own devices."""
     if body.custom_gradient:
         return body_of(body.name, body.input_dtypes, lambda tape, *xs: call(tape, body, xs)).graph
     return inline(
@@ -134,7 +134,7 @@ def _flattened(body: Body) -> Graph:
 
 
 def _cut(whole: Graph, body: Body) -> tuple[Graph, Graph]:
-    """Whatever needs no result's gradient runs forward, so a shape is kept and not its tensor."""
+    """Split a gradient's graph. What needs no gradient runs forward, so less is kept for later."""
     arguments, results = len(body.input_dtypes), len(body.output_dtypes)
     late = set(whole.parameters[arguments:])
     for node in whole.nodes[:-1]:
@@ -168,7 +168,7 @@ def _cut(whole: Graph, body: Body) -> tuple[Graph, Graph]:
     )
 
 
-def unpack(optional: Value, dtypes: Sequence[DType]) -> list[Value]:
+def unpack(optional: Expr, dtypes: Sequence[DType]) -> list[Expr]:
     if not dtypes:
         return []
     attrs = {"output_types": tuple(dtypes), "output_shapes": (UNKNOWN_SHAPE,) * len(dtypes)}

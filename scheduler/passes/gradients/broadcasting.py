@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 from scheduler.graph.nodes import Node, Output
 
-MAX_SOURCES = 8  # Or a long chain would take quadratic time.
+MAX_SOURCES = 8  # Without a limit, a long chain would take quadratic time.
 
 
 class Broadcasts:
-    """For each tensor, its sources: others whose shapes, broadcast together, give its own."""
+    """Maps each tensor to its sources: those whose shapes, broadcast together, give its own."""
 
     def __init__(self) -> None:
         self._sources: dict[Output, frozenset[Output]] = {}

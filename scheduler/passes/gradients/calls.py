@@ -19,7 +19,7 @@ from scheduler.passes.check import match_dtypes
 from scheduler.passes.gradients.bodies import once_per_body, split_callee
 from scheduler.passes.gradients.dependence import after_iterating, bits, members, summary, union
 from scheduler.passes.gradients.registry import Gradients, Step, gradient_dtype, rule
-from scheduler.passes.gradients.values import Tape, Value, body_of, call, ops
+from scheduler.passes.gradients.values import Expr, Tape, body_of, call, ops
 from scheduler.passes.gradients.zeros import cheap_zero, element_dtype
 
 _CALLEE_ATTRS = ("branches", "else_branch", "f", "then_branch")
@@ -29,8 +29,8 @@ _KEPT_ATTRS = ("_lower_using_switch_merge", "_noinline", "parallel_iterations")
 
 @rule(CALL_BY_NAME.name, *PARTITIONED_CALLS, "RemoteCall")
 @rule("If", "StatelessIf", "Case", "StatelessCase")
-def call_one_of(step: Step, *inputs: Value) -> Gradients:
-    """The backward node has the same condition, index or target, and so picks the same callee."""
+def call_one_of(step: Step, *inputs: Expr) -> Gradients:
+    """Differentiate a call or a branch. The backward node picks its callee as the forward did."""
     node, bodies = step.node, list(callees(step.node))
     if is_plain_call(node) and (custom := bodies[0].custom_gradient):
         return _by_table(step, custom())
@@ -60,8 +60,8 @@ def _by_table(step: Step, entry: Body) -> Gradients:
 
 
 @rule(*WHILES)
-def loop(step: Step, *state: Value) -> Gradients:
-    """The forward loop pushes each trip's residuals on a list, and the backward one pops them."""
+def loop(step: Step, *state: Expr) -> Gradients:
+    """Differentiate a While, which pushes each trip's residuals for a backward loop to pop."""
     cond, body = step.attrs["cond"], step.attrs["body"]
     sources = after_iterating(summary(body), [1 << index for index in range(len(state))])
     needed = union(sources[index] for index in members(bits(step.given)))
@@ -70,7 +70,7 @@ def loop(step: Step, *state: Value) -> Gradients:
     forward, backward = split_callee(body, carried, carried, lists)
 
     def attrs_of(cond: Body, body: Body) -> dict[str, Any]:
-        shapes = (UNKNOWN_SHAPE,) * len(body.output_dtypes)  # Or TensorFlow takes them to be fixed.
+        shapes = (UNKNOWN_SHAPE,) * len(body.output_dtypes)  # TensorFlow would fix them otherwise.
         return {"cond": cond, "body": body, "output_shapes": shapes} | _kept_attrs(step)
 
     no_trips = ops.EmptyTensorList(step.tape.literal([]), -1, element_dtype=VARIANT)
@@ -84,7 +84,7 @@ def loop(step: Step, *state: Value) -> Gradients:
 
 @once_per_body
 def _with_spare_list(cond: Body) -> Body:
-    def test(tape: Tape, *state: Value) -> Sequence[Value]:
+    def test(tape: Tape, *state: Expr) -> Sequence[Expr]:
         return call(tape, cond, state[:-1])
 
     return body_of(f"{cond.name}_forward", (*cond.input_dtypes, VARIANT), test)
@@ -92,7 +92,7 @@ def _with_spare_list(cond: Body) -> Body:
 
 @once_per_body
 def _pushing(forward: Body) -> Body:
-    def trip(tape: Tape, *state: Value) -> Sequence[Value]:
+    def trip(tape: Tape, *state: Expr) -> Sequence[Expr]:
         *results, residuals = call(tape, forward, state[:-1])
         return [*results, ops.TensorListPushBack(state[-1], residuals)]
 
@@ -103,10 +103,10 @@ def _pushing(forward: Body) -> Body:
 def _popping(backward: Body) -> tuple[Body, Body]:
     """The condition and the body of a backward loop."""
 
-    def test(tape: Tape, trips: Value, *dys: Value) -> Sequence[Value]:
+    def test(tape: Tape, trips: Expr, *dys: Expr) -> Sequence[Expr]:
         return [ops.TensorListLength(trips) > 0]
 
-    def trip(tape: Tape, trips: Value, *dys: Value) -> Sequence[Value]:
+    def trip(tape: Tape, trips: Expr, *dys: Expr) -> Sequence[Expr]:
         popped = tape.apply("TensorListPopBack", trips, tape.literal([]), element_dtype=VARIANT)
         return [popped[0], *call(tape, backward, [popped[1], *dys])]
 
@@ -120,18 +120,16 @@ def _kept_attrs(step: Step) -> dict[str, Any]:
     return {name: step.node.attrs[name] for name in _KEPT_ATTRS if name in step.node.attrs}
 
 
-def _replace_forward(
-    step: Step, op: str, inputs: Sequence[Value], attrs: Mapping[str, Any]
-) -> Value:
+def _replace_forward(step: Step, op: str, inputs: Sequence[Expr], attrs: Mapping[str, Any]) -> Expr:
     """Put a node with one more output in the forward node's place, and return that output."""
     old = step.node
     new = make_node(old.name, op, [x.output for x in inputs], [x.dtype for x in inputs], **attrs)
     step.tape.nodes[old.name] = evolve(
         old, op=op, inputs=new.inputs, attrs=new.attrs, schema=new.schema, dtypes=new.dtypes
     )
-    return Value(step.tape, Output(old.name, len(old.dtypes)))
+    return Expr(step.tape, Output(old.name, len(old.dtypes)))
 
 
-def _placed_at(indices: Sequence[int], gradients: Sequence[Value]) -> list[Value | None]:
+def _placed_at(indices: Sequence[int], gradients: Sequence[Expr]) -> list[Expr | None]:
     by_index = dict(zip(indices, gradients, strict=True))
     return [by_index.get(index) for index in range(max(indices, default=-1) + 1)]

@@ -96,7 +96,7 @@ def _summarize(root: Body) -> None:
     """Summarize a function and its callees. Recursive ones start from nothing and grow."""
     found: dict[Body, Summary] = {root: (0,) * len(root.output_dtypes)}
     callers: dict[Body, dict[Body, None]] = defaultdict(dict)
-    stale = {root: None}  # A stack without repeats. Not recursion: calls may nest deeply.
+    stale = {root: None}  # A stack without repeats, as calls may nest too deeply to recurse.
 
     def so_far(callee: Body) -> Summary:
         return found[callee] if callee in found else summary(callee)
@@ -125,7 +125,7 @@ def _callees_of(body: Body) -> list[Body]:
 
 def _summary(body: Body, summary_of: Callable[[Body], Summary]) -> Summary:
     varied = bits(dtype in DIFFERENTIABLE for dtype in body.input_dtypes)
-    if body.custom_gradient:  # Which may say anything.
+    if body.custom_gradient:  # Such a gradient may depend on any argument.
         return tuple(varied if dtype in DIFFERENTIABLE else 0 for dtype in body.output_dtypes)
     graph = body.graph
     sources = {Output(graph.parameters[position]): 1 << position for position in members(varied)}

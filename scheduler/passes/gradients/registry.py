@@ -8,12 +8,12 @@ from attrs import frozen
 from devices.dtypes import FLOAT32, NUMBERS, OPAQUE, RESOURCE, DType
 from devices.errors import Code, Error, invalid
 from scheduler.graph.nodes import Node
-from scheduler.passes.gradients.values import Tape, Value, ops, sum_to
+from scheduler.passes.gradients.values import Expr, Tape, ops, sum_to
 
 DIFFERENTIABLE = NUMBERS | OPAQUE
 
 # One for each input, in order. None stands for zeros, and those at the end may be left out.
-Gradients: TypeAlias = Value | Sequence[Value | None]
+Gradients: TypeAlias = Expr | Sequence[Expr | None]
 Rule: TypeAlias = Callable[..., Gradients]
 R = TypeVar("R", bound=Rule)
 
@@ -24,36 +24,36 @@ class Step:
 
     tape: Tape
     node: Node
-    given: Sequence[Value | None]  # The gradient of each output. Not all are None.
+    given: Sequence[Expr | None]  # The gradient of each output. Not all are None.
     wanted: Sequence[bool]  # For each input, whether it depends on what is being varied.
 
     @property
-    def inputs(self) -> list[Value]:
+    def inputs(self) -> list[Expr]:
         return self.tape.values(self.node.inputs)
 
     @property
-    def outputs(self) -> list[Value]:
+    def outputs(self) -> list[Expr]:
         return self.tape.values(self.node.outputs)
 
     @property
     def attrs(self) -> Mapping[str, Any]:
-        """Those that the kernel takes, without the ones that the inputs imply."""
+        """The attrs that the kernel takes, without those that the inputs imply."""
         return {name: self.node.attrs[name] for name in self.node.schema.attrs}
 
     @property
-    def y(self) -> Value:
+    def y(self) -> Expr:
         return self.outputs[0]
 
     @property
-    def dy(self) -> Value:
+    def dy(self) -> Expr:
         return self.given[0] or zero_gradient(self.y)
 
     @property
-    def dys(self) -> list[Value]:
+    def dys(self) -> list[Expr]:
         return [dy or zero_gradient(y) for y, dy in zip(self.outputs, self.given, strict=True)]
 
-    def unbroadcast(self, *gradients: Value | None) -> Gradients:
-        """For an op that broadcasts its inputs: theirs, from gradients of the output's shape."""
+    def unbroadcast(self, *gradients: Expr | None) -> Gradients:
+        """Sum gradients of the output's shape down to the shapes of a broadcasting op's inputs."""
         may_enlarge = self.tape.broadcasts.may_enlarge
         return [
             sum_to(dx, x.shape) if dx and wanted and may_enlarge(x.output, self.node.inputs) else dx
@@ -62,11 +62,11 @@ class Step:
 
 
 def gradient_dtype(dtype: DType) -> DType:
-    """A handle does not say what its variable holds, so TensorFlow takes that to be float32."""
+    """The dtype of a gradient. As in TensorFlow, a handle's variable is taken to be float32."""
     return FLOAT32 if dtype == RESOURCE else dtype
 
 
-def zero_gradient(value: Value) -> Value:
+def zero_gradient(value: Expr) -> Expr:
     if value.dtype == RESOURCE:
         return ops.Fill(ops.VariableShape(value), value.tape.literal(0, FLOAT32))
     return ops.ZerosLike(value)
@@ -89,12 +89,12 @@ def rule(*names: str) -> Callable[[R], R]:
 
 
 def declare_flat(names: str) -> None:
-    """These ops pass nothing back: their outputs count as constants."""
+    """Declare that these ops pass nothing back: their outputs count as constants."""
     _flat.update(names.split())
 
 
 def refuse(names: str, advice: str) -> None:
-    """A gradient through these ops is an error, which gives this advice."""
+    """Declare that a gradient through these ops is an error, which gives this advice."""
     _refusals.update(dict.fromkeys(names.split(), advice))
 
 

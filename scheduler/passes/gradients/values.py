@@ -27,23 +27,23 @@ class Tape(GraphBuilder):
         self.broadcasts.note(node)
         return node
 
-    def copy(self, graph: Graph) -> list["Value"]:
+    def copy(self, graph: Graph) -> list["Expr"]:
         """Start with a graph's nodes, under their own names. Return its parameters."""
         parameters = [self.argument(graph[name].dtypes[0], name) for name in graph.parameters]
         for node in graph.nodes[len(parameters) : -1]:
             self.add(node)
         return parameters
 
-    def argument(self, dtype: DType, name: str = "arg") -> "Value":
-        return Value(self, self.parameter(name, dtype))
+    def argument(self, dtype: DType, name: str = "arg") -> "Expr":
+        return Expr(self, self.parameter(name, dtype))
 
-    def values(self, outputs: Sequence[Output]) -> list["Value"]:
-        return [Value(self, output) for output in outputs]
+    def values(self, outputs: Sequence[Output]) -> list["Expr"]:
+        return [Expr(self, output) for output in outputs]
 
-    def literal(self, value: Any, dtype: DType = INT32) -> "Value":
-        return Value(self, self.constant(np.array(value, dtype)))
+    def literal(self, value: Any, dtype: DType = INT32) -> "Expr":
+        return Expr(self, self.constant(np.array(value, dtype)))
 
-    def apply(self, op: str, /, *inputs: "Value", **attrs: Any) -> list["Value"]:
+    def apply(self, op: str, /, *inputs: "Expr", **attrs: Any) -> list["Expr"]:
         """Add a node, and return all its outputs."""
         return self.values(self.op(op, [value.output for value in inputs], **attrs).outputs)
 
@@ -52,16 +52,16 @@ class Tape(GraphBuilder):
         return [*islice(reversed(self.nodes.values()), len(self.nodes) - count)][::-1]
 
 
-def _operator(op: str, *, reflected: bool = False) -> Callable[["Value", Any], "Value"]:
-    def apply(self: "Value", other: Any) -> "Value":
-        other = other if isinstance(other, Value) else self.literal(other)
+def _operator(op: str, *, reflected: bool = False) -> Callable[["Expr", Any], "Expr"]:
+    def apply(self: "Expr", other: Any) -> "Expr":
+        other = other if isinstance(other, Expr) else self.literal(other)
         return self.tape.apply(op, *((other, self) if reflected else (self, other)))[0]
 
     return apply
 
 
 @frozen(eq=False)
-class Value:
+class Expr:
     """A tensor on a tape. Beside an operator, a Python number takes the tensor's dtype."""
 
     tape: Tape
@@ -75,15 +75,15 @@ class Value:
     __lt__, __le__ = _operator("Less"), _operator("LessEqual")
     __gt__, __ge__ = _operator("Greater"), _operator("GreaterEqual")
     equals = _operator("Equal")
-    __iter__ = None  # Or Python would index it without end.
+    __iter__ = None  # Python would otherwise iterate by indexing, without end.
 
-    def __neg__(self) -> "Value":
+    def __neg__(self) -> "Expr":
         return ops.Neg(self)
 
-    def __getitem__(self, index: "int | Value | slice") -> "Value":
+    def __getitem__(self, index: "int | Expr | slice") -> "Expr":
         """Index or slice the first axis, with Python's integers or int32 scalars."""
         bounds = (index.start, index.stop) if isinstance(index, slice) else (index, index + 1)
-        begin, end = (ops.Pack(b) if isinstance(b, Value) else [b or 0] for b in bounds)
+        begin, end = (ops.Pack(b) if isinstance(b, Expr) else [b or 0] for b in bounds)
         return ops.StridedSlice(
             self,
             begin,
@@ -104,17 +104,17 @@ class Value:
         return node.attrs["value"] if node.op == "Const" else None
 
     @property
-    def shape(self) -> "Value":
+    def shape(self) -> "Expr":
         return ops.Shape(self)
 
-    def literal(self, value: Any) -> "Value":
+    def literal(self, value: Any) -> "Expr":
         """A constant of the same dtype."""
         return self.tape.literal(value, self.dtype)
 
-    def astype(self, dtype: DType) -> "Value":
+    def astype(self, dtype: DType) -> "Expr":
         return self if dtype == self.dtype else ops.Cast(self, DstT=dtype)
 
-    def conj(self) -> "Value":
+    def conj(self) -> "Expr":
         return ops.Conj(self) if self.dtype in COMPLEX else self
 
 
@@ -124,14 +124,14 @@ class _Ops:
     Python's integers become int32, and its floats take the dtype of the first inexact input.
     """
 
-    def __getattr__(self, op: str) -> Callable[..., Value]:
-        def apply(*inputs: Any, **attrs: Any) -> Value:
-            given = [value for value in inputs if isinstance(value, Value)]
+    def __getattr__(self, op: str) -> Callable[..., Expr]:
+        def apply(*inputs: Any, **attrs: Any) -> Expr:
+            given = [value for value in inputs if isinstance(value, Expr)]
 
-            def converted(value: Any) -> Value:
+            def converted(value: Any) -> Expr:
                 if isinstance(value, float):
                     return next(other for other in given if other.dtype in INEXACT).literal(value)
-                return value if isinstance(value, Value) else given[0].tape.literal(value)
+                return value if isinstance(value, Expr) else given[0].tape.literal(value)
 
             return given[0].tape.apply(op, *map(converted, inputs), **attrs)[0]
 
@@ -141,7 +141,7 @@ class _Ops:
 ops = _Ops()
 
 
-def body_of(name: str, dtypes: Sequence[DType], compute: Callable[..., Sequence[Value]]) -> Body:
+def body_of(name: str, dtypes: Sequence[DType], compute: Callable[..., Sequence[Expr]]) -> Body:
     """The function that `compute(tape, *arguments)` writes. All its calls run."""
     tape = Tape(name)
     results = compute(tape, *map(tape.argument, dtypes))
@@ -149,38 +149,38 @@ def body_of(name: str, dtypes: Sequence[DType], compute: Callable[..., Sequence[
     return Body.of(tape.finish([value.output for value in results], calls))
 
 
-def call(tape: Tape, body: Body, arguments: Sequence[Value]) -> list[Value]:
+def call(tape: Tape, body: Body, arguments: Sequence[Expr]) -> list[Expr]:
     return tape.apply("StatefulPartitionedCall", *arguments, f=body, Tout=body.output_dtypes)
 
 
-def only_where(condition: Value, value: Value) -> Value:
-    """Zero elsewhere, even for an infinite or NaN value, which a product would not give."""
+def only_where(condition: Expr, value: Expr) -> Expr:
+    """Mask a value with zeros. Unlike a product, this also clears an infinity or a NaN."""
     return ops.SelectV2(condition, value, value.literal(0))
 
 
-def except_where(condition: Value, value: Value) -> Value:
+def except_where(condition: Expr, value: Expr) -> Expr:
     return ops.SelectV2(condition, value.literal(0), value)
 
 
-def concat(*parts: Value | Sequence[int]) -> Value:
+def concat(*parts: Expr | Sequence[int]) -> Expr:
     """Join tensors, or vectors of Python's integers, along the first axis."""
     return ops.ConcatV2(*parts, 0)
 
 
-def stitch(indices: Sequence[Value], parts: Sequence[Value]) -> Value:
+def stitch(indices: Sequence[Expr], parts: Sequence[Expr]) -> Expr:
     """Put rows where their indices say. Of those with one index, the last stays."""
     return ops.DynamicStitch(*indices, *parts, N=len(parts))
 
 
-def sum_all(value: Value) -> Value:
+def sum_all(value: Expr) -> Expr:
     return ops.Sum(value, ops.Range(0, ops.Rank(value), 1))
 
 
-def sum_to(value: Value, shape: Value) -> Value:
+def sum_to(value: Expr, shape: Expr) -> Expr:
     """Undo the broadcasting of a tensor of this shape."""
     return ops.Reshape(ops.Sum(value, ops.BroadcastGradientArgs(shape, value.shape)), shape)
 
 
-def positions(shape: Value) -> Value:
+def positions(shape: Expr) -> Expr:
     """A tensor of this shape whose elements count up from zero."""
     return ops.Reshape(ops.Range(0, ops.Prod(shape, 0), 1), shape)

@@ -7,25 +7,25 @@ from devices.errors import Error
 from scheduler.graph.nodes import Node, Output
 from scheduler.passes.gradients.dependence import spread
 from scheduler.passes.gradients.registry import DIFFERENTIABLE, Gradients, Step, require_rule
-from scheduler.passes.gradients.values import Tape, Value, ops
+from scheduler.passes.gradients.values import Expr, Tape, ops
 
 
 def backpropagate(
     tape: Tape,
     nodes: Sequence[Node],
-    sources: Sequence[Value],
-    seeds: Iterable[tuple[Value, Value | None]],
-) -> list[Value | None]:
+    sources: Sequence[Expr],
+    seeds: Iterable[tuple[Expr, Expr | None]],
+) -> list[Expr | None]:
     """Add the gradients of `sources` to a tape, given some results of `nodes` and theirs."""
     varying = spread(nodes, tape.dtype, {x.output: 1 for x in sources if x.dtype in DIFFERENTIABLE})
-    contributions: dict[Output, list[Value]] = defaultdict(list)
+    contributions: dict[Output, list[Expr]] = defaultdict(list)
 
-    def contribute(pairs: Iterable[tuple[Value, Value | None]]) -> None:
+    def contribute(pairs: Iterable[tuple[Expr, Expr | None]]) -> None:
         for value, gradient in pairs:
             if gradient and value.output in varying:
                 contributions[value.output].append(gradient)
 
-    def total(output: Output) -> Value | None:
+    def total(output: Output) -> Expr | None:
         terms = contributions.get(output, ())
         return ops.AddN(*terms) if len(terms) > 1 else next(iter(terms), None)
 
@@ -40,10 +40,10 @@ def backpropagate(
                 gradients = rule(step, *step.inputs)
             except Error as error:
                 raise node.blamed_for(error) from None
-            listed = [gradients] if isinstance(gradients, Value) else gradients
+            listed = [gradients] if isinstance(gradients, Expr) else gradients
             contribute(zip(step.inputs, listed, strict=False))
 
-    def near_its_terms(source: Value) -> Value | None:
+    def near_its_terms(source: Expr) -> Expr | None:
         if terms := contributions.get(source.output):
             last = tape.nodes[terms[-1].output.node]
             tape.device, tape.origin = last.device, last.origin
@@ -52,11 +52,11 @@ def backpropagate(
     return [*map(near_its_terms, sources)]
 
 
-def by_definition(step: Step, definition: Callable[..., Value | Sequence[Value]]) -> Gradients:
+def by_definition(step: Step, definition: Callable[..., Expr | Sequence[Expr]]) -> Gradients:
     """A rule's answer, from a function that computes the node's first outputs with simpler ops."""
     tape = step.tape
     inputs = [ops.Identity(x) for x in step.inputs]  # Two inputs may be one tensor.
     start = len(tape.nodes)
     outputs = definition(*inputs)
-    seeds = zip([outputs] if isinstance(outputs, Value) else outputs, step.given, strict=False)
+    seeds = zip([outputs] if isinstance(outputs, Expr) else outputs, step.given, strict=False)
     return backpropagate(tape, tape.nodes_since(start), inputs, seeds)

@@ -11,10 +11,10 @@ from devices.kernels import Trait
 from scheduler.graph.graph import Body, callees
 from scheduler.graph.nodes import Output
 from scheduler.passes.gradients.registry import zero_gradient
-from scheduler.passes.gradients.values import Value, ops
+from scheduler.passes.gradients.values import Expr, ops
 
 
-def cheap_zero(value: Value, element_dtype: DType | None) -> Value:
+def cheap_zero(value: Expr, element_dtype: DType | None) -> Expr:
     """A zero gradient for any value, which is a list if it has an `element_dtype`."""
     if element_dtype not in INEXACT:
         return zero_gradient(value)
@@ -26,7 +26,7 @@ def element_dtype(bodies: Sequence[Body], index: int) -> DType | None:
     """What the list that is these functions' argument `index` holds, if an op in them tells."""
     pending = [(body, index) for body in bodies if body.input_dtypes[index] == VARIANT]
     seen = set(pending)
-    for body, position in pending:  # Which grows.
+    for body, position in pending:  # The list grows as it is walked.
         aliases = {Output(body.graph.parameters[position])}
         for node in body.graph.nodes:
             for slot in (slot for slot, output in enumerate(node.inputs) if output in aliases):

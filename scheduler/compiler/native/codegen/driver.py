@@ -15,11 +15,11 @@ from scheduler.compiler.native.codegen.ir import (
     ADDRESS,
     VOID,
     WORD,
-    Code,
+    IrFunction,
+    Local,
     Pointer,
     Type,
     Value,
-    Variable,
 )
 
 # How threads wait, in nanoseconds. An idle worker looks for work for a while, and then sleeps. It
@@ -36,7 +36,7 @@ _IS_X86 = platform.machine() == "x86_64"
 
 # What the driver returns, unless it is a position to go on from.
 FINISHED, FAILED = -1, -2
-# It returns after about this many nanoseconds, and a longer instruction is done in pieces.
+# The driver returns after about this many nanoseconds. A longer instruction is done in pieces.
 TURN_TIME = 400_000
 
 
@@ -56,7 +56,7 @@ class Instruction(NamedTuple):
     cells: int
     piece: int  # How many cells are done between two looks at the time.
     grain: int  # How many cells a thread claims at once, or 0 if the caller does them all.
-    time: int  # Of a piece.
+    time: int  # The time that one piece takes.
     target: int  # Where to go on, if the kernel says to jump. One past the end is a failure.
 
 
@@ -68,7 +68,7 @@ class Pool(IntEnum):
     IS_TAKEN = 8
 
 
-class Lane(IntEnum):
+class LaneField(IntEnum):
     UNCLAIMED = 0  # The next cell in the low half, and the end in the high half.
     UNFINISHED = 1
     GRAIN = 2
@@ -83,13 +83,13 @@ class Lane(IntEnum):
 LANE_WORDS = 16  # Two cache lines, since CPUs fetch them in pairs.
 
 
-def write_driver() -> Code:
+def write_driver() -> IrFunction:
     """(table, arrays, position) -> FINISHED, FAILED, or the position at which its turn ended.
 
     `arrays` is a Python tuple of NumPy arrays, whose addresses are quicker to find here than in
     Python. A position has an instruction's number in its low half, and a cell's in its high half.
     """
-    code = Code(ADDRESS, ADDRESS, WORD)
+    code = IrFunction(ADDRESS, ADDRESS, WORD)
     table, arrays, start = code.parameters
     words = Pointer(table, "i64")
     pool = _pointer(words + Header._fields.index("pool"))
@@ -99,8 +99,8 @@ def write_driver() -> Code:
         (Pointer(bases, "ptr") + number).store(_data(arrays, number))
     (Pointer(bases, "i64") + count).store(code.constant(0))
 
-    position, cell = Variable(start & 0xFFFFFFFF), Variable(start >> 32)
-    time_left = Variable(code.constant(TURN_TIME))
+    position, cell = Local(start & 0xFFFFFFFF), Local(start >> 32)
+    time_left = Local(code.constant(TURN_TIME))
     with code.while_(lambda: (position.value < end) & (time_left.value > 0)):
         row = words + (len(Header._fields) + position.value * len(Instruction._fields))
         first, cells = cell.value, _field(row, "cells")
@@ -108,7 +108,7 @@ def write_driver() -> Code:
         time_left.value -= _field(row, "time")
         cell.value = (last < cells).choose(last, 0)
         position.value += (last < cells).choose(0, code.constant(1))
-        is_alone = Variable(_field(row, "grain").equals(0).convert("zext", "i64"))
+        is_alone = Local(_field(row, "grain").equals(0).convert("zext", "i64"))
         with code.when(is_alone.value.equals(0)):
             is_alone.value = _exchange(pool + Pool.IS_TAKEN, "xchg", 1)
             with code.when(is_alone.value.equals(0)):
@@ -131,18 +131,18 @@ def _data(arrays: Value, number: Value) -> Value:
     return Pointer((array + object.__basicsize__).address, "ptr").load()
 
 
-def write_worker() -> Code:
+def write_worker() -> IrFunction:
     """(lane): the whole life of a thread."""
-    code = Code(ADDRESS)
+    code = IrFunction(ADDRESS)
     lane = Pointer(code.parameters[0], "i64")
-    pool = _pointer(lane + Lane.POOL)
-    crowded_until = Variable(code.constant(0))
+    pool = _pointer(lane + LaneField.POOL)
+    crowded_until = Local(code.constant(0))
 
     def is_idle() -> Value:
-        return ~_has_work(_observe(lane + Lane.UNCLAIMED))
+        return ~_has_work(_observe(lane + LaneField.UNCLAIMED))
 
     with code.while_(lambda: _observe(pool + Pool.IS_STOPPING).equals(0)):
-        now = Variable(_clock(code))
+        now = Local(_clock(code))
         is_crowded = now.value < crowded_until.value
         end = now.value + is_crowded.choose(code.constant(_CROWDED_IDLE_TIME), _IDLE_TIME)
         with code.while_(lambda: _spin(code, is_idle) & (now.value < end)):
@@ -153,19 +153,19 @@ def write_worker() -> Code:
                 crowded_until.value = now.value + _CROWDED_TIME
         with code.when(is_idle()):
             # Work that is dealt just now may be missed, and then the caller does it.
-            _publish(lane + Lane.IS_ASLEEP, 1)
-            alarm = _pointer(lane + Lane.ALARM).address
+            _publish(lane + LaneField.IS_ASLEEP, 1)
+            alarm = _pointer(lane + LaneField.ALARM).address
             code.call(_INT, "PyThread_acquire_lock", alarm, code.constant(1, _INT))
         _drain(code, lane)
         with code.loop(0, _observe(pool + Pool.LANES)) as number:
             _drain(code, _lane(pool, number))
-    _publish(lane + Lane.IS_RUNNING, 0)
+    _publish(lane + LaneField.IS_RUNNING, 0)
     code.return_()
     return code
 
 
 def _share(
-    code: Code, pool: Pointer, row: Pointer, bases: Value, first: Value, last: Value
+    code: IrFunction, pool: Pointer, row: Pointer, bases: Value, first: Value, last: Value
 ) -> None:
     grain, cells = _field(row, "grain"), last - first
     lanes = _observe(pool + Pool.LANES).at_most((cells + grain - 1) // grain)
@@ -173,44 +173,44 @@ def _share(
         number = lanes - 1 - turn
         lane = _lane(pool, number)
         start, stop = first + cells * number // lanes, first + cells * (number + 1) // lanes
-        (lane + Lane.INSTRUCTION).store(row.address)
-        (lane + Lane.BASES).store(bases)
-        _publish(lane + Lane.GRAIN, grain)
-        _publish(lane + Lane.UNFINISHED, stop - start)
-        _publish(lane + Lane.UNCLAIMED, start | (stop << 32))
-        with code.when(_observe(lane + Lane.IS_ASLEEP).differs(0), rarely=True):
-            _publish(lane + Lane.IS_ASLEEP, 0)
-            code.call(VOID, "PyThread_release_lock", _pointer(lane + Lane.ALARM).address)
+        (lane + LaneField.INSTRUCTION).store(row.address)
+        (lane + LaneField.BASES).store(bases)
+        _publish(lane + LaneField.GRAIN, grain)
+        _publish(lane + LaneField.UNFINISHED, stop - start)
+        _publish(lane + LaneField.UNCLAIMED, start | (stop << 32))
+        with code.when(_observe(lane + LaneField.IS_ASLEEP).differs(0), rarely=True):
+            _publish(lane + LaneField.IS_ASLEEP, 0)
+            code.call(VOID, "PyThread_release_lock", _pointer(lane + LaneField.ALARM).address)
     with code.loop(0, lanes) as number:
         _drain(code, _lane(pool, number))
     with code.loop(0, lanes) as number:
-        unfinished = _lane(pool, number) + Lane.UNFINISHED
+        unfinished = _lane(pool, number) + LaneField.UNFINISHED
         _wait(code, lambda: _observe(unfinished).differs(0))
 
 
-def _drain(code: Code, lane: Pointer) -> None:
-    with code.while_(lambda: _has_work(_observe(lane + Lane.UNCLAIMED))):
-        grain = _observe(lane + Lane.GRAIN)
-        claim = _exchange(lane + Lane.UNCLAIMED, "add", grain)
+def _drain(code: IrFunction, lane: Pointer) -> None:
+    with code.while_(lambda: _has_work(_observe(lane + LaneField.UNCLAIMED))):
+        grain = _observe(lane + LaneField.GRAIN)
+        claim = _exchange(lane + LaneField.UNCLAIMED, "add", grain)
         # Until these cells are finished the lane can't be dealt again, so the rest of it holds.
         with code.when(_has_work(claim)):
             start = claim & 0xFFFFFFFF
             stop = (start + grain).at_most(claim >> 32)
-            row, bases = _pointer(lane + Lane.INSTRUCTION), _pointer(lane + Lane.BASES)
+            row, bases = _pointer(lane + LaneField.INSTRUCTION), _pointer(lane + LaneField.BASES)
             _call(row, bases.address, start, stop)
-            _exchange(lane + Lane.UNFINISHED, "sub", stop - start)
+            _exchange(lane + LaneField.UNFINISHED, "sub", stop - start)
 
 
-def _wait(code: Code, is_waiting: Callable[[], Value]) -> None:
+def _wait(code: IrFunction, is_waiting: Callable[[], Value]) -> None:
     with code.when(_spin(code, is_waiting)):
         end = _clock(code) + _WAITING_TIME
         with code.while_(lambda: _spin(code, is_waiting)), code.when(_clock(code) > end):
             code.call(_INT, "usleep", code.constant(_NAP // 1000, _INT))
 
 
-def _spin(code: Code, is_waiting: Callable[[], Value]) -> Value:
+def _spin(code: IrFunction, is_waiting: Callable[[], Value]) -> Value:
     """Look a few times, and tell whether the wait goes on."""
-    looks = Variable(code.constant(0))
+    looks = Local(code.constant(0))
     with code.while_(lambda: is_waiting() & (looks.value < _LOOKS)):
         looks.value += 1
         if _IS_X86:
@@ -218,7 +218,7 @@ def _spin(code: Code, is_waiting: Callable[[], Value]) -> Value:
     return looks.value.equals(_LOOKS)
 
 
-def _clock(code: Code) -> Value:
+def _clock(code: IrFunction) -> Value:
     reading = code.stack("i64", 2)  # Seconds, and nanoseconds.
     code.call(_INT, "clock_gettime", code.constant(time.CLOCK_MONOTONIC, _INT), reading.address)
     return reading.load() * 10**9 + (reading + 1).load()

@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from devices.dtypes import BOOL, DType
-from scheduler.compiler.native.codegen.ir import BITS, FLOATS, Pointer, Value, Variable
+from scheduler.compiler.native.codegen.ir import BITS, FLOATS, Local, Pointer, Value
 from scheduler.compiler.native.codegen.launch import Arguments, Strided
 from scheduler.compiler.native.codegen.operations import ELEMENTS, OPERATIONS, cast
 from scheduler.compiler.native.steps import CAST, HEAD, LITERAL, LOAD, Nest
@@ -14,7 +14,7 @@ from scheduler.compiler.native.symbols import Size, is_static
 from scheduler.compiler.native.views import Ints, View
 
 
-class Access(Enum):
+class RowAccess(Enum):
     """How a view moves along a row."""
 
     STILL = auto()
@@ -22,10 +22,10 @@ class Access(Enum):
     STRIDED = auto()
 
     @staticmethod
-    def of(view: View) -> "Access":
+    def of(view: View) -> "RowAccess":
         if view.has_contiguous_rows:
-            return Access.CONTIGUOUS
-        return Access.STILL if view.strides[-1] == 0 else Access.STRIDED
+            return RowAccess.CONTIGUOUS
+        return RowAccess.STILL if view.strides[-1] == 0 else RowAccess.STRIDED
 
 
 def strip_widths(columns: Size, widest: int, lanes: int) -> Ints:
@@ -43,7 +43,7 @@ def strip_widths(columns: Size, widest: int, lanes: int) -> Ints:
 
 def strips(left: Value, right: Value, widths: Ints) -> "Iterator[Strip]":
     """Write a loop for each width. Its body is what the caller writes with the strip."""
-    code, column = left.code, Variable(left)
+    code, column = left.code, Local(left)
     for width in widths:
         with code.while_(lambda width=width: column.value + width <= right):  # type: ignore[misc]
             yield Strip(column.value, width)
@@ -56,8 +56,8 @@ class Strip(NamedTuple):
     column: Value
     lanes: int
 
-    def pointer(self, row: Strided, access: Access) -> Pointer:
-        if access is Access.CONTIGUOUS:
+    def pointer(self, row: Strided, access: RowAccess) -> Pointer:
+        if access is RowAccess.CONTIGUOUS:
             return row.start + self.column
         start = row.at(self.column).start
         if self.lanes == 1:
@@ -69,22 +69,22 @@ class Strip(NamedTuple):
 class Formula(NamedTuple):
     """A nest's terms and stores, without their views and literals, which are data."""
 
-    terms: tuple[tuple[str, DType, Ints, Access | None], ...]
-    stores: tuple[tuple[int, Access, str | None], ...]
+    terms: tuple[tuple[str, DType, Ints, RowAccess | None], ...]
+    stores: tuple[tuple[int, RowAccess, str | None], ...]
 
     @staticmethod
     def of(nest: Nest) -> "tuple[Formula, Arguments]":
         terms = [
-            (term.op, term.dtype, term.arguments, Access.of(term.view) if term.view else None)
+            (term.op, term.dtype, term.arguments, RowAccess.of(term.view) if term.view else None)
             for term in nest.terms
         ]
-        stores = [(store.term, Access.of(store.view), store.fold) for store in nest.stores]
+        stores = [(store.term, RowAccess.of(store.view), store.fold) for store in nest.stores]
         sources = [term.bits if term.op == LITERAL else term.view for term in nest.terms]
         return Formula(tuple(terms), tuple(stores)), (tuple(sources), tuple(nest.targets()))
 
 
 class Operands(NamedTuple):
-    """In a kernel: what each term of a formula reads, if anything, and where each store goes."""
+    """What each term of a formula reads within a kernel, and where each store goes."""
 
     formula: Formula
     sources: Sequence[Any]
@@ -130,8 +130,8 @@ def _joined(vectors: Sequence[Value]) -> Value:
     return first.pick(range(2 * first.type.lanes), *others) if others else first
 
 
-def _load(row: Strided, access: Access, strip: Strip) -> Value:
-    if access is Access.STILL:
+def _load(row: Strided, access: RowAccess, strip: Strip) -> Value:
+    if access is RowAccess.STILL:
         return row.start.load().splat(strip.lanes)
     return strip.pointer(row, access).load(strip.lanes)
 

@@ -5,8 +5,8 @@ import operator
 from typing import Any
 
 from devices.dtypes import DType
-from scheduler.compiler.native.codegen.ir import FLAG, VOID, Pointer, Variable
-from scheduler.compiler.native.codegen.launch import BYTE_TIME, Kernel, Launch, unravel
+from scheduler.compiler.native.codegen.ir import FLAG, VOID, Local, Pointer
+from scheduler.compiler.native.codegen.launch import BYTE_TIME, KernelScope, Launch, unravel
 from scheduler.compiler.native.codegen.operations import ELEMENTS, OPERATIONS
 from scheduler.compiler.native.steps import Check, Gather, Scan, Scatter, Shift
 from scheduler.compiler.native.symbols import Size, deferred, is_static
@@ -31,7 +31,7 @@ def launch_gather(step: Gather) -> Launch:
     return Launch(_write_gather, known_bytes, (*views, count, row_bytes), outer * count, time)
 
 
-def _write_gather(kernel: Kernel, known_bytes: int | None, arguments: Any) -> None:
+def _write_gather(kernel: KernelScope, known_bytes: int | None, arguments: Any) -> None:
     code = kernel.code
     source, indices, target, count, row_bytes = arguments
     length = code.constant(known_bytes) if known_bytes else row_bytes
@@ -44,8 +44,8 @@ def _write_gather(kernel: Kernel, known_bytes: int | None, arguments: Any) -> No
             code.call(VOID, "llvm.memcpy.p0.p0.i64", *ends, length, code.constant(0, FLAG))
 
 
-def _write_lookup(kernel: Kernel, dtype: DType, arguments: Any) -> None:
-    """A table that is not packed has panels of one row."""
+def _write_lookup(kernel: KernelScope, dtype: DType, arguments: Any) -> None:
+    """Write the kernel that looks up rows. A table that is not packed has panels of one row."""
     code = kernel.code
     description, indices, target, length = arguments
     table = Pointer(Pointer(description.start.address, "ptr").load(), ELEMENTS[dtype])
@@ -69,7 +69,7 @@ def launch_scatter(step: Scatter) -> Launch:
     return Launch(_write_scatter, step.op, arguments, count, _time(count * length), is_serial=True)
 
 
-def _write_scatter(kernel: Kernel, op: str | None, arguments: Any) -> None:
+def _write_scatter(kernel: KernelScope, op: str | None, arguments: Any) -> None:
     code = kernel.code
     updates, indices, target, length = arguments
     with code.loop(kernel.first, kernel.last) as position:
@@ -85,13 +85,13 @@ def launch_scan(step: Scan) -> Launch:
     return Launch(_write_scan, step.op, arguments, math.prod(outer), _time(step.source.size))
 
 
-def _write_scan(kernel: Kernel, op: str, arguments: Any) -> None:
+def _write_scan(kernel: KernelScope, op: str, arguments: Any) -> None:
     code = kernel.code
     sources, targets, rows, length = arguments
     with code.loop(kernel.first, kernel.last) as cell:
         place = unravel(cell, [rows])
         source, target = sources.at(*place), targets.at(*place)
-        total = Variable(source.start.load())
+        total = Local(source.start.load())
         target.start.store(total.value)
         with code.loop(1, length) as position:
             total.value = OPERATIONS[op].write(total.value, source.at(position).start.load())
@@ -99,12 +99,12 @@ def _write_scan(kernel: Kernel, op: str, arguments: Any) -> None:
 
 
 def launch_check(step: Check) -> Launch:
-    """It jumps if an index is out of range."""
+    """A launch that jumps if an index is out of range."""
     indices, count = View(step.indices.buffer, (), (), step.indices.offset), step.indices.size
     return Launch(_write_check, None, (indices, step.limit), count, _time(count), is_serial=True)
 
 
-def _write_check(kernel: Kernel, form: None, arguments: Any) -> None:
+def _write_check(kernel: KernelScope, form: None, arguments: Any) -> None:
     indices, limit = arguments
     with kernel.code.loop(kernel.first, kernel.last) as position:
         index = (indices.start + position).load().resize("i64")
@@ -117,15 +117,15 @@ def launch_shift(step: Shift) -> Launch:
     return Launch(_write_shift, None, (index, step.starts, step.part))
 
 
-def _write_shift(kernel: Kernel, form: None, arguments: Any) -> None:
+def _write_shift(kernel: KernelScope, form: None, arguments: Any) -> None:
     index, starts, base = arguments
     base.store(starts.at(index.start.load().resize("i64")).start.address)
 
 
 def launch_jump(flag: View | None = None) -> Launch:
-    """It jumps if the flag is true, or if there is none."""
+    """A launch that jumps if the flag is true, or if there is no flag."""
     return Launch(_write_jump, None, flag)
 
 
-def _write_jump(kernel: Kernel, form: None, flag: Any) -> None:
+def _write_jump(kernel: KernelScope, form: None, flag: Any) -> None:
     kernel.code.return_(flag.start.load().differs(0).convert("zext", "i64") if flag else 1)

@@ -59,9 +59,9 @@ _Operator: TypeAlias = Callable[["Value", Operand], "Value"]
 
 @frozen(eq=False)
 class Value:
-    """Integers are signed and wrap around, and `//` and `%` round as C's do."""
+    """A value in LLVM's IR. Integers are signed and wrap, and `//` and `%` round as C's do."""
 
-    code: "Code"
+    code: "IrFunction"
     type: Type
     name: str
 
@@ -154,7 +154,7 @@ class Value:
 class Pointer:
     """Adding to one moves it by elements. Nothing is assumed of its alignment."""
 
-    address: Value  # Or a vector of them, which gathers and scatters.
+    address: Value  # A vector of addresses gathers and scatters.
     element: str
 
     def __add__(self, count: "Value | int") -> "Pointer":
@@ -193,7 +193,7 @@ class Pointer:
         return name, [self.address, alignment, mask or code.constant(-1, type.of("i1"))]
 
 
-class Variable:
+class Local:
     """A value that a loop or a branch may change. LLVM keeps it in registers."""
 
     def __init__(self, initial: Value) -> None:
@@ -210,7 +210,7 @@ class Variable:
         self._cell.store(value)
 
 
-class Code:
+class IrFunction:
     """One function that returns a word, as it is being written."""
 
     def __init__(self, *parameters: Type) -> None:
@@ -289,7 +289,7 @@ class Code:
     def loop(
         self, start: "Value | int", stop: "Value | int", step: "Value | int" = 1
     ) -> Iterator[Value]:
-        counter = Variable(self.constant(0).like(start))
+        counter = Local(self.constant(0).like(start))
         with self.while_(lambda: counter.value < stop):
             yield counter.value
             counter.value += step

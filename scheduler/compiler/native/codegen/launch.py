@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 from attrs import evolve, frozen
 
 from devices.dtypes import DType
-from scheduler.compiler.native.codegen.ir import ADDRESS, WORD, Code, Pointer, Value, Variable
+from scheduler.compiler.native.codegen.ir import ADDRESS, WORD, IrFunction, Local, Pointer, Value
 from scheduler.compiler.native.codegen.operations import ELEMENTS
 from scheduler.compiler.native.codegen.target import Target
 from scheduler.compiler.native.symbols import Size, Symbol, ceil_div
@@ -44,10 +44,10 @@ class Start(NamedTuple):
     offset: Size
 
 
-class Kernel(NamedTuple):
+class KernelScope(NamedTuple):
     """What a kernel's writer works with."""
 
-    code: Code
+    code: IrFunction
     first: Value
     last: Value
 
@@ -56,7 +56,7 @@ class Kernel(NamedTuple):
 class Launch:
     """A call of a kernel. Launches share code if they differ only in the leaves of `arguments`."""
 
-    write: Callable[[Kernel, Any, Arguments], None]
+    write: Callable[[KernelScope, Any, Arguments], None]
     form: Hashable  # What `write` must know as it writes.
     arguments: Arguments
     cells: Size = 1
@@ -71,14 +71,14 @@ class Launch:
         return _words(self.arguments)
 
     def only_if(self, flag: Size) -> "Launch":
-        """It has no cells in the calls for which the flag is zero."""
+        """The same launch, but with no cells in the calls for which the flag is zero."""
         return evolve(self, cells=self.cells * flag)
 
-    def code(self) -> Code:
-        code = Code(ADDRESS, ADDRESS, WORD, WORD)
+    def code(self) -> IrFunction:
+        code = IrFunction(ADDRESS, ADDRESS, WORD, WORD)
         arguments, bases, first, last = code.parameters
-        reader = _Reader(Pointer(arguments, "i64"), Pointer(bases, "ptr"))
-        self.write(Kernel(code, first, last), self.form, reader.read(self.arguments))
+        reader = _WordReader(Pointer(arguments, "i64"), Pointer(bases, "ptr"))
+        self.write(KernelScope(code, first, last), self.form, reader.read(self.arguments))
         code.return_()
         return code
 
@@ -100,10 +100,10 @@ def block_size(count: int, wanted: float, multiple: int = 1) -> int:
 
 def unravel(index: Value, sizes: Sequence[Value]) -> list[Value]:
     """The coordinates of a cell, in a grid whose axes but the first have these sizes."""
-    coordinates = [Variable(index.code.constant(0)) for _ in range(len(sizes) + 1)]
+    coordinates = [Local(index.code.constant(0)) for _ in range(len(sizes) + 1)]
     with index.code.when(index.differs(0)):  # A tiny kernel has one cell, and so divides nothing.
         for coordinate, size in zip(coordinates[:0:-1], sizes[::-1], strict=True):
-            narrow, divisor = index.resize("i32"), size.resize("i32")  # Which divide much faster.
+            narrow, divisor = index.resize("i32"), size.resize("i32")  # These divide much faster.
             coordinate.value = (narrow % divisor).resize("i64")
             index = (narrow // divisor).resize("i64")
         coordinates[0].value = index
@@ -145,7 +145,7 @@ def _words(tree: Arguments) -> Iterator[Size | Base | Start]:
             yield tree
 
 
-class _Reader:
+class _WordReader:
     def __init__(self, words: Pointer, bases: Pointer) -> None:
         self._words, self._bases = words, bases
         self._count = 0

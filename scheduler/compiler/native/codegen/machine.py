@@ -16,7 +16,7 @@ import llvmlite.binding as llvm
 from devices.cores import usable_cores
 from scheduler.background import checkpoint
 from scheduler.compiler.native.codegen import cache as disk
-from scheduler.compiler.native.codegen.ir import Code
+from scheduler.compiler.native.codegen.ir import IrFunction
 from scheduler.compiler.native.codegen.target import Target
 
 _TRIPLE: str = llvm.get_process_triple()
@@ -38,7 +38,7 @@ os.register_at_fork(
 HOST = Target.of(_FEATURES, THREADS, is_x86=IS_X86)
 
 
-def load(functions: Sequence[Code]) -> list[int]:
+def load(functions: Sequence[IrFunction]) -> list[int]:
     """The address of each function, compiled unless this process or the disk has it already."""
     names = [_name(function) for function in functions]
     has_grown = False
@@ -72,7 +72,7 @@ def _page_out_llvm() -> None:
                 ctypes.CDLL(None).madvise(*span, mmap.MADV_DONTNEED)
 
 
-def _name(function: Code) -> str:
+def _name(function: IrFunction) -> str:
     return "k" + hashlib.sha256((_COMPILER + function.text("")).encode()).hexdigest()[:40]
 
 

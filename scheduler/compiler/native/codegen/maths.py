@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from scheduler.compiler.native.codegen.ir import BITS, Operand, Type, Value, Variable
+from scheduler.compiler.native.codegen.ir import BITS, Local, Operand, Type, Value
 
 # (exp(r) - 1 - r) / r², for |r| <= log(2) / 2
 _EXP = (0.49999997, 0.16666546, 0.041667435, 0.008366272, 0.0013870696)
@@ -88,7 +88,7 @@ def multiply_add(a: Value, b: Operand, c: Operand) -> Value:
 
 
 def _fused(a: Value, b: Operand, c: Operand) -> Value:
-    """`a * b + c` with one rounding, even where that takes a call."""
+    """Compute `a * b + c` with one rounding, even where that takes a call."""
     return a.intrinsic("fma", b, c)
 
 
@@ -136,7 +136,7 @@ def _split_exp(x: Value) -> tuple[Value, Value]:
 
 
 def _scaled(x: Value, exponent: Value) -> Value:
-    """In two steps, so that the result may overflow or be subnormal."""
+    """Multiply by a power of two in two steps, so that the result may overflow or be subnormal."""
     half = exponent >> 1
     return x * _power_of_two(half) * _power_of_two(exponent - half)
 
@@ -218,7 +218,7 @@ def _sine(x: Value, half_turns: Value, sign: Value, library_function: str) -> Va
         r = _fused(half_turns, -part, r)
     square = r * r
     result = _from_bits(_bits(multiply_add(r * square, _polynomial(square, form.sin), r)) ^ sign)
-    answer, is_large = Variable(result), abs(x) > form.largest_angle
+    answer, is_large = Local(result), abs(x) > form.largest_angle
     with x.code.when(is_large.any(), rarely=True):
         answer.value = is_large.choose(by_the_c_library(library_function, x), result)
     return answer.value
@@ -232,7 +232,7 @@ def _erfc_of_size(x: Value) -> Value:
     square = size * size
     exponent, excess = _split_exp(-square)
     factor = t * _polynomial(t - 0.5, _ERFC)
-    lost = _fused(-size, size, square)  # By the rounding of the square, which exp magnifies.
+    lost = _fused(-size, size, square)  # The square's rounding error, which exp magnifies.
     factor = multiply_add(factor, lost, factor)
     return vanishes.choose(0.0, _scaled(multiply_add(factor, excess, factor), exponent))
 

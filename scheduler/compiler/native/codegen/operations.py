@@ -28,7 +28,7 @@ _ANY = frozenset(ELEMENTS)
 
 class Operation(NamedTuple):
     write: Callable[..., Value]
-    dtypes: Set[DType]  # Of its last argument.
+    dtypes: Set[DType]  # The dtypes that its last argument may have.
     cost: int = 1  # About how many instructions it takes.
 
 
@@ -92,7 +92,7 @@ def cast(x: Value, source: DType, target: DType) -> Value:
     if source in FLOATS:
         if target in FLOATS:
             return x.convert("fpext" if target == FLOAT64 else "fptrunc", element)
-        if target == UINT8:  # Which saturates.
+        if target == UINT8:  # This cast saturates.
             return _to_integer(x.at_least(0).at_most(255), "i32").resize(element)
         return _to_integer(x, element)
     if source not in _INTEGER:

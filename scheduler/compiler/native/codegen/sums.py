@@ -8,7 +8,7 @@ from scheduler.compiler.native.codegen.formulas import (
     Formula,
     from_bits,
 )
-from scheduler.compiler.native.codegen.ir import Pointer, Value, Variable
+from scheduler.compiler.native.codegen.ir import Local, Pointer, Value
 from scheduler.compiler.native.codegen.maths import multiply_add
 from scheduler.compiler.native.codegen.operations import OPERATIONS
 from scheduler.compiler.native.codegen.tiling import LONGEST_SUM, Tile
@@ -24,7 +24,7 @@ class Form(NamedTuple):
     dtype: DType
     tile: Tile
     panel: int | None  # The columns of a panel, if the weights are packed.
-    last_widths: Ints  # Of the strips of the last tile, if it has fewer columns than the others.
+    last_widths: Ints  # The strips' widths in the last tile, if it is narrower than the others.
     by_rows: bool  # A cell finishes each row of tiles before the next, and not each column.
     has_short_tiles: bool  # The last few have fewer rows, so that together they waste at most one.
     is_long: bool  # Its sums may have several parts.
@@ -33,10 +33,10 @@ class Form(NamedTuple):
     pairs_rows: bool  # Its formula is long, and is evaluated for two rows at once.
 
 
-class Grid(NamedTuple):
-    """A cell is a block of tiles, at one index of the batch."""
+class TileGrid(NamedTuple):
+    """A product's grid of cells. A cell is a block of tiles, at one index of the batch."""
 
-    sizes: Any  # Of the grid's axes, but for the first.
+    sizes: Any  # The sizes of the grid's axes, but for the first.
     columns_first: Any  # Whether the last two of those are (across, down), not (down, across).
     rows: Any
     columns: Any
@@ -63,7 +63,7 @@ class Sums:
         self,
         form: Form,
         rows: int,
-        grid: Grid,
+        grid: TileGrid,
         taps: Taps,
         top: Value,
         column: Value,
@@ -73,7 +73,7 @@ class Sums:
         self._code, tile, lanes = top.code, form.tile, form.tile.lanes
         self._left = column * tile.columns
         self._initial = from_bits(taps.initial, form.dtype).splat(lanes)
-        self._totals = [[Variable(self._initial) for _ in range(tile.vectors)] for _ in range(rows)]
+        self._totals = [[Local(self._initial) for _ in range(tile.vectors)] for _ in range(rows)]
         starts = range(0, tile.columns, lanes)
         self._masks: list[Value | None] = [None] * tile.vectors
         if form.last_widths:
@@ -140,7 +140,7 @@ class Sums:
         rows = ((self._top + n).at_most(self._grid.rows - 1) for n in range(len(self._totals)))
         return [self._taps.source.at(row).start for row in rows]
 
-    def _places(self, results: Pointer) -> list[tuple[Pointer, Variable]]:
+    def _places(self, results: Pointer) -> list[tuple[Pointer, Local]]:
         totals = (total for row in self._totals for total in row)
         return [(results + n * self._form.tile.lanes, total) for n, total in enumerate(totals)]
 
@@ -195,7 +195,7 @@ class Sums:
 
 
 def _add_outer_product(
-    totals: list[list[Variable]], inputs: list[Pointer], weights: Callable[[int], Value]
+    totals: list[list[Local]], inputs: list[Pointer], weights: Callable[[int], Value]
 ) -> None:
     """The shorter of its sides stays in registers."""
     rows, vectors = len(totals), len(totals[0])

@@ -13,12 +13,12 @@ from scheduler.compiler.native.codegen.formulas import (
     strips,
     to_memory,
 )
-from scheduler.compiler.native.codegen.ir import BITS, FLOATS, Code, Type, Value, Variable
+from scheduler.compiler.native.codegen.ir import BITS, FLOATS, IrFunction, Local, Type, Value
 from scheduler.compiler.native.codegen.launch import (
     BYTE_TIME,
     INSTRUCTION_TIME,
     LAUNCH_TIME,
-    Kernel,
+    KernelScope,
     Launch,
     block_size,
     task_time,
@@ -44,9 +44,9 @@ class _Form(NamedTuple):
 
 
 class _Grid(NamedTuple):
-    """A cell is a block of rows and columns, at one index of the other axes."""
+    """A sweep's grid of cells. A cell is a block of rows and columns, at one index of the rest."""
 
-    sizes: Any  # Of the grid's axes, but for the first.
+    sizes: Any  # The sizes of the grid's axes, but for the first.
     rows: Any
     columns: Any
     block_rows: Any
@@ -141,14 +141,14 @@ def _arranged(nest: Nest) -> Nest:
     return with_views(nest, sizes, arrange)
 
 
-def _write_scalar(kernel: Kernel, formula: Formula, arguments: Any) -> None:
+def _write_scalar(kernel: KernelScope, formula: Formula, arguments: Any) -> None:
     """Counters and conditions are worth a kernel that has no loops."""
     zero = kernel.code.constant(0)
     row = Operands(formula, *arguments).at(zero)
     evaluate([row], Strip(zero, 1))
 
 
-def _write(kernel: Kernel, form: _Form, arguments: Any) -> None:
+def _write(kernel: KernelScope, form: _Form, arguments: Any) -> None:
     code = kernel.code
     grid, operands = arguments
     with code.loop(kernel.first, kernel.last) as cell:
@@ -160,7 +160,7 @@ def _write(kernel: Kernel, form: _Form, arguments: Any) -> None:
             _write_row(code, form, matrix.at(row), left, right)
 
 
-def _write_row(code: Code, form: _Form, row: Operands, left: Value, right: Value) -> None:
+def _write_row(code: IrFunction, form: _Form, row: Operands, left: Value, right: Value) -> None:
     terms, stores = form.formula
     totals = [
         (term, target, _Total(code, fold, ELEMENTS[terms[term][1]], form.widths))
@@ -178,12 +178,12 @@ def _write_row(code: Code, form: _Form, row: Operands, left: Value, right: Value
 class _Total:
     """A reduction in progress, with a part of it in each lane of each width."""
 
-    def __init__(self, code: Code, fold: str, element: str, widths: tuple[int, ...]) -> None:
+    def __init__(self, code: IrFunction, fold: str, element: str, widths: tuple[int, ...]) -> None:
         self._combine = OPERATIONS[fold].write
         highest = math.inf if element in FLOATS else 2 ** (BITS[element] - 1) - 1
         identities = {"Maximum": -highest - 1, "Minimum": highest, "Mul": 1, "LogicalAnd": 1}
         identity = identities.get(fold, 0)
-        self._parts = {n: Variable(code.constant(identity, Type(element, n))) for n in widths}
+        self._parts = {n: Local(code.constant(identity, Type(element, n))) for n in widths}
 
     def add(self, value: Value) -> None:
         part = self._parts[value.type.lanes]

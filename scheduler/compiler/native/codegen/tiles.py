@@ -23,14 +23,14 @@ from scheduler.compiler.native.codegen.launch import (
     BYTE_TIME,
     INSTRUCTION_TIME,
     LAUNCH_TIME,
-    Kernel,
+    KernelScope,
     Launch,
     block_size,
     task_time,
     unravel,
 )
 from scheduler.compiler.native.codegen.operations import ELEMENTS
-from scheduler.compiler.native.codegen.sums import Form, Grid, Sums, Taps
+from scheduler.compiler.native.codegen.sums import Form, Sums, Taps, TileGrid
 from scheduler.compiler.native.codegen.target import Target
 from scheduler.compiler.native.codegen.tiling import LONGEST_SUM, choose_tile, cycles
 from scheduler.compiler.native.fusion import cost_of
@@ -51,7 +51,7 @@ _THIN_BAND_ROWS, _THIN_BAND_BYTES = 8, 16384  # For one row of results.
 _LONGEST_BANDED_CELL = 1_000_000
 _LONG_FORMULA = 20
 
-_Span = tuple[Value, Value]  # Of a cell's tiles along one axis.
+_Span = tuple[Value, Value]  # The extent of a cell's tiles along one axis.
 
 
 def launch_tiles(nest: Nest, target: Target) -> list[Launch]:
@@ -103,7 +103,7 @@ def _launch(nest: Nest, head: Head, rows: Any, target: Target) -> Launch:
     sizes = (*batch, major, minor)
     initial = int(np.array(head.initial, dtype).view(f"i{dtype.itemsize}"))
     arguments = (
-        Grid(sizes[1:], columns_first, rows, columns, *others),
+        TileGrid(sizes[1:], columns_first, rows, columns, *others),
         Taps(head.source, head.table, head.padding, weights, taps, head.depth, initial),
         operands,
     )
@@ -120,7 +120,7 @@ def _divide(
     taps: int,
     depth: int,
 ) -> tuple[float, ...]:
-    """The grid's last two sizes, the rest of a `Grid`, and the time of all its cells."""
+    """The grid's last two sizes, the rest of a `TileGrid`, and the time of all its cells."""
     tile, itemsize = form.tile, form.dtype.itemsize
     down, across = ceil_div(rows, tile.rows), ceil_div(columns, tile.columns)
     step_time = cycles(form.kind, tile) * CYCLE_TIME
@@ -163,7 +163,7 @@ def _tiles_in_a_band(form: Form) -> int:
     return max(width // (form.tile.columns * form.dtype.itemsize), 1)
 
 
-def _write(kernel: Kernel, form: Form, arguments: Any) -> None:
+def _write(kernel: KernelScope, form: Form, arguments: Any) -> None:
     code, tile = kernel.code, form.tile
     grid, taps, operands = arguments
     tiles = _tiles_down(form) * _tiles_in_a_band(form) if form.in_bands else 1
@@ -186,7 +186,7 @@ def _write(kernel: Kernel, form: Form, arguments: Any) -> None:
 
 def _write_by_tiles(
     form: Form,
-    grid: Grid,
+    grid: TileGrid,
     own: Taps,
     matrix: Operands,
     down: _Span,
@@ -214,14 +214,14 @@ def _write_by_tiles(
 
 def _write_in_bands(
     form: Form,
-    grid: Grid,
+    grid: TileGrid,
     own: Taps,
     matrix: Operands,
     down: _Span,
     across: _Span,
     results: Pointer,
 ) -> None:
-    """Each sum goes on from where the last band left it, so its bits are as they are by tiles."""
+    """Sum band by band. Each sum carries on from the last band, so its bits are as by tiles."""
     code, tile = down[0].code, form.tile
 
     def sums_of(number: Value, column: Value) -> Pointer:

@@ -11,7 +11,7 @@ from scheduler.compiler.native.symbols import Size, ceil_div, is_static
 MAX_ROWS = 6  # Each takes a general register for its address.
 LONGEST_SUM = 4096  # A longer one is added up in such parts, or its errors would grow with it.
 _MAX_VECTORS = 8
-_MANY = 3 * 4 * 5 * 7 * 64  # Which every tile divides, and so stands for a size that varies.
+_MANY = 3 * 4 * 5 * 7 * 64  # Every tile divides this, so it stands for a size that varies.
 
 
 class Tile(NamedTuple):
@@ -27,7 +27,7 @@ class Tile(NamedTuple):
 
 
 def panel_width(kind: str, columns: Size, dtype: DType, target: Target) -> int:
-    """It does not depend on the rows, so that one copy of the weights serves all calls."""
+    """The columns in a panel. They ignore the rows, so one copy of the weights serves all calls."""
     return choose_tile(kind, _MANY, columns, None, dtype, target).columns
 
 
@@ -58,7 +58,7 @@ def _quickest(kind: str, rows: int, columns: int, step: int, lanes: int, registe
 
 
 def cycles(kind: str, tile: Tile) -> float:
-    """For one tap. A core starts two sums and two loads in a cycle, and a sum takes four."""
+    """The cycles for one tap. A core starts two sums and two loads in each; a sum takes four."""
     sums = tile.rows * tile.vectors
     if kind != PRODUCT:
         return max((sums + tile.vectors) / 2 + tile.rows, 4) + 0.5

@@ -5,7 +5,7 @@ import operator
 from typing import Any
 
 from scheduler.compiler.native.codegen.ir import Value
-from scheduler.compiler.native.codegen.launch import BYTE_TIME, Kernel, Launch, unravel
+from scheduler.compiler.native.codegen.launch import BYTE_TIME, KernelScope, Launch, unravel
 from scheduler.compiler.native.codegen.target import Target
 from scheduler.compiler.native.steps import Nest
 from scheduler.compiler.native.symbols import Size, ceil_div, deferred
@@ -15,7 +15,7 @@ _BLOCK = 64  # A cell is a square of this side, so it uses all of each cache lin
 
 
 def launch_transpose(nest: Nest, target: Target) -> tuple[Launch | None, Size]:
-    """None if the nest is not such a copy; and 1 in the calls in which it holds a whole square.
+    """The launch of a transposing copy, or None; and 1 in calls where it holds a whole square.
 
     The nest's last axis is the one that its store runs along.
     """
@@ -35,7 +35,7 @@ def launch_transpose(nest: Nest, target: Target) -> tuple[Launch | None, Size]:
     return Launch(_write, side, arguments, math.prod(sizes), time), suits
 
 
-def _write(kernel: Kernel, side: int, arguments: Any) -> None:
+def _write(kernel: KernelScope, side: int, arguments: Any) -> None:
     code = kernel.code
     sizes, rows, columns, source, result = arguments
     with code.loop(kernel.first, kernel.last) as cell:
@@ -53,7 +53,7 @@ def _write(kernel: Kernel, side: int, arguments: Any) -> None:
 
 
 def _turned(lines: list[Value]) -> list[Value]:
-    """Each round exchanges one bit of a line's number with that bit of a lane's."""
+    """Transpose a square. Each round swaps one bit of a line's number with that of a lane's."""
     side = len(lines)
     for bit in (1 << n for n in range(side.bit_length() - 1)):
         picks = [

@@ -6,7 +6,7 @@ from typing import Any
 from attrs import evolve
 
 from devices.dtypes import BOOL, INT32
-from scheduler.compiler.native.builder import Builder, Refusal
+from scheduler.compiler.native.builder import Refusal, StepBuilder
 from scheduler.compiler.native.rules.dispatch import translate
 from scheduler.compiler.native.rules.lists import Items
 from scheduler.compiler.native.rules.registry import require, rule
@@ -19,7 +19,7 @@ from scheduler.graph.nodes import Node, Output
 from scheduler.passes.loops import invariants
 
 
-def _call(builder: Builder, graph: Graph, arguments: Sequence[Any]) -> list[Any]:
+def _call(builder: StepBuilder, graph: Graph, arguments: Sequence[Any]) -> list[Any]:
     values = dict(zip(map(Output, graph.parameters), arguments, strict=True))
     for node in graph.nodes[:-1]:
         if Output(node.name) in values:
@@ -34,18 +34,18 @@ def _call(builder: Builder, graph: Graph, arguments: Sequence[Any]) -> list[Any]
     return [values[result] for result in graph.results]
 
 
-def _truth(builder: Builder, condition: Any) -> View:
+def _truth(builder: StepBuilder, condition: Any) -> View:
     require(isinstance(condition, View) and not condition.rank, "Its condition is no scalar.")
     return builder.cast(condition, BOOL)
 
 
 @rule("Call PartitionedCall StatefulPartitionedCall", takes_any=True)
-def call(builder: Builder, node: Node, *arguments: Any) -> list[Any]:
+def call(builder: StepBuilder, node: Node, *arguments: Any) -> list[Any]:
     return _call(builder, node.attrs["f"].graph, arguments)
 
 
 @rule("Assert", computes=False, takes_any=True)
-def assert_(builder: Builder, node: Node, condition: View, *data: Any) -> list[View]:
+def assert_(builder: StepBuilder, node: Node, condition: View, *data: Any) -> list[View]:
     require(condition.rank <= 1 and equal(condition.size, 1))
     if (holds := condition.known) is None or not holds.item():
         builder.check(builder.cast(builder.apply("LogicalNot", condition), INT32), 1)
@@ -53,7 +53,7 @@ def assert_(builder: Builder, node: Node, condition: View, *data: Any) -> list[V
 
 
 @rule("If StatelessIf", takes_any=True)
-def if_(builder: Builder, node: Node, condition: View, *arguments: Any) -> list[Any]:
+def if_(builder: StepBuilder, node: Node, condition: View, *arguments: Any) -> list[Any]:
     flag, results = _truth(builder, condition), list[View]()
     branches = [node.attrs[name].graph for name in ("then_branch", "else_branch")]
     if (holds := condition.known) is not None:
@@ -73,7 +73,7 @@ def if_(builder: Builder, node: Node, condition: View, *arguments: Any) -> list[
 
 
 @rule("While StatelessWhile", takes_any=True)
-def while_(builder: Builder, node: Node, *initial: Any) -> list[Any]:
+def while_(builder: StepBuilder, node: Node, *initial: Any) -> list[Any]:
     cond, body = node.attrs["cond"].graph, node.attrs["body"].graph
     changing = sorted(set(range(len(initial))) - set(invariants(body).values()))
     require(None not in (initial[n] for n in changing), "It changes a value that is no number.")
@@ -103,7 +103,7 @@ def while_(builder: Builder, node: Node, *initial: Any) -> list[Any]:
 
 
 def _variables(
-    builder: Builder,
+    builder: StepBuilder,
     initial: Sequence[Any],
     samples: Sequence[Any],
     changing: Sequence[int],
@@ -128,7 +128,7 @@ def _views(value: View | Items) -> list[View]:
     return [v for v in (value.rows, value.is_blank) if v] if isinstance(value, Items) else [value]
 
 
-def _carry(builder: Builder, pairs: Sequence[tuple[Any, Any]]) -> None:
+def _carry(builder: StepBuilder, pairs: Sequence[tuple[Any, Any]]) -> None:
     """Give each loop variable its next value, all as if at once.
 
     One that is only patched, as a key-value cache is, gets just its patches.

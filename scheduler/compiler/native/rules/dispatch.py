@@ -7,7 +7,7 @@ from typing import Any
 from devices.dtypes import DType, name_of
 from devices.errors import Error
 from scheduler.background import checkpoint
-from scheduler.compiler.native.builder import Builder, Refusal
+from scheduler.compiler.native.builder import Refusal, StepBuilder
 from scheduler.compiler.native.codegen.operations import ELEMENTS
 from scheduler.compiler.native.rules.folding import ARITHMETIC, fold
 from scheduler.compiler.native.rules.registry import RULES, require
@@ -28,7 +28,7 @@ def objection(node: Node, input_dtypes: Sequence[DType]) -> str | None:
 
 
 def translate(
-    builder: Builder, node: Node, inputs: Sequence[Any], dtypes: Sequence[DType]
+    builder: StepBuilder, node: Node, inputs: Sequence[Any], dtypes: Sequence[DType]
 ) -> Sequence[Any]:
     """The node's outputs. If it is refused, it leaves no steps in the block."""
     checkpoint()
@@ -45,7 +45,7 @@ def translate(
 
 
 def _apply_rule(
-    builder: Builder, node: Node, inputs: Sequence[Any], dtypes: Sequence[DType]
+    builder: StepBuilder, node: Node, inputs: Sequence[Any], dtypes: Sequence[DType]
 ) -> Sequence[Any]:
     if reason := objection(node, dtypes):
         raise Refusal(reason)
@@ -61,7 +61,7 @@ def _apply_rule(
     return outputs
 
 
-def _pass_roots_on(builder: Builder, inputs: Sequence[View], outputs: Sequence[View]) -> None:
+def _pass_roots_on(builder: StepBuilder, inputs: Sequence[View], outputs: Sequence[View]) -> None:
     """Note the arguments whose values, were they symbols, would make these outputs known."""
     unknown = [v.buffer for v in inputs if v.buffer.value is None and v.buffer.items is None]
     if unknown and all(buffer in builder.roots for buffer in unknown):

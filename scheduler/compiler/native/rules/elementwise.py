@@ -3,7 +3,7 @@
 from functools import partial, reduce
 
 from devices.dtypes import BOOL, FLOAT32, INT32
-from scheduler.compiler.native.builder import Builder
+from scheduler.compiler.native.builder import StepBuilder
 from scheduler.compiler.native.codegen.operations import FLOATS, OPERATIONS
 from scheduler.compiler.native.rules.registry import require, rule, same_shapes
 from scheduler.compiler.native.symbols import all_equal
@@ -14,28 +14,28 @@ _MAX_EXPONENT = 4
 
 
 @rule(" ".join(name for name in OPERATIONS if name[0].isupper()))
-def operation(builder: Builder, node: Node, *operands: View) -> View:
+def operation(builder: StepBuilder, node: Node, *operands: View) -> View:
     return builder.apply(node.schema.name, *operands, dtype=node.dtypes[0])
 
 
 @rule("Cast")
-def cast(builder: Builder, node: Node, x: View) -> View:
+def cast(builder: StepBuilder, node: Node, x: View) -> View:
     return builder.cast(x, node.dtypes[0])
 
 
 @rule("ZerosLike OnesLike", computes=False)
-def like(builder: Builder, node: Node, x: View) -> View:
+def like(builder: StepBuilder, node: Node, x: View) -> View:
     return builder.filled(x.shape, node.schema.name == "OnesLike", x.dtype)
 
 
 @rule("AddN")
-def add_n(builder: Builder, node: Node, *addends: View) -> View:
+def add_n(builder: StepBuilder, node: Node, *addends: View) -> View:
     same_shapes(*addends)
     return reduce(partial(builder.apply, "Add"), addends)
 
 
 @rule("BiasAdd BiasAddV1")
-def bias_add(builder: Builder, node: Node, value: View, bias: View) -> View:
+def bias_add(builder: StepBuilder, node: Node, value: View, bias: View) -> View:
     require(value.rank >= 2)
     return builder.apply("Add", value, _per_channel(bias, value, node))
 
@@ -48,7 +48,7 @@ def _per_channel(vector: View, x: View, node: Node) -> View:
 
 
 @rule("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")
-def batch_norm(builder: Builder, node: Node, x: View, *parameters: View) -> list[View]:
+def batch_norm(builder: StepBuilder, node: Node, x: View, *parameters: View) -> list[View]:
     require(not node.attrs["is_training"], "It is in training mode.")
     require(x.size, "Its input is empty.")
     require(x.rank == len(node.attrs["data_format"]), "Its input is not of its format's rank.")
@@ -60,24 +60,26 @@ def batch_norm(builder: Builder, node: Node, x: View, *parameters: View) -> list
 
 
 @rule("LeakyRelu")
-def leaky_relu(builder: Builder, node: Node, x: View) -> View:
+def leaky_relu(builder: StepBuilder, node: Node, x: View) -> View:
     return builder.apply("leaky_relu", node.attrs["alpha"], x)
 
 
 @rule("ReluGrad Relu6Grad SigmoidGrad TanhGrad")
-def gradient(builder: Builder, node: Node, *operands: View) -> View:
+def gradient(builder: StepBuilder, node: Node, *operands: View) -> View:
     same_shapes(*operands)
     return builder.apply(node.schema.name.lower().replace("grad", "_grad"), *operands)
 
 
 @rule("ClipByValue")
-def clip_by_value(builder: Builder, node: Node, x: View, low: View, high: View) -> View:
+def clip_by_value(builder: StepBuilder, node: Node, x: View, low: View, high: View) -> View:
     same_shapes(x, *(bound for bound in (low, high) if bound.rank))
     return builder.apply("Maximum", builder.apply("Minimum", x, high), low)
 
 
 @rule("Select")
-def select(builder: Builder, node: Node, condition: View, if_true: View, if_false: View) -> View:
+def select(
+    builder: StepBuilder, node: Node, condition: View, if_true: View, if_false: View
+) -> View:
     same_shapes(if_true, if_false)
     require(condition.rank in (0, 1, if_true.rank))
     require(all_equal(condition.shape, if_true.shape[: condition.rank]))
@@ -86,7 +88,7 @@ def select(builder: Builder, node: Node, condition: View, if_true: View, if_fals
 
 
 @rule("Pow")
-def power(builder: Builder, node: Node, x: View, y: View) -> View:
+def power(builder: StepBuilder, node: Node, x: View, y: View) -> View:
     exponent = y.constant
     if exponent is None or y.rank or exponent not in range(1, _MAX_EXPONENT + 1):
         return builder.apply("power", x, y)
@@ -94,7 +96,7 @@ def power(builder: Builder, node: Node, x: View, y: View) -> View:
 
 
 @rule("FloorDiv FloorMod")
-def floor_division(builder: Builder, node: Node, x: View, y: View) -> View:
+def floor_division(builder: StepBuilder, node: Node, x: View, y: View) -> View:
     is_quotient = node.schema.name == "FloorDiv"
     if is_quotient and x.dtype in FLOATS:
         return builder.apply("Floor", builder.apply("Div", x, y))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from devices.dtypes import INDICES, DType
 from devices.kernels.operands import per_axis
-from scheduler.compiler.native.builder import Builder, known
+from scheduler.compiler.native.builder import StepBuilder, known
 from scheduler.compiler.native.codegen.operations import ELEMENTS
 from scheduler.compiler.native.rules.registry import require, rule
 from scheduler.compiler.native.symbols import (
@@ -144,7 +144,7 @@ def _as_list(array: NDArray[Any]) -> Any:
 
 
 @rule("Shape ShapeN Size Rank", computes=False)
-def measure(builder: Builder, node: Node, *inputs: View) -> list[View]:
+def measure(builder: StepBuilder, node: Node, *inputs: View) -> list[View]:
     part = {"Size": "size", "Rank": "rank"}.get(node.schema.name, "shape")
     measures = [np.array(getattr(view, part), object) for view in inputs]
     require(all(_fit(sizes.ravel().tolist(), node.dtypes[0]) for sizes in measures))
@@ -152,7 +152,7 @@ def measure(builder: Builder, node: Node, *inputs: View) -> list[View]:
 
 
 @rule("BroadcastArgs BroadcastGradientArgs", computes=False)
-def broadcast_args(builder: Builder, node: Node, *inputs: View) -> list[View]:
+def broadcast_args(builder: StepBuilder, node: Node, *inputs: View) -> list[View]:
     shapes = [per_axis(known(view, "shape"), "shape") for view in inputs]
     require(all(size >= 0 for shape in shapes for size in shape), "It has a negative size.")
     result, dtype = broadcast_shapes(*shapes), node.dtypes[0]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from devices.dtypes import BOOL, FLOAT32, INDICES, INT64, DType
 from devices.kernels.operands import checked_axis, integer, scalar
 from devices.kernels.resize import Mode, mode_of, nearest, neighbours
-from scheduler.compiler.native.builder import Builder, constant, known
+from scheduler.compiler.native.builder import StepBuilder, constant, known
 from scheduler.compiler.native.rules.registry import require, rule
 from scheduler.compiler.native.steps import Gather
 from scheduler.compiler.native.symbols import Size, all_equal, ceil_div, deferred, typical
@@ -18,7 +18,7 @@ from scheduler.compiler.native.views import View
 from scheduler.graph.nodes import Node
 
 
-def counting(builder: Builder, count: Size, dtype: DType) -> View:
+def counting(builder: StepBuilder, count: Size, dtype: DType) -> View:
     """0, 1, 2 and so on."""
     if (key := ("counting", count, dtype)) not in builder.tables:
         shape = builder.checked_shape([count], dtype)
@@ -27,7 +27,7 @@ def counting(builder: Builder, count: Size, dtype: DType) -> View:
 
 
 @rule("Range", computes=False)
-def range_(builder: Builder, node: Node, start: View, limit: View, delta: View) -> View:
+def range_(builder: StepBuilder, node: Node, start: View, limit: View, delta: View) -> View:
     require(not (start.rank or limit.rank or delta.rank), "Its bounds are not scalars.")
     first, end = known(start, "start").item(), known(limit, "limit").item()
     step, dtype = constant(delta, "delta").item(), start.dtype
@@ -54,7 +54,9 @@ def _count_of_floats(dtype: DType, *bounds: float) -> int:
 
 
 @rule("OneHot")
-def one_hot(builder: Builder, node: Node, labels: View, depth: View, on: View, off: View) -> View:
+def one_hot(
+    builder: StepBuilder, node: Node, labels: View, depth: View, on: View, off: View
+) -> View:
     require(-1 <= node.attrs["axis"] <= labels.rank and not (on.rank or off.rank))
     classes = counting(builder, scalar(known(depth, "depth"), "depth").item(), INT64)
     labels = builder.cast(labels, INT64).with_axis(labels.rank)
@@ -64,7 +66,7 @@ def one_hot(builder: Builder, node: Node, labels: View, depth: View, on: View, o
 
 @rule("GatherV2 Gather", computes=False)
 def gather(
-    builder: Builder, node: Node, params: View, indices: View, axis: View | None = None
+    builder: StepBuilder, node: Node, params: View, indices: View, axis: View | None = None
 ) -> View:
     dim = checked_axis(integer(constant(axis, "axis"), "axis") if axis else 0, params.rank)
     batch = node.attrs.get("batch_dims", 0)
@@ -90,7 +92,7 @@ def gather(
     return builder.reshape(gathered(builder, rows, indices), shape)
 
 
-def _looked_up(builder: Builder, table: View, indices: View) -> View:
+def _looked_up(builder: StepBuilder, table: View, indices: View) -> View:
     builder.check(indices := builder.contiguous(indices), table.shape[0])
     result = builder.scratch((1, indices.size, table.shape[1]), table.dtype)
     flat = builder.reshape(indices, [indices.size])
@@ -98,8 +100,8 @@ def _looked_up(builder: Builder, table: View, indices: View) -> View:
     return result
 
 
-def gathered(builder: Builder, rows: View, indices: View) -> View:
-    """`rows[:, indices.ravel()]`, for indices that are in range."""
+def gathered(builder: StepBuilder, rows: View, indices: View) -> View:
+    """Compute `rows[:, indices.ravel()]`, for indices that are in range."""
     outer, _, length = rows.shape
     result = builder.scratch((outer, indices.size, length), rows.dtype)
     flat = builder.reshape(builder.contiguous(indices), [indices.size])
@@ -109,7 +111,7 @@ def gathered(builder: Builder, rows: View, indices: View) -> View:
 
 @rule("ResizeNearestNeighbor", computes=False)
 @rule("ResizeBilinear")
-def resize(builder: Builder, node: Node, images: View, size: View) -> View:
+def resize(builder: StepBuilder, node: Node, images: View, size: View) -> View:
     sizes, is_nearest = known(size, "size"), node.schema.name == "ResizeNearestNeighbor"
     require(images.rank == 4 and sizes.shape == (2,) and all(n > 0 for n in sizes.tolist()))
     require(not images.is_empty, "It has an empty tensor.")
@@ -135,7 +137,7 @@ def resize(builder: Builder, node: Node, images: View, size: View) -> View:
     return images
 
 
-def _interpolated(builder: Builder, rows: View, count: Size, copies: Size, mode: Mode) -> View:
+def _interpolated(builder: StepBuilder, rows: View, count: Size, copies: Size, mode: Mode) -> View:
     def part(number: int, dtype: DType, repeats: Size) -> View:
         operands = number, rows.shape[1], count, repeats, mode
         return View.computed((count, repeats), dtype, partial(_neighbours, dtype), *operands)

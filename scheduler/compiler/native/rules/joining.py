@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from devices.kernels.operands import checked_axis, integer, margins, per_axis
-from scheduler.compiler.native.builder import Builder, constant, known
+from scheduler.compiler.native.builder import StepBuilder, constant, known
 from scheduler.compiler.native.rules.registry import require, rule, same_shapes
 from scheduler.compiler.native.symbols import Size, all_equal, equal
 from scheduler.compiler.native.views import View
@@ -21,19 +21,19 @@ class Join(NamedTuple):
 
 
 @rule("ConcatV2", computes=False)
-def concat(builder: Builder, node: Node, *inputs: View) -> View:
+def concat(builder: StepBuilder, node: Node, *inputs: View) -> View:
     *pieces, axis = inputs
     dim = checked_axis(integer(constant(axis, "axis"), "axis"), pieces[0].rank)
     return concatenated(builder, pieces, dim)
 
 
 @rule("Pack", computes=False)
-def pack(builder: Builder, node: Node, *pieces: View) -> View:
+def pack(builder: StepBuilder, node: Node, *pieces: View) -> View:
     same_shapes(*pieces)
     return stacked(builder, pieces, checked_axis(node.attrs["axis"], pieces[0].rank + 1))
 
 
-def concatenated(builder: Builder, pieces: Sequence[View], axis: int) -> View:
+def concatenated(builder: StepBuilder, pieces: Sequence[View], axis: int) -> View:
     first, *others = pieces
     before, after = first.shape[:axis], first.shape[axis + 1 :]
     for other in others:
@@ -49,8 +49,8 @@ def concatenated(builder: Builder, pieces: Sequence[View], axis: int) -> View:
     return result
 
 
-def stacked(builder: Builder, pieces: Sequence[View], axis: int) -> View:
-    """If the pieces are patched parts of one tensor, the result is known as that, patched."""
+def stacked(builder: StepBuilder, pieces: Sequence[View], axis: int) -> View:
+    """Stack pieces. If they are patched parts of one tensor, the result is that one, patched."""
     if result := _side_by_side(pieces, axis):
         if len(pieces) > 1 or pieces[0] not in builder.patched:
             return result
@@ -75,7 +75,7 @@ def _side_by_side(pieces: Sequence[View], axis: int) -> View | None:
     return first.with_axis(axis, len(pieces), step)
 
 
-def sliced(builder: Builder, x: View, selections: Sequence[slice]) -> View:
+def sliced(builder: StepBuilder, x: View, selections: Sequence[slice]) -> View:
     """A slice of each axis. In a loop it is taken from the pieces that `x` was joined from.
 
     A decoder appends to its cache, and then slices the cache out again, to be updated in place.
@@ -100,7 +100,7 @@ def sliced(builder: Builder, x: View, selections: Sequence[slice]) -> View:
 
 
 @rule("Tile", computes=False)
-def tile(builder: Builder, node: Node, x: View, multiples: View) -> View:
+def tile(builder: StepBuilder, node: Node, x: View, multiples: View) -> View:
     counts = builder.checked_shape(per_axis(known(multiples, "multiples"), "multiples"), x.dtype)
     axes = list(zip(counts, x.shape, x.strides, strict=True))
     shape = builder.checked_shape([count * size for count, size, _ in axes], x.dtype)
@@ -109,7 +109,7 @@ def tile(builder: Builder, node: Node, x: View, multiples: View) -> View:
 
 
 @rule("Roll", computes=False)
-def roll(builder: Builder, node: Node, x: View, shift: View, axis: View) -> View:
+def roll(builder: StepBuilder, node: Node, x: View, shift: View, axis: View) -> View:
     shifts, axes = known(shift, "shift"), constant(axis, "axis")
     require(x.rank and shifts.ndim <= 1 and shifts.shape == axes.shape)
     for distance, given in zip(shifts.ravel().tolist(), axes.ravel().tolist(), strict=True):
@@ -120,9 +120,9 @@ def roll(builder: Builder, node: Node, x: View, shift: View, axis: View) -> View
 
 
 @rule("MirrorPad", computes=False)
-def mirror_pad(builder: Builder, node: Node, x: View, paddings: View) -> View:
+def mirror_pad(builder: StepBuilder, node: Node, x: View, paddings: View) -> View:
     widths = margins(known(paddings, "paddings"), x.rank, "paddings")
-    edge = int(node.attrs["mode"] == "REFLECT")  # Which does not repeat the outermost element.
+    edge = int(node.attrs["mode"] == "REFLECT")  # REFLECT skips the outermost element.
     pairs = zip(x.shape, widths, strict=True)
     require(all(width <= size - edge for size, pair in pairs for width in pair))
     sizes = [size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)]
@@ -144,13 +144,15 @@ def mirror_pad(builder: Builder, node: Node, x: View, paddings: View) -> View:
 
 
 @rule("Pad PadV2", computes=False)
-def pad(builder: Builder, node: Node, x: View, paddings: View, value: View | None = None) -> View:
+def pad(
+    builder: StepBuilder, node: Node, x: View, paddings: View, value: View | None = None
+) -> View:
     require(value is None or not value.rank)
     return padded(builder, x, margins(known(paddings, "paddings"), x.rank, "paddings"), value)
 
 
 def padded(
-    builder: Builder, x: View, widths: Sequence[Sequence[Size]], value: View | None = None
+    builder: StepBuilder, x: View, widths: Sequence[Sequence[Size]], value: View | None = None
 ) -> View:
     if all(width == 0 for pair in widths for width in pair):
         return x
@@ -169,7 +171,7 @@ def padded(
 
 
 @rule("SpaceToDepth DepthToSpace", computes=False)
-def depth_and_space(builder: Builder, node: Node, x: View) -> View:
+def depth_and_space(builder: StepBuilder, node: Node, x: View) -> View:
     block, place = node.attrs["block_size"], 3 if node.attrs["data_format"] == "NHWC" else 1
     require(block >= 2 and x.rank == 4)
     batch, rows, columns, depth = (x := x.move_axis(place, 3)).shape
@@ -186,7 +188,9 @@ def depth_and_space(builder: Builder, node: Node, x: View) -> View:
 
 
 @rule("SpaceToBatchND BatchToSpaceND", computes=False)
-def batch_and_space(builder: Builder, node: Node, x: View, block_shape: View, edges: View) -> View:
+def batch_and_space(
+    builder: StepBuilder, node: Node, x: View, block_shape: View, edges: View
+) -> View:
     block = per_axis(constant(block_shape, "block_shape"), "block_shape")
     spatial, count = len(block), math.prod(block)
     require(x.rank > spatial and min(block, default=1) > 0)

@@ -8,7 +8,7 @@ from devices.dtypes import INT32, DType
 from devices.kernels.elements import checked_count
 from devices.kernels.lists import UNLIMITED
 from devices.kernels.operands import per_axis, scalar
-from scheduler.compiler.native.builder import Builder, known
+from scheduler.compiler.native.builder import StepBuilder, known
 from scheduler.compiler.native.codegen.operations import ELEMENTS
 from scheduler.compiler.native.rules.registry import require, rule
 from scheduler.compiler.native.steps import Step
@@ -30,13 +30,13 @@ class Items:
     # One until an item is set, and then zero; for a list that can't be read until then.
     is_blank: View | None = None
     owner: list[Step] | None = None  # The block that may set an item in place.
-    is_spent: bool = False  # It has done so, and so these rows are now another list's.
+    is_spent: bool = False  # An item was set in place, so the rows are another list's.
 
     def current(self) -> "Items":
         require(not self.is_spent, "It reads a list that was changed in place.")
         return self
 
-    def writable(self, builder: Builder, element: Sizes, owner: list[Step]) -> "Items":
+    def writable(self, builder: StepBuilder, element: Sizes, owner: list[Step]) -> "Items":
         """A copy whose items have this shape."""
         rows = self.current().rows or builder.filled((self.length, *element), 0, self.dtype)
         require(all_equal(rows.shape[1:], element), "The items of its list differ in shape.")
@@ -74,7 +74,7 @@ def _current(items: Any) -> Items:
 
 
 @rule("TensorListReserve", computes=False, takes_any=True)
-def reserve(builder: Builder, node: Node, element_shape: View, count: View) -> Items:
+def reserve(builder: StepBuilder, node: Node, element_shape: View, count: View) -> Items:
     length = checked_count(scalar(known(count, "num_elements"), "num_elements").item())
     dtype, declared = node.attrs["element_dtype"], _stated(element_shape)
     require(dtype in ELEMENTS, "Its items have no native dtype.")
@@ -84,7 +84,7 @@ def reserve(builder: Builder, node: Node, element_shape: View, count: View) -> I
 
 
 @rule("TensorListFromTensor", computes=False, takes_any=True)
-def from_tensor(builder: Builder, node: Node, tensor: View, element_shape: View) -> Items:
+def from_tensor(builder: StepBuilder, node: Node, tensor: View, element_shape: View) -> Items:
     require(isinstance(tensor, View), "Its items have no native dtype.")
     declared = _stated(element_shape)
     require(tensor.rank and _admits(declared, tensor.shape[1:]))
@@ -92,18 +92,20 @@ def from_tensor(builder: Builder, node: Node, tensor: View, element_shape: View)
 
 
 @rule("TensorListLength", computes=False, takes_any=True)
-def length(builder: Builder, node: Node, items: Items) -> View:
+def length(builder: StepBuilder, node: Node, items: Items) -> View:
     return View.of_sizes(_current(items).length, INT32)
 
 
 @rule("TensorListGetItem", computes=False, takes_any=True)
-def get_item(builder: Builder, node: Node, items: Items, index: View, element_shape: View) -> View:
+def get_item(
+    builder: StepBuilder, node: Node, items: Items, index: View, element_shape: View
+) -> View:
     item = builder.row_at(_rows(builder, node, items, element_shape), index)
     return item if items.owner is None else builder.copy(item)
 
 
 @rule("TensorListStack", computes=False, takes_any=True)
-def stack(builder: Builder, node: Node, items: Items, element_shape: View) -> View:
+def stack(builder: StepBuilder, node: Node, items: Items, element_shape: View) -> View:
     rows, expected = _rows(builder, node, items, element_shape), node.attrs["num_elements"]
     require(expected == UNLIMITED or equal(expected, items.length))
     require(items.length, "Its list is empty.")
@@ -111,7 +113,7 @@ def stack(builder: Builder, node: Node, items: Items, element_shape: View) -> Vi
 
 
 @rule("TensorListSetItem", computes=False, takes_any=True)
-def set_item(builder: Builder, node: Node, items: Items, index: View, item: View) -> Items:
+def set_item(builder: StepBuilder, node: Node, items: Items, index: View, item: View) -> Items:
     require(not node.attrs["resize_if_index_out_of_bounds"], "Its list may grow.")
     require(isinstance(item, View) and item.dtype == _current(items).dtype)
     require(_admits(items.declared, item.shape))
@@ -126,7 +128,7 @@ def set_item(builder: Builder, node: Node, items: Items, index: View, item: View
     return changed
 
 
-def _rows(builder: Builder, node: Node, items: Items, element_shape: View) -> View:
+def _rows(builder: StepBuilder, node: Node, items: Items, element_shape: View) -> View:
     """A list's rows, once it is sure that a reader which states this shape may have them."""
     require(node.dtypes[0] == _current(items).dtype)
     require(items.rows, "The shape of its list's items is not known.")

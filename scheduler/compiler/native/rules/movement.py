@@ -7,7 +7,7 @@ from typing import Any
 from devices.dtypes import BOOL
 from devices.kernels.operands import checked_axis, integer, per_axis, sole_integer
 from devices.kernels.slicing import box_index, checked_strided_index
-from scheduler.compiler.native.builder import Builder, NotKnown, constant, known
+from scheduler.compiler.native.builder import NotKnown, StepBuilder, constant, known
 from scheduler.compiler.native.codegen.operations import ELEMENTS
 from scheduler.compiler.native.rules.joining import sliced
 from scheduler.compiler.native.rules.registry import require, rule, same_shapes
@@ -21,35 +21,35 @@ _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_ax
 @rule("Identity IdentityN Snapshot StopGradient PreventGradient", computes=False, takes_any=True)
 @rule("XlaOptimizationBarrier", computes=False, takes_any=True)
 @rule("NoOp XlaSharding", computes=False)
-def identity(builder: Builder, node: Node, *inputs: Any) -> list[Any]:
+def identity(builder: StepBuilder, node: Node, *inputs: Any) -> list[Any]:
     return list(inputs)
 
 
 @rule("Const", computes=False, takes_any=True)
-def const(builder: Builder, node: Node) -> View | None:
+def const(builder: StepBuilder, node: Node) -> View | None:
     return View.of(node.attrs["value"]) if node.dtypes[0] in ELEMENTS else None
 
 
 @rule("EnsureShape", computes=False)
-def ensure_shape(builder: Builder, node: Node, x: View) -> View:
+def ensure_shape(builder: StepBuilder, node: Node, x: View) -> View:
     if (dims := node.attrs["shape"].dims) is not None:
         require(all(d is None or equal(d, size) for d, size in zip(dims, x.shape, strict=True)))
     return x
 
 
 @rule("Fill", computes=False)
-def fill(builder: Builder, node: Node, dims: View, value: View) -> View:
+def fill(builder: StepBuilder, node: Node, dims: View, value: View) -> View:
     require(not value.rank)
     return broadcast_to(builder, node, value, dims)
 
 
 @rule("BroadcastTo", computes=False)
-def broadcast_to(builder: Builder, node: Node, x: View, shape: View) -> View:
+def broadcast_to(builder: StepBuilder, node: Node, x: View, shape: View) -> View:
     return x.broadcast(builder.checked_shape(per_axis(known(shape, "shape"), "shape"), x.dtype))
 
 
 @rule("Reshape", computes=False)
-def reshape(builder: Builder, node: Node, x: View, shape: View) -> View:
+def reshape(builder: StepBuilder, node: Node, x: View, shape: View) -> View:
     given = known(shape, "shape")
     sizes = list(per_axis(given, "shape") if given.ndim else [given.item()])
     if missing := [axis for axis, size in enumerate(sizes) if size < 0]:
@@ -61,12 +61,12 @@ def reshape(builder: Builder, node: Node, x: View, shape: View) -> View:
 
 
 @rule("ExpandDims", computes=False)
-def expand_dims(builder: Builder, node: Node, x: View, dim: View) -> View:
+def expand_dims(builder: StepBuilder, node: Node, x: View, dim: View) -> View:
     return x.with_axis(checked_axis(sole_integer(constant(dim, "dim"), "dim"), x.rank + 1))
 
 
 @rule("Squeeze", computes=False)
-def squeeze(builder: Builder, node: Node, x: View) -> View:
+def squeeze(builder: StepBuilder, node: Node, x: View) -> View:
     axes = {checked_axis(axis, x.rank) for axis in node.attrs["squeeze_dims"]}
     require(all(equal(x.shape[axis], 1) for axis in axes))
     axes = axes or {axis for axis, size in enumerate(x.shape) if equal(size, 1)}
@@ -74,14 +74,14 @@ def squeeze(builder: Builder, node: Node, x: View) -> View:
 
 
 @rule("Transpose", computes=False)
-def transpose(builder: Builder, node: Node, x: View, perm: View) -> View:
+def transpose(builder: StepBuilder, node: Node, x: View, perm: View) -> View:
     order = [checked_axis(axis, x.rank) for axis in per_axis(constant(perm, "perm"), "perm")]
     require(sorted(order) == list(range(x.rank)))
     return x.transpose(order)
 
 
 @rule("ReverseV2", computes=False)
-def reverse(builder: Builder, node: Node, x: View, axis: View) -> View:
+def reverse(builder: StepBuilder, node: Node, x: View, axis: View) -> View:
     axes = [checked_axis(dim, x.rank) for dim in per_axis(constant(axis, "axis"), "axis")]
     require(len(set(axes)) == len(axes))
     for dim in axes:
@@ -90,20 +90,20 @@ def reverse(builder: Builder, node: Node, x: View, axis: View) -> View:
 
 
 @rule("Unpack", computes=False)
-def unpack(builder: Builder, node: Node, x: View) -> list[View]:
+def unpack(builder: StepBuilder, node: Node, x: View) -> list[View]:
     rows = x.move_axis(checked_axis(node.attrs["axis"], x.rank), 0)
     require(equal(rows.shape[0], len(node.dtypes)))
     return [*map(rows.row, range(len(node.dtypes)))]
 
 
 @rule("Split", computes=False)
-def split(builder: Builder, node: Node, dim: View, x: View) -> list[View]:
+def split(builder: StepBuilder, node: Node, dim: View, x: View) -> list[View]:
     axis = checked_axis(integer(constant(dim, "split_dim"), "split_dim"), x.rank)
     return _pieces(x, axis, [x.shape[axis] // len(node.dtypes)] * len(node.dtypes))
 
 
 @rule("SplitV", computes=False)
-def split_v(builder: Builder, node: Node, x: View, size_splits: View, dim: View) -> list[View]:
+def split_v(builder: StepBuilder, node: Node, x: View, size_splits: View, dim: View) -> list[View]:
     axis = checked_axis(sole_integer(constant(dim, "split_dim"), "split_dim"), x.rank)
     given = known(size_splits, "size_splits")
     require(given.shape == (len(node.dtypes),))
@@ -120,13 +120,15 @@ def _pieces(x: View, axis: int, sizes: Sequence[Size]) -> list[View]:
 
 
 @rule("Slice", computes=False)
-def slice_box(builder: Builder, node: Node, x: View, begin: View, size: View) -> View:
+def slice_box(builder: StepBuilder, node: Node, x: View, begin: View, size: View) -> View:
     bounds = per_axis(known(begin, "begin"), "begin"), per_axis(known(size, "size"), "size")
     return _indexed(builder, x, box_index.__wrapped__(x.shape, *bounds))
 
 
 @rule("StridedSlice", computes=False)
-def strided_slice(builder: Builder, node: Node, x: View, begin: View, end: View, step: View) -> Any:
+def strided_slice(
+    builder: StepBuilder, node: Node, x: View, begin: View, end: View, step: View
+) -> Any:
     same_shapes(begin, end, step)
     require(begin.rank == 1)
     strides = constant(step, "strides").tolist()
@@ -143,19 +145,19 @@ def strided_slice(builder: Builder, node: Node, x: View, begin: View, end: View,
                 x = _at(builder, x.move_axis(axis, 0), begin.row(axis))
         return x
     masks = (node.attrs[mask] for mask in _MASKS)
-    # Not through its cache, which would skip the questions that become guards.
+    # The cache is bypassed, since it would skip the questions that become guards.
     index = checked_strided_index.__wrapped__(x.shape, *map(tuple, bounds), *masks)
     return _indexed(builder, x, index)
 
 
-def _at(builder: Builder, rows: View, index: View) -> View:
+def _at(builder: StepBuilder, rows: View, index: View) -> View:
     is_negative = builder.apply("Less", index, 0, dtype=BOOL)
     from_the_end = builder.apply("Add", index, rows.shape[0])
     return builder.row_at(rows, builder.apply("SelectV2", is_negative, from_the_end, index))
 
 
-def _indexed(builder: Builder, x: View, index: Sequence[Any]) -> View:
-    """NumPy's basic indexing, by a checked index that has one ellipsis."""
+def _indexed(builder: StepBuilder, x: View, index: Sequence[Any]) -> View:
+    """Apply NumPy's basic indexing, by a checked index that has one ellipsis."""
     items, place = list(index), index.index(...)
     items[place : place + 1] = [slice(None)] * (x.rank + 1 + items.count(None) - len(items))
     if all(isinstance(item, slice) for item in items):

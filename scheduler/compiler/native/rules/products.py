@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Sequence
 
-from scheduler.compiler.native.builder import Builder
+from scheduler.compiler.native.builder import StepBuilder
 from scheduler.compiler.native.codegen.operations import FLOATS
 from scheduler.compiler.native.rules.reductions import reduced
 from scheduler.compiler.native.rules.registry import require, rule
@@ -12,19 +12,19 @@ from scheduler.compiler.native.symbols import all_equal, equal, is_static, typic
 from scheduler.compiler.native.views import View, broadcast_shapes
 from scheduler.graph.nodes import Node
 
-_PARTS = 8  # Not the number of threads, on which no bit may depend.
+_PARTS = 8  # This is fixed, since no bit may depend on the number of threads.
 _MIN_SIZE_TO_SPLIT = 1 << 19
 
 
 @rule("MatMul")
-def matmul(builder: Builder, node: Node, a: View, b: View) -> View:
+def matmul(builder: StepBuilder, node: Node, a: View, b: View) -> View:
     require(a.rank == b.rank == 2)
     a, b = _turned(a, node.attrs["transpose_a"]), _turned(b, node.attrs["transpose_b"])
     return multiply(builder, a, b)
 
 
 @rule("BatchMatMul BatchMatMulV2 BatchMatMulV3")
-def batch_matmul(builder: Builder, node: Node, x: View, y: View) -> View:
+def batch_matmul(builder: StepBuilder, node: Node, x: View, y: View) -> View:
     require(x.rank >= 2 and y.rank >= 2 and x.dtype == y.dtype == node.dtypes[0])
     require(node.schema.name != "BatchMatMul" or all_equal(x.shape[:-2], y.shape[:-2]))
     return multiply(builder, _turned(x, node.attrs["adj_x"]), _turned(y, node.attrs["adj_y"]))
@@ -34,7 +34,7 @@ def _turned(matrices: View, is_transposed: bool) -> View:
     return matrices.move_axis(-1, -2) if is_transposed else matrices
 
 
-def _is_split_by_rows(builder: Builder, vector: View, matrix: View) -> bool:
+def _is_split_by_rows(builder: StepBuilder, vector: View, matrix: View) -> bool:
     """Whether threads should share out the rows of a large matrix that is read once, unpacked.
 
     Each then reads one stretch of memory, which is a third quicker than a part of every row.
@@ -46,8 +46,8 @@ def _is_split_by_rows(builder: Builder, vector: View, matrix: View) -> bool:
     return is_large and is_read_once and matrix.is_contiguous
 
 
-def multiply(builder: Builder, a: View, b: View) -> View:
-    """`a @ b`."""
+def multiply(builder: StepBuilder, a: View, b: View) -> View:
+    """Compute `a @ b`."""
     require(a.dtype in FLOATS, "It has native code only for floats.")
     (rows, inner), (other_inner, columns) = a.shape[-2:], b.shape[-2:]
     require(equal(inner, other_inner))
@@ -84,7 +84,7 @@ def multiply(builder: Builder, a: View, b: View) -> View:
 
 
 @rule("Einsum XlaEinsum")
-def einsum(builder: Builder, node: Node, *inputs: View) -> View:
+def einsum(builder: StepBuilder, node: Node, *inputs: View) -> View:
     require(len(inputs) == 2, "It is not a product of two inputs.")
     given, output = node.attrs["equation"].split("->")
     texts = given.split(",")

@@ -11,7 +11,7 @@ from functools import partial, reduce
 from devices.dtypes import BOOL, INDICES, INT32, INT64
 from devices.kernels.operands import checked_axis, integer
 from devices.kernels.windows import Axis
-from scheduler.compiler.native.builder import Builder, constant
+from scheduler.compiler.native.builder import StepBuilder, constant
 from scheduler.compiler.native.codegen.operations import FLOATS, OPERATIONS
 from scheduler.compiler.native.rules.indexing import counting
 from scheduler.compiler.native.rules.registry import require, rule
@@ -35,11 +35,11 @@ _IDENTITIES = {"Add": 0.0, "Maximum": -math.inf, "Minimum": math.inf, "Mul": 1.0
 # Longer runs are reduced in stages, which keeps sums accurate and lets threads share them.
 _LONGEST_ROW = 16_384
 _LONGEST_COLUMN = 64
-_SHORT_RUN = 3  # Which is written out, term by term.
+_SHORT_RUN = 3  # A run this short is written out, term by term.
 
 
 @rule(" ".join(_FOLDS))
-def reduction(builder: Builder, node: Node, x: View, indices: View) -> View:
+def reduction(builder: StepBuilder, node: Node, x: View, indices: View) -> View:
     given = constant(indices, "reduction_indices").ravel().tolist()
     axes = sorted({checked_axis(axis, x.rank) for axis in given})
     require(len(axes) == len(given))
@@ -54,7 +54,7 @@ def reduction(builder: Builder, node: Node, x: View, indices: View) -> View:
     return result if node.attrs["keep_dims"] else builder.reshape(result, shape)
 
 
-def reduced(builder: Builder, op: str, x: View, axes: Sequence[int]) -> View:
+def reduced(builder: StepBuilder, op: str, x: View, axes: Sequence[int]) -> View:
     """The axes, none of which is empty, are left with a size of one."""
     if not x.size:
         return builder.scratch(
@@ -70,13 +70,13 @@ def reduced(builder: Builder, op: str, x: View, axes: Sequence[int]) -> View:
     return x.transpose([order.index(axis) for axis in range(x.rank)])
 
 
-def _along_neighbours(builder: Builder, op: str, x: View, start: int, stop: int) -> View:
+def _along_neighbours(builder: StepBuilder, op: str, x: View, start: int, stop: int) -> View:
     before, after = x.shape[:start], x.shape[stop:]
     count, columns = math.prod(x.shape[start:stop]), math.prod(after)
     shape = (*before, *[1] * (stop - start), *after)
     if is_static(count) and count <= _SHORT_RUN:
         parts = builder.reshape(x, (*before, count, *after)).move_axis(start, 0)
-        first = [builder.filled((), 0, x.dtype)] if op == "Add" else []  # As a longer sum starts.
+        first = [builder.filled((), 0, x.dtype)] if op == "Add" else []  # Longer sums start at 0.
         terms = [*first, *map(parts.row, range(count))]
         return builder.reshape(reduce(partial(builder.apply, op), terms), shape)
     matrices = builder.reshape(x, (*before, count, columns))
@@ -85,8 +85,8 @@ def _along_neighbours(builder: Builder, op: str, x: View, start: int, stop: int)
     return builder.reshape(_along_rows(builder, op, matrices.move_axis(-2, -1)), shape)
 
 
-def _down_columns(builder: Builder, op: str, x: View) -> View:
-    """In two stages, unless the columns are always short."""
+def _down_columns(builder: StepBuilder, op: str, x: View) -> View:
+    """Reduce each column, in two stages unless the columns are always short."""
     count, identity = x.shape[-2], _IDENTITIES[op]
     taps = deferred(_first_stage, count)
     parts = ceil_div(count, taps)
@@ -100,7 +100,7 @@ def _first_stage(count: int) -> int:
     return int(ceil_div(count, ceil_div(count, max(_LONGEST_COLUMN, math.isqrt(count)))))
 
 
-def _along_rows(builder: Builder, op: str, x: View) -> View:
+def _along_rows(builder: StepBuilder, op: str, x: View) -> View:
     *outer, count = x.shape
     whole = (count - 1) // _LONGEST_ROW if count > _LONGEST_ROW else 0
     result, cut = builder.scratch((*outer, whole + 1), x.dtype), whole * _LONGEST_ROW
@@ -113,7 +113,7 @@ def _along_rows(builder: Builder, op: str, x: View) -> View:
 
 
 @rule("Cumsum Cumprod")
-def scan(builder: Builder, node: Node, x: View, axis: View) -> View:
+def scan(builder: StepBuilder, node: Node, x: View, axis: View) -> View:
     dim = checked_axis(integer(constant(axis, "axis"), "axis"), x.rank)
     op = "Add" if node.schema.name == "Cumsum" else "Mul"
     require(x.dtype in OPERATIONS[op].dtypes, "It has no native code for its dtype.")
@@ -134,7 +134,7 @@ def scan(builder: Builder, node: Node, x: View, axis: View) -> View:
 
 
 @rule("LastNonzero")
-def last_nonzero(builder: Builder, node: Node, x: View) -> View:
+def last_nonzero(builder: StepBuilder, node: Node, x: View) -> View:
     require(x.rank == 1 and not x.is_empty, "Its input is no vector.")
     places = builder.apply(
         "SelectV2", builder.cast(x, BOOL), counting(builder, x.size, INT64), -(2**63)
@@ -143,7 +143,7 @@ def last_nonzero(builder: Builder, node: Node, x: View) -> View:
 
 
 @rule("ArgMax ArgMin")
-def search(builder: Builder, node: Node, x: View, dimension: View) -> View:
+def search(builder: StepBuilder, node: Node, x: View, dimension: View) -> View:
     """The first place that holds the best value, where a NaN counts as the worst."""
     axis = checked_axis(integer(constant(dimension, "dimension"), "dimension"), x.rank)
     x, dtype, apply = x.move_axis(axis, -1), node.dtypes[0], builder.apply
@@ -159,7 +159,7 @@ def search(builder: Builder, node: Node, x: View, dimension: View) -> View:
 
 
 @rule("Softmax LogSoftmax")
-def softmax(builder: Builder, node: Node, logits: View) -> View:
+def softmax(builder: StepBuilder, node: Node, logits: View) -> View:
     require(logits.rank and logits.shape[-1])
     last = [logits.rank - 1]
     shifted = builder.apply("Sub", logits, reduced(builder, "Maximum", logits, last))

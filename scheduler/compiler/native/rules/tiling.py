@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from devices.dtypes import INT32
 from devices.kernels.windows import Axis
-from scheduler.compiler.native.builder import Builder
+from scheduler.compiler.native.builder import StepBuilder
 from scheduler.compiler.native.codegen.operations import FLOATS
 from scheduler.compiler.native.codegen.tiling import LONGEST_SUM, MAX_ROWS, panel_width
 from scheduler.compiler.native.rules.registry import require
@@ -25,7 +25,7 @@ _NEAR_STRIDE = 256  # Rows of a panel that are further apart than this crowd the
 _LARGE_MATRIX = 1 << 17
 
 
-def matrix_product(builder: Builder, x: View, weights: View) -> View:
+def matrix_product(builder: StepBuilder, x: View, weights: View) -> View:
     """[*batch, rows, inner] by [*batch, inner, columns]. Nothing is empty."""
     x = builder.with_contiguous_rows(x)
     rows = x.restrided(x.shape[:-1], x.strides[:-1])
@@ -37,7 +37,7 @@ def matrix_product(builder: Builder, x: View, weights: View) -> View:
 
 
 def over_windows(
-    builder: Builder,
+    builder: StepBuilder,
     kind: str,
     x: View,
     windows: Sequence[Axis],
@@ -46,7 +46,7 @@ def over_windows(
     initial: float = 0.0,
     padding: float = 0.0,
 ) -> View:
-    """From [*batch, *window axes, channels] to [*batch, windows, columns]. Nothing is empty.
+    """Map a non-empty [*batch, *window axes, channels] to [*batch, windows, columns].
 
     `weights` are [*batch, taps * depth, columns].
     """
@@ -76,7 +76,7 @@ def over_windows(
     return _nest(builder, (*batch, rows, weights.shape[-1] if weights else channels), head)
 
 
-def _nest(builder: Builder, shape: Sequence[Size], head: Head) -> View:
+def _nest(builder: StepBuilder, shape: Sequence[Size], head: Head) -> View:
     require(head.source.dtype in FLOATS, "It has native code only for floats.")
     result = builder.scratch(shape, head.source.dtype)
     builder.steps.append(Nest(result.shape, (Term(HEAD, result.dtype),), (Store(0, result),), head))
@@ -109,7 +109,7 @@ def _table(*numbers: int) -> NDArray[Any]:
 
 
 def _as_read(
-    builder: Builder, kind: str, weights: View, rows: Size, few: int = _FEW_ROWS
+    builder: StepBuilder, kind: str, weights: View, rows: Size, few: int = _FEW_ROWS
 ) -> tuple[View, bool]:
     """Matrices as a kernel reads them, and whether that is packed in panels."""
     own = weights
@@ -136,8 +136,8 @@ def _can_stay(weights: View, rows: Size, few: int) -> bool:
     return typical(rows) <= _FEW_ROWS or abs(typical(weights.strides[-2])) < _NEAR_STRIDE
 
 
-def _packed_now(builder: Builder, weights: View, width: int) -> View:
-    """As [*batch, panels, inner, width]. Spans that have no columns in some calls do nothing."""
+def _packed_now(builder: StepBuilder, weights: View, width: int) -> View:
+    """Pack weights as [*batch, panels, inner, width]. A span with no columns does nothing."""
     *batch, inner, columns = weights.shape
     panels = builder.scratch((*batch, ceil_div(columns, width), inner, width), weights.dtype)
     whole, rest = divmod(columns, width)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from devices.dtypes import INT64
 from devices.kernels.operands import per_axis
-from scheduler.compiler.native.builder import Builder, known
+from scheduler.compiler.native.builder import StepBuilder, known
 from scheduler.compiler.native.codegen.operations import OPERATIONS
 from scheduler.compiler.native.rules.indexing import gathered
 from scheduler.compiler.native.rules.registry import require, rule
@@ -24,13 +24,13 @@ class Patch(NamedTuple):
     update: View
 
 
-def apply_patch(builder: Builder, patch: Patch) -> None:
+def apply_patch(builder: StepBuilder, patch: Patch) -> None:
     target, starts, update = patch
     builder.assign(_window(builder, target, starts, update.shape), update)
 
 
-def _window(builder: Builder, x: View, starts: Sequence[View], sizes: Sequence[Size]) -> View:
-    """As in XLA, a window that would stick out is moved back in."""
+def _window(builder: StepBuilder, x: View, starts: Sequence[View], sizes: Sequence[Size]) -> View:
+    """The window of `x` at these starts. As in XLA, one that would stick out is moved back in."""
     window = x.restrided(sizes, x.strides)
     for start, size, limit, stride in zip(starts, sizes, x.shape, x.strides, strict=True):
         if (room := limit - size) != 0 and not window.is_empty:
@@ -46,14 +46,14 @@ def _starts(x: View, indices: View, sizes: Sequence[Size]) -> list[View]:
 
 
 @rule("XlaDynamicSlice", computes=False)
-def dynamic_slice(builder: Builder, node: Node, x: View, indices: View, sizes: View) -> View:
+def dynamic_slice(builder: StepBuilder, node: Node, x: View, indices: View, sizes: View) -> View:
     shape = builder.checked_shape(per_axis(known(sizes, "size_indices"), "size_indices"), x.dtype)
     return _window(builder, x, _starts(x, indices, shape), shape)
 
 
 @rule("XlaDynamicUpdateSlice", computes=False)
 def dynamic_update_slice(
-    builder: Builder, node: Node, x: View, update: View, indices: View
+    builder: StepBuilder, node: Node, x: View, update: View, indices: View
 ) -> View:
     """The copy is dropped if nothing reads it but a loop, which can apply the patch in place."""
     starts, result = _starts(x, indices, update.shape), builder.copy(x)
@@ -64,20 +64,20 @@ def dynamic_update_slice(
 
 
 @rule("GatherNd", computes=False)
-def gather_nd(builder: Builder, node: Node, params: View, indices: View) -> View:
+def gather_nd(builder: StepBuilder, node: Node, params: View, indices: View) -> View:
     rows, places = _rows_and_places(builder, node, params, indices)
     shape = (*indices.shape[:-1], *params.shape[settled(indices.shape[-1]) :])
     return builder.reshape(gathered(builder, rows.with_axis(0), places), shape)
 
 
 @rule("ScatterNd")
-def scatter_nd(builder: Builder, node: Node, indices: View, updates: View, shape: View) -> View:
+def scatter_nd(builder: StepBuilder, node: Node, indices: View, updates: View, shape: View) -> View:
     zeros = builder.filled(per_axis(known(shape, "shape"), "shape"), 0, updates.dtype)
     return tensor_scatter(builder, node, zeros, indices, updates)
 
 
 @rule("TensorScatterAdd TensorScatterSub TensorScatterUpdate")
-def tensor_scatter(builder: Builder, node: Node, x: View, indices: View, updates: View) -> View:
+def tensor_scatter(builder: StepBuilder, node: Node, x: View, indices: View, updates: View) -> View:
     op = _SCATTERS.get(node.schema.name)
     require(not op or x.dtype in OPERATIONS[op].dtypes, "It has no native code for its dtype.")
     require(indices.rank > 1, "Its indices are a vector.")
@@ -89,8 +89,8 @@ def tensor_scatter(builder: Builder, node: Node, x: View, indices: View, updates
     return result
 
 
-def _rows_and_places(builder: Builder, node: Node, x: View, indices: View) -> tuple[View, View]:
-    """`x` as a matrix, and the checked row of it that each list of coordinates names."""
+def _rows_and_places(builder: StepBuilder, node: Node, x: View, indices: View) -> tuple[View, View]:
+    """View `x` as a matrix, and find the checked row that each list of coordinates names."""
     require(indices.rank)
     depth = settled(indices.shape[-1])
     require(0 < depth <= x.rank and not (x.is_empty or indices.is_empty), "It has an empty tensor.")

@@ -13,7 +13,7 @@ from devices.dtypes import DType
 from devices.kernels.operands import per_axis
 from devices.kernels.pooling import lowest, pool_plan
 from devices.kernels.windows import Axis, Sliding, at_least_zero
-from scheduler.compiler.native.builder import Builder, known
+from scheduler.compiler.native.builder import StepBuilder, known
 from scheduler.compiler.native.rules.joining import padded
 from scheduler.compiler.native.rules.products import multiply
 from scheduler.compiler.native.rules.registry import require, rule
@@ -49,7 +49,7 @@ def _spatial_windows(node: Node, shape: Sizes, taps: Sizes) -> list[Axis]:
 
 
 @rule("Conv2D Conv3D DepthwiseConv2dNative")
-def convolution(builder: Builder, node: Node, x: View, filter: View) -> View:
+def convolution(builder: StepBuilder, node: Node, x: View, filter: View) -> View:
     require(x.rank == filter.rank)
     filter = filter.broadcast([*map(settled, filter.shape)])
     *taps, depth, outputs = filter.shape
@@ -74,7 +74,7 @@ def convolution(builder: Builder, node: Node, x: View, filter: View) -> View:
     return y.move_axis(-1, _channel_axis(node))
 
 
-def _depthwise(builder: Builder, x: View, filter: View, windows: Sequence[Axis]) -> View:
+def _depthwise(builder: StepBuilder, x: View, filter: View, windows: Sequence[Axis]) -> View:
     columns = math.prod(filter.shape[-2:])
     x, windows = _without_padding(builder, x, windows)
     repeated = x.restrided((*x.shape, columns // x.shape[-1]), (*x.strides, 0))
@@ -84,7 +84,7 @@ def _depthwise(builder: Builder, x: View, filter: View, windows: Sequence[Axis])
     return _as_images(builder, y, x, windows)
 
 
-def _correlate(builder: Builder, x: View, filter: View, windows: Sequence[Axis]) -> View:
+def _correlate(builder: StepBuilder, x: View, filter: View, windows: Sequence[Axis]) -> View:
     depth, outputs = filter.shape[-2:]
     count, groups = x.shape[0], x.shape[-1] // depth
     weights = builder.reshape(filter, (filter.size // outputs, outputs))
@@ -106,12 +106,14 @@ def _correlate(builder: Builder, x: View, filter: View, windows: Sequence[Axis])
     return _as_images(builder, over_windows(builder, PRODUCT, source, axes, weights), x, windows)
 
 
-def _as_images(builder: Builder, y: View, x: View, windows: Sequence[Axis]) -> View:
+def _as_images(builder: StepBuilder, y: View, x: View, windows: Sequence[Axis]) -> View:
     pixels = (x.shape[0], *(axis.outputs for axis in windows))
     return builder.reshape(y, (*pixels, y.size // math.prod(pixels)))
 
 
-def _without_padding(builder: Builder, x: View, windows: Sequence[Axis]) -> tuple[View, list[Axis]]:
+def _without_padding(
+    builder: StepBuilder, x: View, windows: Sequence[Axis]
+) -> tuple[View, list[Axis]]:
     """Let the table of taps do the work of a Pad that came before."""
     source, widths = builder.unpadded.get(x, (x, [(0, 0)] * x.rank))
     if {*widths[0], *widths[-1]} != {0}:
@@ -123,7 +125,7 @@ def _without_padding(builder: Builder, x: View, windows: Sequence[Axis]) -> tupl
 
 
 def _with_longer_taps(
-    builder: Builder, x: View, windows: Sequence[Axis]
+    builder: StepBuilder, x: View, windows: Sequence[Axis]
 ) -> tuple[View, list[Axis]]:
     """Make one tap of each row of a window, if a tap of so few channels is hardly worth finding."""
     *others, last = windows
@@ -143,7 +145,7 @@ def _with_longer_taps(
 
 @rule("Conv2DBackpropInput")
 def transposed_convolution(
-    builder: Builder, node: Node, sizes: View, filter: View, dy: View
+    builder: StepBuilder, node: Node, sizes: View, filter: View, dy: View
 ) -> View:
     shape = builder.checked_shape(per_axis(known(sizes, "input_sizes"), "input_sizes"), dy.dtype)
     require(len(shape) == filter.rank == dy.rank == 4)
@@ -169,7 +171,7 @@ def transposed_convolution(
 
 
 @rule("MaxPool MaxPool3D AvgPool AvgPool3D")
-def pool(builder: Builder, node: Node, x: View) -> View:
+def pool(builder: StepBuilder, node: Node, x: View) -> View:
     every_axis, shape = pool_plan.__wrapped__(x.shape, node.attrs["ksize"], _sliding(node))
     require(x.size and all(shape), "It has an empty tensor.")
     _, *windows = every_axis

@@ -3,55 +3,55 @@
 from collections.abc import Sequence
 
 from scheduler.passes.gradients.registry import Gradients, Step, rule
-from scheduler.passes.gradients.values import Value, only_where, ops
+from scheduler.passes.gradients.values import Expr, only_where, ops
 from scheduler.passes.gradients.walk import by_definition
 
 
 @rule("Elu", "Relu", "Selu")
-def by_output(step: Step, x: Value) -> Gradients:
+def by_output(step: Step, x: Expr) -> Gradients:
     return step.tape.apply(f"{step.node.op}Grad", step.dy, step.y)
 
 
 @rule("LeakyRelu", "Relu6", "Softplus", "Softsign")
-def by_input(step: Step, x: Value) -> Gradients:
+def by_input(step: Step, x: Expr) -> Gradients:
     return step.tape.apply(f"{step.node.op}Grad", step.dy, x, **step.attrs)
 
 
 @rule("LeakyReluGrad", "Relu6Grad", "ReluGrad")
-def piecewise_linear_grad(step: Step, dy: Value, x: Value) -> Gradients:
+def piecewise_linear_grad(step: Step, dy: Expr, x: Expr) -> Gradients:
     return step.tape.apply(step.node.op, step.dy, x, **step.attrs)
 
 
 @rule("EluGrad", "SeluGrad")
-def exponential_grad(step: Step, dy: Value, y: Value) -> Gradients:
+def exponential_grad(step: Step, dy: Expr, y: Expr) -> Gradients:
     return [*step.tape.apply(step.node.op, step.dy, y), only_where(y < 0, step.dy * dy)]
 
 
 @rule("SoftplusGrad")
-def softplus_grad(step: Step, dy: Value, x: Value) -> Gradients:
+def softplus_grad(step: Step, dy: Expr, x: Expr) -> Gradients:
     return ops.SoftplusGrad(step.dy, x), ops.SigmoidGrad(ops.Sigmoid(x), step.dy * dy)
 
 
 @rule("SoftsignGrad")
-def softsign_grad(step: Step, dy: Value, x: Value) -> Gradients:
+def softsign_grad(step: Step, dy: Expr, x: Expr) -> Gradients:
     return ops.SoftsignGrad(step.dy, x), step.dy * (-2 * step.y * ops.Sign(x) / (1 + ops.Abs(x)))
 
 
 @rule("Softmax")
-def softmax(step: Step, logits: Value) -> Gradients:
+def softmax(step: Step, logits: Expr) -> Gradients:
     return (step.dy - ops.Sum(step.dy * step.y, -1, keep_dims=True)) * step.y
 
 
 @rule("LogSoftmax")
-def log_softmax(step: Step, logits: Value) -> Gradients:
+def log_softmax(step: Step, logits: Expr) -> Gradients:
     return step.dy - ops.Sum(step.dy, -1, keep_dims=True) * ops.Exp(step.y)
 
 
 @rule("SoftmaxCrossEntropyWithLogits")
-def cross_entropy(step: Step, *inputs: Value) -> Gradients:
-    """Not by the second output, which is the gradient only if the labels add up to one."""
+def cross_entropy(step: Step, *inputs: Expr) -> Gradients:
+    """Differentiate the definition. The second output is right only if labels add up to one."""
 
-    def definition(logits: Value, labels: Value) -> Sequence[Value]:
+    def definition(logits: Expr, labels: Expr) -> Sequence[Expr]:
         logs = ops.LogSoftmax(
             ops.BroadcastTo(logits, ops.BroadcastArgs(logits.shape, labels.shape))
         )
@@ -61,7 +61,7 @@ def cross_entropy(step: Step, *inputs: Value) -> Gradients:
 
 
 @rule("SparseSoftmaxCrossEntropyWithLogits")
-def sparse_cross_entropy(step: Step, logits: Value, labels: Value) -> Gradients:
+def sparse_cross_entropy(step: Step, logits: Expr, labels: Expr) -> Gradients:
     through_loss = ops.ExpandDims(step.dy, -1) * step.outputs[1]
     if (g := step.given[1]) is None:
         return through_loss

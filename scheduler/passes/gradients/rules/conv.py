@@ -2,25 +2,25 @@
 
 from devices.dtypes import FLOAT32
 from scheduler.passes.gradients.registry import Gradients, Step, rule
-from scheduler.passes.gradients.values import Value, ops
+from scheduler.passes.gradients.values import Expr, ops
 
 
 def _declare(forward: str, of_input: str, of_filter: str) -> None:
-    def apply(step: Step, op: str, *inputs: Value) -> Value:
+    def apply(step: Step, op: str, *inputs: Expr) -> Expr:
         return step.tape.apply(op, *inputs, **step.attrs)[0]
 
     @rule(forward)
-    def convolution(step: Step, x: Value, filter: Value) -> Gradients:
+    def convolution(step: Step, x: Expr, filter: Expr) -> Gradients:
         dx = apply(step, of_input, x.shape, filter, step.dy)
         return dx, apply(step, of_filter, x, filter.shape, step.dy)
 
     @rule(of_input)
-    def backprop_input(step: Step, sizes: Value, filter: Value, dy: Value) -> Gradients:
+    def backprop_input(step: Step, sizes: Expr, filter: Expr, dy: Expr) -> Gradients:
         d_filter = apply(step, of_filter, step.dy, filter.shape, dy)
         return None, d_filter, apply(step, forward, step.dy, filter)
 
     @rule(of_filter)
-    def backprop_filter(step: Step, x: Value, sizes: Value, dy: Value) -> Gradients:
+    def backprop_filter(step: Step, x: Expr, sizes: Expr, dy: Expr) -> Gradients:
         return apply(step, of_input, x.shape, step.dy, dy), None, apply(step, forward, x, step.dy)
 
 
@@ -34,26 +34,26 @@ _declare(
 
 
 @rule("ResizeBicubic", "ResizeBilinear")
-def interpolate(step: Step, images: Value, size: Value) -> Gradients:
+def interpolate(step: Step, images: Expr, size: Expr) -> Gradients:
     return step.tape.apply(f"{step.node.op}Grad", step.dy, images, **step.attrs)
 
 
 @rule("ResizeNearestNeighbor")
-def nearest(step: Step, images: Value, size: Value) -> Gradients:
+def nearest(step: Step, images: Expr, size: Expr) -> Gradients:
     return ops.ResizeNearestNeighborGrad(step.dy, images.shape[1:3], **step.attrs)
 
 
 @rule("ResizeBicubicGrad", "ResizeBilinearGrad", "ResizeNearestNeighborGrad")
-def resize_grad(step: Step, dy: Value, original: Value) -> Gradients:
+def resize_grad(step: Step, dy: Expr, original: Expr) -> Gradients:
     op = step.node.op.removesuffix("Grad")
     return step.tape.apply(op, step.dy, dy.shape[1:3], **step.attrs)
 
 
 @rule("ResizeArea")
-def area(step: Step, images: Value, size: Value) -> Gradients:
-    """Each axis has a matrix of weights, which resizing an identity matrix shows."""
+def area(step: Step, images: Expr, size: Expr) -> Gradients:
+    """Differentiate by each axis's matrix of weights, found by resizing an identity matrix."""
 
-    def weights(axis: int) -> Value:
+    def weights(axis: int) -> Expr:
         pixels = ops.Range(0, images.shape[axis + 1], 1)
         identity = ops.Reshape(pixels, [1, -1, 1, 1]).equals(pixels).astype(FLOAT32)
         return ops.ResizeArea(identity, ops.Pack(size[axis], 1), **step.attrs)

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from devices.errors import invalid
 from scheduler.passes.gradients.registry import Gradients, Step, rule
-from scheduler.passes.gradients.values import Value, concat, ops, sum_to
+from scheduler.passes.gradients.values import Expr, concat, ops, sum_to
 
 ELLIPSIS = "..."
 
 
 @rule("Einsum")
-def einsum(step: Step, *inputs: Value) -> Gradients:
+def einsum(step: Step, *inputs: Expr) -> Gradients:
     equation: str = step.attrs["equation"]
     if ELLIPSIS not in equation.partition("->")[2]:  # Then any in the inputs stand for no axes.
         equation = equation.replace(ELLIPSIS, "")
@@ -25,7 +25,7 @@ def einsum(step: Step, *inputs: Value) -> Gradients:
     ]
 
 
-def _of_input(x: Value, term: str, others: Sequence[tuple[str, Value]]) -> Value:
+def _of_input(x: Expr, term: str, others: Sequence[tuple[str, Expr]]) -> Expr:
     before, ellipsis, after = term.partition(ELLIPSIS)
     axes = {label: axis for axis, label in enumerate(before)}
     axes |= {label: axis for axis, label in enumerate(after, -len(after))}
@@ -33,7 +33,7 @@ def _of_input(x: Value, term: str, others: Sequence[tuple[str, Value]]) -> Value
     kept = "".join(label for label in axes if label in given)
     summed = "".join(label for label in axes if label not in given)
 
-    def sizes(labels: str) -> Value:
+    def sizes(labels: str) -> Expr:
         picked = x.tape.literal([axes[label] for label in labels])
         return ops.Gather(x.shape, picked % ops.Rank(x))
 

@@ -5,7 +5,7 @@ from typing import Any
 from devices.dtypes import INDICES, INT32
 from scheduler.passes.gradients.registry import Gradients, Step, rule
 from scheduler.passes.gradients.values import (
-    Value,
+    Expr,
     concat,
     except_where,
     only_where,
@@ -16,21 +16,21 @@ from scheduler.passes.gradients.values import (
 
 
 @rule("Gather")
-def gather(step: Step, params: Value, indices: Value) -> Gradients:
+def gather(step: Step, params: Expr, indices: Expr) -> Gradients:
     return ungather(step.dy, params.shape, indices, step.tape.literal(0), 0)
 
 
 @rule("GatherV2")
-def gather_v2(step: Step, params: Value, indices: Value, axis: Value) -> Gradients:
+def gather_v2(step: Step, params: Expr, indices: Expr, axis: Expr) -> Gradients:
     return ungather(step.dy, params.shape, indices, axis, step.attrs["batch_dims"])
 
 
 @rule("TopK", "TopKV2")
-def top_k(step: Step, x: Value, *k: Value) -> Gradients:
+def top_k(step: Step, x: Expr, *k: Expr) -> Gradients:
     return ungather(step.dy, x.shape, step.outputs[1], step.tape.literal(-1), -1)
 
 
-def ungather(dy: Value, shape: Value, indices: Value, axis: Value, batch_dims: int) -> Value:
+def ungather(dy: Expr, shape: Expr, indices: Expr, axis: Expr, batch_dims: int) -> Expr:
     """Add each slice of `dy` to the place, in a tensor of this shape, that it was gathered from."""
     indices = wide(indices)
     if axis.known is not None and not axis.known.any() and not batch_dims:
@@ -41,17 +41,17 @@ def ungather(dy: Value, shape: Value, indices: Value, axis: Value, batch_dims: i
     return ops.Reshape(ops.UnsortedSegmentSum(dy, ids, ops.Size(slices)), shape)
 
 
-def wide(indices: Value) -> Value:
-    """Not every op takes the narrow types."""
+def wide(indices: Expr) -> Expr:
+    """Widen indices to int32 at least, since not every op takes the narrow types."""
     return indices if indices.dtype in INDICES else indices.astype(INT32)
 
 
 @rule("GatherNd")
-def gather_nd(step: Step, params: Value, indices: Value) -> Gradients:
+def gather_nd(step: Step, params: Expr, indices: Expr) -> Gradients:
     return ungather_nd(step.dy, params.shape, indices, **step.attrs)
 
 
-def ungather_nd(dy: Value, shape: Value, indices: Value, **attrs: Any) -> Value:
+def ungather_nd(dy: Expr, shape: Expr, indices: Expr, **attrs: Any) -> Expr:
     """ScatterNd takes neither a single point nor one of no coordinates, so add an axis to all."""
     points = ops.ExpandDims(wide(indices), 0)
     first = ops.Fill(concat(points.shape[:-1], [1]), points.literal(0))
@@ -61,18 +61,18 @@ def ungather_nd(dy: Value, shape: Value, indices: Value, **attrs: Any) -> Value:
 
 
 @rule("ScatterNd")
-def scatter_nd(step: Step, indices: Value, updates: Value, shape: Value) -> Gradients:
+def scatter_nd(step: Step, indices: Expr, updates: Expr, shape: Expr) -> Gradients:
     return None, ops.GatherNd(step.dy, indices, **step.attrs)
 
 
 @rule("TensorScatterAdd", "TensorScatterSub")
-def scatter_add(step: Step, x: Value, indices: Value, updates: Value) -> Gradients:
+def scatter_add(step: Step, x: Expr, indices: Expr, updates: Expr) -> Gradients:
     gathered = ops.GatherNd(step.dy, wide(indices), **step.attrs)
     return step.dy, None, gathered if step.node.op == "TensorScatterAdd" else -gathered
 
 
 @rule("TensorScatterMax", "TensorScatterMin")
-def scatter_extreme(step: Step, x: Value, indices: Value, updates: Value) -> Gradients:
+def scatter_extreme(step: Step, x: Expr, indices: Expr, updates: Expr) -> Gradients:
     """Ties share equally."""
     points, attrs = wide(indices), step.attrs
     stayed = x.equals(step.y).astype(x.dtype)
@@ -82,6 +82,6 @@ def scatter_extreme(step: Step, x: Value, indices: Value, updates: Value) -> Gra
 
 
 @rule("OneHot")
-def one_hot(step: Step, indices: Value, depth: Value, on: Value, off: Value) -> Gradients:
+def one_hot(step: Step, indices: Expr, depth: Expr, on: Expr, off: Expr) -> Gradients:
     is_on = ops.OneHot(indices, depth, 1, 0, **step.attrs).equals(1)
     return None, None, sum_all(only_where(is_on, step.dy)), sum_all(except_where(is_on, step.dy))

@@ -4,51 +4,51 @@ from collections.abc import Sequence
 
 from devices.dtypes import INT32
 from scheduler.passes.gradients.registry import Gradients, Step, rule
-from scheduler.passes.gradients.values import Value, ops, positions, stitch
+from scheduler.passes.gradients.values import Expr, ops, positions, stitch
 
 
 @rule("ConcatV2")
-def concat_v2(step: Step, *inputs: Value) -> Gradients:
+def concat_v2(step: Step, *inputs: Expr) -> Gradients:
     return _pieces(step.dy, inputs[:-1], inputs[-1])
 
 
 @rule("Concat")
-def concat_v1(step: Step, axis: Value, *parts: Value) -> Gradients:
+def concat_v1(step: Step, axis: Expr, *parts: Expr) -> Gradients:
     return None, *_pieces(step.dy, parts, axis)
 
 
-def _pieces(dy: Value, parts: Sequence[Value], axis: Value) -> list[Value]:
+def _pieces(dy: Expr, parts: Sequence[Expr], axis: Expr) -> list[Expr]:
     axis = ops.Reshape(axis.astype(INT32), [])
     sizes = ops.Pack(*(part.shape for part in parts), axis=1)[axis]
     return dy.tape.apply("SplitV", dy, sizes, axis, num_split=len(parts))
 
 
 @rule("Split")
-def split(step: Step, axis: Value, x: Value) -> Gradients:
+def split(step: Step, axis: Expr, x: Expr) -> Gradients:
     return None, _joined(step.dys, axis)
 
 
 @rule("SplitV")
-def split_v(step: Step, x: Value, sizes: Value, axis: Value) -> Gradients:
+def split_v(step: Step, x: Expr, sizes: Expr, axis: Expr) -> Gradients:
     return _joined(step.dys, axis)
 
 
-def _joined(parts: Sequence[Value], axis: Value) -> Value:
+def _joined(parts: Sequence[Expr], axis: Expr) -> Expr:
     return ops.ConcatV2(*parts, axis) if parts[1:] else parts[0]  # TensorFlow wants two or more.
 
 
 @rule("Pack")
-def pack(step: Step, *parts: Value) -> Gradients:
+def pack(step: Step, *parts: Expr) -> Gradients:
     return step.tape.apply("Unpack", step.dy, num=len(parts), axis=step.attrs["axis"])
 
 
 @rule("Unpack")
-def unpack(step: Step, x: Value) -> Gradients:
+def unpack(step: Step, x: Expr) -> Gradients:
     return ops.Pack(*step.dys, axis=step.attrs["axis"])
 
 
 @rule("DynamicPartition")
-def partition(step: Step, x: Value, partitions: Value) -> Gradients:
+def partition(step: Step, x: Expr, partitions: Expr) -> Gradients:
     rows = step.tape.apply(
         "DynamicPartition", positions(partitions.shape), partitions, **step.attrs
     )

@@ -2,20 +2,20 @@
 
 from devices.dtypes import COMPLEX
 from scheduler.passes.gradients.registry import Gradients, Step, rule
-from scheduler.passes.gradients.values import Value, ops, sum_to
+from scheduler.passes.gradients.values import Expr, ops, sum_to
 
 
-def _adjoint(matrices: Value) -> Value:
+def _adjoint(matrices: Expr) -> Expr:
     return ops.Einsum(matrices.conj(), equation="...ij->...ji")
 
 
-def _for_each_element(scalars: Value) -> Value:
+def _for_each_element(scalars: Expr) -> Expr:
     return ops.ExpandDims(ops.ExpandDims(scalars, -1), -1)
 
 
 @rule("Cholesky")
-def cholesky(step: Step, x: Value) -> Gradients:
-    """As in TensorFlow it is Hermitian, though the op reads only the lower triangle."""
+def cholesky(step: Step, x: Expr) -> Gradients:
+    """Give a Hermitian gradient, as TensorFlow does, though the op reads only one triangle."""
     product = ops.BatchMatMulV2(step.y, step.dy, adj_x=True)
     lower = ops.MatrixBandPart(product, -1, 0) - 0.5 * ops.MatrixBandPart(product, 0, 0)
     left = ops.MatrixTriangularSolve(step.y, lower, adjoint=True)
@@ -24,12 +24,12 @@ def cholesky(step: Step, x: Value) -> Gradients:
 
 
 @rule("MatrixDeterminant")
-def determinant(step: Step, x: Value) -> Gradients:
+def determinant(step: Step, x: Expr) -> Gradients:
     return _for_each_element(step.dy * step.y.conj()) * ops.MatrixInverse(x, adjoint=True)
 
 
 @rule("LogMatrixDeterminant")
-def log_determinant(step: Step, x: Value) -> Gradients:
+def log_determinant(step: Step, x: Expr) -> Gradients:
     d_sign, d_log = step.dys
     if x.dtype in COMPLEX:  # The modulus has the logarithm's real part, and the sign the other.
         turn = d_sign * step.y.conj()
@@ -38,13 +38,13 @@ def log_determinant(step: Step, x: Value) -> Gradients:
 
 
 @rule("MatrixInverse")
-def inverse(step: Step, x: Value) -> Gradients:
+def inverse(step: Step, x: Expr) -> Gradients:
     dx = -ops.BatchMatMulV2(step.y, ops.BatchMatMulV2(step.dy, step.y, adj_y=True), adj_x=True)
     return _adjoint(dx) if step.attrs["adjoint"] else dx
 
 
 @rule("MatrixSolve", "MatrixTriangularSolve")
-def solve(step: Step, matrix: Value, rhs: Value) -> Gradients:
+def solve(step: Step, matrix: Expr, rhs: Expr) -> Gradients:
     attrs = step.attrs
     (d_rhs,) = step.tape.apply(
         step.node.op, matrix, step.dy, **{**attrs, "adjoint": not attrs["adjoint"]}
@@ -57,5 +57,5 @@ def solve(step: Step, matrix: Value, rhs: Value) -> Gradients:
 
 
 @rule("Cross")
-def cross(step: Step, a: Value, b: Value) -> Gradients:
+def cross(step: Step, a: Expr, b: Expr) -> Gradients:
     return ops.Cross(b, step.dy), ops.Cross(step.dy, a)

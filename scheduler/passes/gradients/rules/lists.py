@@ -4,14 +4,14 @@ from devices.dtypes import RESOURCE, VARIANT
 from devices.errors import Code, Error
 from scheduler.passes.gradients.bodies import unpack
 from scheduler.passes.gradients.registry import Gradients, Step, rule
-from scheduler.passes.gradients.values import Value, concat, ops, positions, stitch
+from scheduler.passes.gradients.values import Expr, concat, ops, positions, stitch
 from scheduler.passes.gradients.zeros import cheap_zero
 
 ANY_SHAPE = -1
 
 
 @rule("OptionalFromValue")
-def optional_from_value(step: Step, *components: Value) -> Gradients:
+def optional_from_value(step: Step, *components: Expr) -> Gradients:
     if any(
         wanted and x.dtype == RESOURCE for x, wanted in zip(components, step.wanted, strict=True)
     ):
@@ -23,7 +23,7 @@ def optional_from_value(step: Step, *components: Value) -> Gradients:
 
 
 @rule("OptionalGetValue")
-def optional_get_value(step: Step, optional: Value) -> Gradients:
+def optional_get_value(step: Step, optional: Expr) -> Gradients:
     pairs = zip(step.outputs, step.given, strict=True)
     return ops.OptionalFromValue(
         *(y if y.dtype == RESOURCE else dy or ops.ZerosLike(y) for y, dy in pairs)
@@ -31,25 +31,25 @@ def optional_get_value(step: Step, optional: Value) -> Gradients:
 
 
 @rule("TensorListPushBack")
-def push_back(step: Step, items: Value, item: Value) -> Gradients:
+def push_back(step: Step, items: Expr, item: Expr) -> Gradients:
     return step.tape.apply("TensorListPopBack", step.dy, item.shape, element_dtype=item.dtype)
 
 
 @rule("TensorListPopBack")
-def pop_back(step: Step, items: Value, shape: Value) -> Gradients:
+def pop_back(step: Step, items: Expr, shape: Expr) -> Gradients:
     (rest, item), (d_rest, d_item) = step.outputs, step.given
     d_rest = d_rest or cheap_zero(rest, item.dtype)
     return ops.TensorListPushBack(d_rest, d_item or ops.ZerosLike(item))
 
 
 @rule("TensorListGetItem")
-def get_item(step: Step, items: Value, index: Value, shape: Value) -> Gradients:
+def get_item(step: Step, items: Expr, index: Expr, shape: Expr) -> Gradients:
     return ops.TensorListSetItem(cheap_zero(items, step.dy.dtype), index, step.dy)
 
 
 @rule("TensorListSetItem")
-def set_item(step: Step, items: Value, index: Value, item: Value) -> Gradients:
-    def at_index(of: Value) -> Value:
+def set_item(step: Step, items: Expr, index: Expr, item: Expr) -> Gradients:
+    def at_index(of: Expr) -> Expr:
         return ops.TensorListGetItem(of, index, item.shape, element_dtype=item.dtype)
 
     grows = step.attrs["resize_if_index_out_of_bounds"]
@@ -60,44 +60,44 @@ def set_item(step: Step, items: Value, index: Value, item: Value) -> Gradients:
 
 
 @rule("TensorListResize")
-def resize(step: Step, items: Value, size: Value) -> Gradients:
+def resize(step: Step, items: Expr, size: Expr) -> Gradients:
     return _resized(step.dy, items)
 
 
-def _resized(items: Value, like: Value) -> Value:
+def _resized(items: Expr, like: Expr) -> Expr:
     return ops.TensorListResize(items, ops.TensorListLength(like))
 
 
 @rule("TensorListFromTensor")
-def from_tensor(step: Step, x: Value, shape: Value) -> Gradients:
+def from_tensor(step: Step, x: Expr, shape: Expr) -> Gradients:
     return ops.TensorListStack(step.dy, x.shape[1:], element_dtype=x.dtype)
 
 
 @rule("TensorListStack")
-def stack(step: Step, items: Value, shape: Value) -> Gradients:
+def stack(step: Step, items: Expr, shape: Expr) -> Gradients:
     return ops.TensorListFromTensor(step.dy, ANY_SHAPE)
 
 
 @rule("TensorListGather")
-def gather(step: Step, items: Value, indices: Value, shape: Value) -> Gradients:
+def gather(step: Step, items: Expr, indices: Expr, shape: Expr) -> Gradients:
     distinct, ids = step.tape.apply("Unique", ops.Reshape(indices, [-1]))
     rows = ops.UnsortedSegmentSum(step.dy, ids, ops.Size(distinct))
     return ops.TensorListScatterV2(rows, distinct, ANY_SHAPE, ops.TensorListLength(items))
 
 
 @rule("TensorListScatter", "TensorListScatterV2")
-def scatter(step: Step, x: Value, indices: Value, *_: Value) -> Gradients:
+def scatter(step: Step, x: Expr, indices: Expr, *_: Expr) -> Gradients:
     return _of_scattered(step.dy, x, indices)
 
 
 @rule("TensorListScatterIntoExistingList")
-def scatter_into(step: Step, items: Value, x: Value, indices: Value) -> Gradients:
+def scatter_into(step: Step, items: Expr, x: Expr, indices: Expr) -> Gradients:
     cleared = ops.TensorListScatterIntoExistingList(step.dy, ops.ZerosLike(x), indices)
     return _resized(cleared, items), _of_scattered(step.dy, x, indices)
 
 
-def _of_scattered(dy: Value, x: Value, indices: Value) -> Value:
-    """Of rows that went to one index, only the last is in the list."""
+def _of_scattered(dy: Expr, x: Expr, indices: Expr) -> Expr:
+    """The gradient of scattered rows. Of those sent to one index, only the last counts."""
     indices = ops.Reshape(indices, [-1])
     distinct, ids = dy.tape.apply("Unique", indices)
     last = stitch([ids], [positions(indices.shape)])
@@ -106,11 +106,11 @@ def _of_scattered(dy: Value, x: Value, indices: Value) -> Value:
 
 
 @rule("TensorListSplit")
-def split(step: Step, x: Value, shape: Value, lengths: Value) -> Gradients:
+def split(step: Step, x: Expr, shape: Expr, lengths: Expr) -> Gradients:
     piece = concat([-1], x.shape[1:])
     return ops.TensorListConcatV2(step.dy, piece, lengths, element_dtype=x.dtype)
 
 
 @rule("TensorListConcat", "TensorListConcatV2")
-def concat_items(step: Step, items: Value, *_: Value) -> Gradients:
+def concat_items(step: Step, items: Expr, *_: Expr) -> Gradients:
     return ops.TensorListSplit(step.dy, ANY_SHAPE, step.outputs[1])

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 from scheduler.passes.gradients.registry import Gradients, Step, rule
-from scheduler.passes.gradients.values import Value, ops, sum_to
+from scheduler.passes.gradients.values import Expr, ops, sum_to
 
 
 @rule("MatMul")
-def matmul(step: Step, a: Value, b: Value) -> Gradients:
-    def product(x: Value, flip_x: bool, y: Value, flip_y: bool) -> Value:
+def matmul(step: Step, a: Expr, b: Expr) -> Gradients:
+    def product(x: Expr, flip_x: bool, y: Expr, flip_y: bool) -> Expr:
         return ops.MatMul(x, y, transpose_a=flip_x, transpose_b=flip_y)
 
     flips = step.attrs["transpose_a"], step.attrs["transpose_b"]
@@ -16,8 +16,8 @@ def matmul(step: Step, a: Value, b: Value) -> Gradients:
 
 
 @rule("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
-def batch_matmul(step: Step, a: Value, b: Value) -> Gradients:
-    def product(x: Value, flip_x: bool, y: Value, flip_y: bool) -> Value:
+def batch_matmul(step: Step, a: Expr, b: Expr) -> Gradients:
+    def product(x: Expr, flip_x: bool, y: Expr, flip_y: bool) -> Expr:
         return ops.BatchMatMulV2(x, y, adj_x=flip_x, adj_y=flip_y)
 
     dy, flips = step.dy, (step.attrs["adj_x"], step.attrs["adj_y"])
@@ -26,13 +26,13 @@ def batch_matmul(step: Step, a: Value, b: Value) -> Gradients:
 
 
 def _of_factors(
-    product: Callable[[Value, bool, Value, bool], Value],
-    dy: Value,
-    a: Value,
-    b: Value,
+    product: Callable[[Expr, bool, Expr, bool], Expr],
+    dy: Expr,
+    a: Expr,
+    b: Expr,
     flip_a: bool,
     flip_b: bool,
-) -> tuple[Value, Value]:
+) -> tuple[Expr, Expr]:
     return (
         product(b, flip_b, dy, True) if flip_a else product(dy, False, b, not flip_b),
         product(dy, True, a, flip_a) if flip_b else product(a, not flip_a, dy, False),

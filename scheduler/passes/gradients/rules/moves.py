@@ -5,7 +5,7 @@ from operator import add
 
 from devices.dtypes import INEXACT
 from scheduler.passes.gradients.registry import Gradients, Step, rule
-from scheduler.passes.gradients.values import Value, ops, positions
+from scheduler.passes.gradients.values import Expr, ops, positions
 
 
 @rule("DynamicStitch", "ParallelDynamicStitch", "TensorScatterUpdate")
@@ -14,7 +14,7 @@ from scheduler.passes.gradients.values import Value, ops, positions
 @rule("MatrixDiagV3", "MatrixDiagPartV3", "MatrixSetDiagV3")
 @rule("SparseConcat", "SparseFillEmptyRows", "SparseReorder", "SparseSlice", "SparseSplit")
 @rule("RaggedFillEmptyRows", "RaggedGather", "RaggedTensorToSparse", "RaggedTensorToTensor")
-def by_following(step: Step, *inputs: Value) -> Gradients:
+def by_following(step: Step, *inputs: Expr) -> Gradients:
     """Run the op on the elements' numbers, to see where each one went."""
     end = step.tape.literal(1)  # Zero is for the places that nothing is copied to.
     numbered, spans = list(inputs), {}

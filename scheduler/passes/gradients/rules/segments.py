@@ -3,34 +3,34 @@
 from devices.shapes import UNKNOWN_SHAPE
 from scheduler.passes.gradients.registry import Gradients, Step, rule
 from scheduler.passes.gradients.rules.indexing import wide
-from scheduler.passes.gradients.values import Tape, Value, body_of, concat, only_where, ops
+from scheduler.passes.gradients.values import Expr, Tape, body_of, concat, only_where, ops
 from scheduler.passes.gradients.walk import by_definition
 
 
-def _rows(segments: Value, ids: Value) -> Value:
+def _rows(segments: Expr, ids: Expr) -> Expr:
     """Each row's segment, or zeros for a row that a negative id left out."""
     zeros = ops.Fill(concat([1], segments.shape[1:]), segments.literal(0))
     return ops.Gather(concat(zeros, segments), ops.Maximum(wide(ids) + 1, wide(ids).literal(0)))
 
 
-def _totals(step: Step, rows: Value) -> Value:
+def _totals(step: Step, rows: Expr) -> Expr:
     """For each row, the sum of all those of its segment."""
     ids = step.inputs[1]
     return _rows(ops.UnsortedSegmentSum(rows, wide(ids), step.y.shape[0]), ids)
 
 
 @rule("SegmentSum", "UnsortedSegmentSum")
-def segment_sum(step: Step, data: Value, ids: Value, *count: Value) -> Gradients:
+def segment_sum(step: Step, data: Expr, ids: Expr, *count: Expr) -> Gradients:
     return _rows(step.dy, ids)
 
 
 @rule("SegmentMean")
-def segment_mean(step: Step, data: Value, ids: Value) -> Gradients:
+def segment_mean(step: Step, data: Expr, ids: Expr) -> Gradients:
     return _rows(step.dy, ids) / _totals(step, ops.OnesLike(data))
 
 
 @rule("SegmentMax", "SegmentMin", "UnsortedSegmentMax", "UnsortedSegmentMin")
-def segment_extreme(step: Step, data: Value, ids: Value, *count: Value) -> Gradients:
+def segment_extreme(step: Step, data: Expr, ids: Expr, *count: Expr) -> Gradients:
     """Ties share equally."""
     won = data.equals(_rows(step.y, ids))
     winners = ops.Maximum(_totals(step, won.astype(data.dtype)), 1.0)
@@ -38,7 +38,7 @@ def segment_extreme(step: Step, data: Value, ids: Value, *count: Value) -> Gradi
 
 
 @rule("SegmentProd", "UnsortedSegmentProd")
-def segment_prod(step: Step, data: Value, ids: Value, *count: Value) -> Gradients:
+def segment_prod(step: Step, data: Expr, ids: Expr, *count: Expr) -> Gradients:
     """The product of the others is that of those before and those after. Dividing fails at zero."""
     size = ops.Size(ids)
     grouped, order = step.tape.apply("TopKV2", ops.Reshape(wide(ids), [-1]), size)
@@ -52,19 +52,19 @@ def segment_prod(step: Step, data: Value, ids: Value, *count: Value) -> Gradient
     return _rows(step.dy, ids) * ops.Reshape(others, data.shape).conj()
 
 
-def _running_product(rows: Value, counts: Value, way: int) -> Value:
+def _running_product(rows: Expr, counts: Expr, way: int) -> Expr:
     """For each row, the product of the `counts` rows before it, or after it if `way` is -1.
 
     A loop doubles the distance that each row has looked.
     """
 
-    def shifted(products: Value, distance: Value, counts: Value) -> Value:
+    def shifted(products: Expr, distance: Expr, counts: Expr) -> Expr:
         return ops.SelectV2(distance <= counts, ops.Roll(products, distance * way, 0), 1.0)
 
-    def test(tape: Tape, products: Value, distance: Value, counts: Value) -> list[Value]:
+    def test(tape: Tape, products: Expr, distance: Expr, counts: Expr) -> list[Expr]:
         return [distance < ops.Max(counts, [0, 1])]
 
-    def trip(tape: Tape, products: Value, distance: Value, counts: Value) -> list[Value]:
+    def trip(tape: Tape, products: Expr, distance: Expr, counts: Expr) -> list[Expr]:
         return [products * shifted(products, distance, counts), distance * 2, counts]
 
     reach = (rows.tape.literal(1), ops.ExpandDims(counts, 1))
@@ -78,7 +78,7 @@ _SPARSE = [f"SparseSegment{how}" for how in ("Mean", "SqrtN", "Sum")]
 
 
 @rule(*_SPARSE, *(f"{op}WithNumSegments" for op in _SPARSE))
-def sparse_segment(step: Step, data: Value, indices: Value, ids: Value, *count: Value) -> Gradients:
+def sparse_segment(step: Step, data: Expr, indices: Expr, ids: Expr, *count: Expr) -> Gradients:
     shares = ops.Gather(step.dy, ids)
     if "Sum" not in step.node.op:
         sizes = ops.Gather(ops.UnsortedSegmentSum(ops.OnesLike(shares), ids, step.y.shape[0]), ids)
@@ -87,8 +87,8 @@ def sparse_segment(step: Step, data: Value, indices: Value, ids: Value, *count: 
 
 
 @rule("SparseTensorDenseMatMul")
-def sparse_matmul(step: Step, *inputs: Value) -> Gradients:
-    def definition(indices: Value, values: Value, shape: Value, dense: Value) -> Value:
+def sparse_matmul(step: Step, *inputs: Expr) -> Gradients:
+    def definition(indices: Expr, values: Expr, shape: Expr, dense: Expr) -> Expr:
         rows, columns = step.tape.apply("Unpack", indices, num=2, axis=1)
         if step.attrs["adjoint_a"]:
             rows, columns, values = columns, rows, values.conj()
@@ -101,5 +101,5 @@ def sparse_matmul(step: Step, *inputs: Value) -> Gradients:
 
 
 @rule("SparseTensorDenseAdd")
-def sparse_add(step: Step, indices: Value, values: Value, shape: Value, dense: Value) -> Gradients:
+def sparse_add(step: Step, indices: Expr, values: Expr, shape: Expr, dense: Expr) -> Gradients:
     return None, ops.GatherNd(step.dy, indices), None, step.dy

@@ -2,17 +2,17 @@
 
 from devices.dtypes import INT32
 from scheduler.passes.gradients.registry import Gradients, Step, rule
-from scheduler.passes.gradients.values import Value, only_where, ops, sum_all, sum_to
+from scheduler.passes.gradients.values import Expr, only_where, ops, sum_all, sum_to
 
 
 @rule("Slice")
-def slice_(step: Step, x: Value, begin: Value, size: Value) -> Gradients:
+def slice_(step: Step, x: Expr, begin: Expr, size: Expr) -> Gradients:
     before = begin.astype(INT32)
     return ops.Pad(step.dy, ops.Pack(before, x.shape - before - step.dy.shape, axis=1))
 
 
 @rule("Pad", "PadV2")
-def pad(step: Step, x: Value, paddings: Value, *filler: Value) -> Gradients:
+def pad(step: Step, x: Expr, paddings: Expr, *filler: Expr) -> Gradients:
     before = ops.GatherV2(paddings.astype(INT32), 0, 1)
     dx = ops.Slice(step.dy, before, x.shape)
     if not filler:
@@ -22,18 +22,18 @@ def pad(step: Step, x: Value, paddings: Value, *filler: Value) -> Gradients:
 
 
 @rule("StridedSlice")
-def strided_slice(step: Step, x: Value, *bounds: Value) -> Gradients:
+def strided_slice(step: Step, x: Expr, *bounds: Expr) -> Gradients:
     shape = ops.Shape(x, out_type=bounds[0].dtype)
     return ops.StridedSliceGrad(shape, *bounds, step.dy, **step.attrs)
 
 
 @rule("StridedSliceGrad")
-def strided_slice_grad(step: Step, shape: Value, *inputs: Value) -> Gradients:
+def strided_slice_grad(step: Step, shape: Expr, *inputs: Expr) -> Gradients:
     return None, None, None, None, ops.StridedSlice(step.dy, *inputs[:3], **step.attrs)
 
 
 @rule("TensorStridedSliceUpdate")
-def strided_slice_update(step: Step, x: Value, *inputs: Value) -> Gradients:
+def strided_slice_update(step: Step, x: Expr, *inputs: Expr) -> Gradients:
     *bounds, value = inputs
     region = ops.StridedSlice(step.dy, *bounds, **step.attrs)
     dx = ops.TensorStridedSliceUpdate(step.dy, *bounds, ops.ZerosLike(region), **step.attrs)

@@ -6,16 +6,16 @@ from collections.abc import Callable
 from devices.errors import Code, Error
 from scheduler.passes.gradients.registry import Gradients, Step, rule
 from scheduler.passes.gradients.rules.unary import declare_derivatives
-from scheduler.passes.gradients.values import Value, ops
+from scheduler.passes.gradients.values import Expr, ops
 
 
-def _over(y: Value, x: Value) -> Value:
-    """For a Bessel function of the first order, which starts as x / 2."""
+def _over(y: Expr, x: Expr) -> Expr:
+    """Divide a first-order Bessel function by x, with its limit of 1 / 2 at zero."""
     is_zero = x.equals(0)
     return ops.SelectV2(is_zero, 0.5, y / ops.SelectV2(is_zero, 1.0, x))
 
 
-def _spence(x: Value, y: Value) -> Value:
+def _spence(x: Expr, y: Expr) -> Expr:
     is_one = x.equals(1)
     return ops.SelectV2(is_one, -1.0, ops.Log(x) / ops.SelectV2(is_one, 1.0, 1 - x))
 
@@ -45,17 +45,17 @@ declare_derivatives(
 )
 
 
-def _incomplete_gamma(a: Value, x: Value) -> Value:
+def _incomplete_gamma(a: Expr, x: Expr) -> Expr:
     return ops.Exp(ops.Xlogy(a - 1, x) - x - ops.Lgamma(a))
 
 
-def _incomplete_beta(a: Value, b: Value, x: Value) -> Value:
+def _incomplete_beta(a: Expr, b: Expr, x: Expr) -> Expr:
     log_beta = ops.Lgamma(a) + ops.Lgamma(b) - ops.Lgamma(a + b)
     return ops.Exp(ops.Xlogy(a - 1, x) + ops.Xlog1py(b - 1, -x) - log_beta)
 
 
 # With respect to the last input.
-_DERIVATIVES: dict[str, Callable[..., Value]] = {
+_DERIVATIVES: dict[str, Callable[..., Expr]] = {
     "Betainc": _incomplete_beta,
     "Igamma": _incomplete_gamma,
     "Igammac": lambda a, x: -_incomplete_gamma(a, x),
@@ -65,7 +65,7 @@ _DERIVATIVES: dict[str, Callable[..., Value]] = {
 
 
 @rule(*_DERIVATIVES)
-def with_parameters(step: Step, *inputs: Value) -> Gradients:
+def with_parameters(step: Step, *inputs: Expr) -> Gradients:
     if any(step.wanted[:-1]):
         raise Error(
             Code.NOT_FOUND,
@@ -77,5 +77,5 @@ def with_parameters(step: Step, *inputs: Value) -> Gradients:
 
 
 @rule("NextAfter")
-def next_after(step: Step, x: Value, towards: Value) -> Gradients:
+def next_after(step: Step, x: Expr, towards: Expr) -> Gradients:
     return step.unbroadcast(step.dy, None)

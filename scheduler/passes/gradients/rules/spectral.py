@@ -2,7 +2,7 @@
 
 from devices.dtypes import INT32
 from scheduler.passes.gradients.registry import Gradients, Step, rule
-from scheduler.passes.gradients.values import Value, concat, ops
+from scheduler.passes.gradients.values import Expr, concat, ops
 from scheduler.passes.gradients.walk import by_definition
 
 
@@ -10,23 +10,23 @@ def _declare(suffix: str, axes: int) -> None:
     forward, inverse = f"FFT{suffix}", f"IFFT{suffix}"
 
     @rule(forward, inverse)
-    def complex_transform(step: Step, x: Value) -> Gradients:
+    def complex_transform(step: Step, x: Expr) -> Gradients:
         count = ops.Prod(x.shape[-axes:], 0).astype(x.dtype)
         if step.node.op == forward:
             return step.tape.apply(inverse, step.dy)[0] * count
         return step.tape.apply(forward, step.dy)[0] / count
 
     @rule(f"RFFT{suffix}")
-    def of_real(step: Step, *inputs: Value) -> Gradients:
-        def definition(x: Value, sizes: Value) -> Value:
+    def of_real(step: Step, *inputs: Expr) -> Gradients:
+        def definition(x: Expr, sizes: Expr) -> Expr:
             (spectrum,) = step.tape.apply(forward, _fitted(x, sizes).astype(step.y.dtype))
             return _fitted(spectrum, step.y.shape[-1:])
 
         return by_definition(step, definition)
 
     @rule(f"IRFFT{suffix}")
-    def to_real(step: Step, *inputs: Value) -> Gradients:
-        def definition(half: Value, sizes: Value) -> Value:
+    def to_real(step: Step, *inputs: Expr) -> Gradients:
+        def definition(half: Expr, sizes: Expr) -> Expr:
             # A frequency counts twice if its mirror image is another, and not at all if it is that.
             twice = 2 * ops.Range(0, sizes[-1], 1)
             copies = (twice <= sizes[-1]).astype(INT32) + (
@@ -38,8 +38,8 @@ def _declare(suffix: str, axes: int) -> None:
         return by_definition(step, definition)
 
 
-def _fitted(x: Value, sizes: Value) -> Value:
-    """With its last axes cut, or padded with zeros, to these sizes."""
+def _fitted(x: Expr, sizes: Expr) -> Expr:
+    """Cut the last axes of `x`, or pad them with zeros, to these sizes."""
     shape = concat(x.shape[: ops.Rank(x) - ops.Size(sizes)], sizes)
     kept, origin = ops.Minimum(shape, x.shape), ops.ZerosLike(shape)
     return ops.Pad(ops.Slice(x, origin, kept), ops.Pack(origin, shape - kept, axis=1))

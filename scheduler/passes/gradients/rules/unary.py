@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 from devices.dtypes import COMPLEX
 from scheduler.passes.gradients.registry import Gradients, Step, rule
-from scheduler.passes.gradients.values import Value, ops
+from scheduler.passes.gradients.values import Expr, ops
 
 
-def declare_derivatives(**derivatives: Callable[[Value, Value], Value]) -> None:
+def declare_derivatives(**derivatives: Callable[[Expr, Expr], Expr]) -> None:
     """For each op, a function from its input and its output to its derivative."""
 
     @rule(*derivatives)
-    def by_derivative(step: Step, x: Value) -> Gradients:
+    def by_derivative(step: Step, x: Expr) -> Gradients:
         return step.dy * derivatives[step.node.op](x, step.y).conj()
 
 
@@ -37,23 +37,23 @@ declare_derivatives(
 
 
 @rule("Neg")
-def negative(step: Step, x: Value) -> Gradients:
+def negative(step: Step, x: Expr) -> Gradients:
     return -step.dy
 
 
 @rule("Inv", "Reciprocal", "Rsqrt", "Sqrt")
-def with_pole(step: Step, x: Value) -> Gradients:
-    """Their gradient ops conjugate the output, and give zero for a zero `dy` even at the pole."""
+def with_pole(step: Step, x: Expr) -> Gradients:
+    """Use the op's own gradient op, which conjugates and keeps a zero `dy` zero at the pole."""
     return step.tape.apply(f"{step.node.op}Grad", step.y, step.dy)
 
 
 @rule("Sigmoid", "Tanh")
-def squashing(step: Step, x: Value) -> Gradients:
+def squashing(step: Step, x: Expr) -> Gradients:
     return step.tape.apply(f"{step.node.op}Grad", step.y.conj(), step.dy)
 
 
 # Each of these ops is `dy` times a function of `y`, whose derivative this is.
-_SLOPES: dict[str, Callable[[Value], Value]] = {
+_SLOPES: dict[str, Callable[[Expr], Expr]] = {
     "InvGrad": lambda y: -2 * y,
     "ReciprocalGrad": lambda y: -2 * y,
     "RsqrtGrad": lambda y: -1.5 * (y * y),
@@ -64,19 +64,19 @@ _SLOPES: dict[str, Callable[[Value], Value]] = {
 
 
 @rule("InvGrad", "ReciprocalGrad", "RsqrtGrad", "SqrtGrad")
-def with_pole_grad(step: Step, y: Value, dy: Value) -> Gradients:
+def with_pole_grad(step: Step, y: Expr, dy: Expr) -> Gradients:
     op, g = step.node.op, step.dy
     return [ops.MulNoNan(g.conj() * _SLOPES[op](y.conj()), dy), *step.tape.apply(op, y.conj(), g)]
 
 
 @rule("SigmoidGrad", "TanhGrad")
-def squashing_grad(step: Step, y: Value, dy: Value) -> Gradients:
+def squashing_grad(step: Step, y: Expr, dy: Expr) -> Gradients:
     op, g = step.node.op, step.dy
     return [g * (dy * _SLOPES[op](y)).conj(), *step.tape.apply(op, y.conj(), g)]
 
 
 @rule("Sign")
-def sign(step: Step, x: Value) -> Gradients:
+def sign(step: Step, x: Expr) -> Gradients:
     """A real sign is flat, but a complex one turns with its input."""
     if x.dtype not in COMPLEX:
         return []
@@ -85,36 +85,36 @@ def sign(step: Step, x: Value) -> Gradients:
 
 
 @rule("Conj")
-def conjugate(step: Step, x: Value) -> Gradients:
+def conjugate(step: Step, x: Expr) -> Gradients:
     return step.dy.conj()
 
 
 @rule("Real")
-def real(step: Step, x: Value) -> Gradients:
+def real(step: Step, x: Expr) -> Gradients:
     return step.dy.astype(x.dtype)
 
 
 @rule("Imag")
-def imag(step: Step, x: Value) -> Gradients:
+def imag(step: Step, x: Expr) -> Gradients:
     return ops.Complex(0.0, step.dy, Tout=x.dtype)
 
 
 @rule("Angle")
-def angle(step: Step, x: Value) -> Gradients:
+def angle(step: Step, x: Expr) -> Gradients:
     return ops.Complex(0.0, step.dy, Tout=x.dtype) / x.conj()
 
 
 @rule("ComplexAbs")
-def modulus(step: Step, x: Value) -> Gradients:
+def modulus(step: Step, x: Expr) -> Gradients:
     return step.dy.astype(x.dtype) * ops.Sign(x)
 
 
 @rule("Cast")
-def cast(step: Step, x: Value) -> Gradients:
+def cast(step: Step, x: Expr) -> Gradients:
     return step.dy.astype(x.dtype)
 
 
 @rule("CheckNumerics", "CheckNumericsV2")
-def check_numerics(step: Step, x: Value) -> Gradients:
+def check_numerics(step: Step, x: Expr) -> Gradients:
     message = b"The gradient of: " + step.attrs["message"]
     return step.tape.apply(step.node.op, step.dy, message=message)

@@ -8,22 +8,22 @@ import scheduler
 from devices.dtypes import FLOAT32, INT32, RESOURCE
 from devices.kernels import all_ops
 from devices.shapes import Shape
-from scheduler.passes.facts import Fact
-from scheduler.passes.sizes import Sizer
+from scheduler.passes.shapes.abstract_values import AbstractValue
+from scheduler.passes.shapes.inference import ShapeInference
 from tests.graphs import Graph
 from tests.native.shifting import shifting_examples
 
 FLOATS = {"element_dtype": FLOAT32}
 
 
-def facts(g, shapes, *fetches):
+def infer(g, shapes, *fetches):
     """`shapes` maps each tensor to feed to its shape."""
     graph = g.subgraph(shapes, fetches).body().graph
-    return Sizer().size(graph, [*map(Fact, shapes.values())]).results
+    return ShapeInference().infer(graph, [*map(AbstractValue, shapes.values())]).results
 
 
 def shapes_of(g, shapes, *fetches):
-    return [fact.shape for fact in facts(g, shapes, *fetches)]
+    return [known.shape for known in infer(g, shapes, *fetches)]
 
 
 def counted_loop(scope, step, *state):
@@ -74,7 +74,7 @@ def test_shapes_flow_through_kernels(g, x):
 def test_measurements_become_constants(g, x):
     length = g.TensorListLength(g.TensorListFromTensor(x, -1))
     made = g.Shape(x), g.Size(x), g.Rank(x), g.ZerosLike(x), g.OnesLike(x), length
-    assert [fact.value.tolist() for fact in facts(g, {x: (2, 1)}, *made)] == [
+    assert [known.value.tolist() for known in infer(g, {x: (2, 1)}, *made)] == [
         [2, 1],
         2,
         2,

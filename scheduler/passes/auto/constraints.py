@@ -1,4 +1,4 @@
-"""What is not for the scheduler to choose: which nodes go together, and which can't move."""
+"""Colocation constraints: which nodes must share a device, and which can't move."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
@@ -12,16 +12,16 @@ from scheduler.passes.place import REQUESTED
 
 
 @frozen
-class Ties:
+class ColocationConstraints:
     groups: Sequence[int]  # For each node, the position of a node that stands for its group.
-    homes: Mapping[int, DeviceSpec]  # Of the groups that have one.
+    homes: Mapping[int, DeviceSpec]  # Only the groups that can't move have one.
 
     @staticmethod
     def of(
         graph: Graph,
         colocated: Sequence[Sequence[Node]],
         settled: Callable[[Sequence[Node]], DeviceSpec | None],
-    ) -> "Ties":
+    ) -> "ColocationConstraints":
         members_of = {node.name: members for members in colocated for node in members}
         numbers: dict[Hashable, int] = {}  # By a node's name, and by a resource's identity.
         homes: dict[int, DeviceSpec] = {}
@@ -33,7 +33,7 @@ class Ties:
                 numbers |= dict.fromkeys((*resources, *(member.name for member in members)), group)
                 if home := settled(members):
                     homes[group] = home
-        return Ties([numbers[node.name] for node in graph.nodes], homes)
+        return ColocationConstraints([numbers[node.name] for node in graph.nodes], homes)
 
 
 def _identity(handle: Node) -> Hashable:

@@ -1,4 +1,4 @@
-"""Play a proposal through as a run would go: its strands take slices of their devices in turn."""
+"""Simulate the run of a proposal, whose strands take slices of their devices in turn."""
 
 import heapq
 from bisect import bisect_right
@@ -14,7 +14,7 @@ from scheduler.graph.nodes import Node
 from scheduler.graph.structure import is_constant
 from scheduler.ops.transfers import RECV_EDGE, SEND_EDGE
 from scheduler.passes.auto.proposals import Proposal
-from scheduler.passes.auto.work import LOCKED_SECONDS, Work, runs_numpy
+from scheduler.passes.auto.work import LOCKED_SECONDS, TaskGraph, runs_numpy
 from scheduler.passes.partition import partition
 from scheduler.passes.strands import split_into_strands
 
@@ -23,9 +23,9 @@ Span = tuple[float, float]
 _SLICE = Timeslice().length
 
 
-def strands_of(proposal: Proposal, work: Work) -> Sequence[Sequence[Node]]:
-    """What the compiler would make of it. The last is the caller's."""
-    graph, devices = work.sized.graph, work.machine.devices
+def strands_of(proposal: Proposal, work: TaskGraph) -> Sequence[Sequence[Node]]:
+    """The strands that the compiler would make of a proposal. The last is the caller's."""
+    graph, devices = work.inferred.graph, work.machine.devices
 
     def placed(task: int) -> Node:
         node = graph.nodes[task]
@@ -44,8 +44,8 @@ class _Strand:
     nodes: deque[Node]  # Those yet to run.
 
 
-class Rehearsal:
-    def __init__(self, strands: Sequence[Sequence[Node]], work: Work) -> None:
+class Simulation:
+    def __init__(self, strands: Sequence[Sequence[Node]], work: TaskGraph) -> None:
         self._work = work
         numbers = work.machine.numbers
         recvs = (node for nodes in strands for node in nodes if node.schema is RECV_EDGE)
@@ -53,21 +53,21 @@ class Rehearsal:
         self._arrivals: dict[str, float] = {}
         self._waiters: dict[str, _Strand] = {}
         self._links_idle_from: dict[tuple[int, int], float] = defaultdict(float)
-        self._loads: dict[tuple[int, int], list[float]] = defaultdict(list)  # Of each link.
+        self._loads: dict[tuple[int, int], list[float]] = defaultdict(list)  # Transfer times.
         self._queues: dict[int, deque[_Strand]] = defaultdict(deque)
         # A strand joins its device's queue or, with None, the device's slice ends.
         self._events: list[tuple[float, int, int, _Strand | None]] = []
         self._ticks = count()
         self._locked_seconds = work.locked_seconds
         self._busy: dict[int, list[Span]] = defaultdict(list)
-        self.spans: dict[str, Span] = {}  # Of the nodes that take time.
+        self.spans: dict[str, Span] = {}  # Only the nodes that take time have one.
         for nodes in (strands[-1], *strands[:-1]):
             self._wake(0.0, _Strand(numbers[nodes[0].device], deque(nodes)))
         self.seconds = self._play() + self._locked_seconds
 
     @property
     def at_worst(self) -> float:
-        """The seconds, were the transfers on a link to get in one another's way."""
+        """The run's seconds if the transfers on a link get in one another's way."""
         return self.seconds + max((sum(s) - max(s) for s in self._loads.values()), default=0.0)
 
     def reserve(self, device: int, start: float, end: float) -> bool:
@@ -94,7 +94,7 @@ class Rehearsal:
         return now
 
     def _drive(self, strand: _Strand, now: float) -> float:
-        """One slice. It may end after a Recv or before a kernel, but never before a Send."""
+        """Run a strand for one slice, which may end at a Recv or a kernel, but never at a Send."""
         device, end = strand.device, now + _SLICE
         while strand.nodes:
             node = strand.nodes[0]
@@ -113,10 +113,10 @@ class Rehearsal:
         return now
 
     def _send(self, node: Node, source: int, now: float) -> None:
-        route, machine, sized = node.attrs["route"], self._work.machine, self._work.sized
+        route, machine, inferred = node.attrs["route"], self._work.machine, self._work.inferred
         if (target := self._targets[route]) != source:
             link, (value,) = machine.links[source][target], node.inputs
-            if value in sized.facts and (length := sized.size(value) / link.bandwidth):
+            if value in inferred.facts and (length := inferred.size(value) / link.bandwidth):
                 now = max(now, self._links_idle_from[source, target]) + length
                 self._links_idle_from[source, target] = now
                 self._loads[source, target].append(length)
@@ -127,7 +127,7 @@ class Rehearsal:
             self._wake(now, waiter)
 
     def _has_arrived(self, recv: Node, strand: _Strand, now: float) -> bool:
-        """If not, the strand is woken when it has."""
+        """Whether a Recv's value is there. If not, the strand is woken when it is."""
         route = recv.attrs["route"]
         if route not in self._arrivals:
             self._waiters[route] = strand
