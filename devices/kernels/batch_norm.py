@@ -4,7 +4,7 @@ In training, the first two reserve spaces carry the batch's mean and uncorrected
 gradient. TensorFlow leaves them unset in inference; here they are the statistics that were used.
 """
 
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -21,8 +21,7 @@ from devices.kernels.channels import (
 )
 from devices.kernels.numerics import widened
 from devices.kernels.operands import check_rank, check_same_shape
-
-U = TypeVar("U")
+from devices.kernels.type_attrs import U
 
 AnyFormat: TypeAlias = Literal["NHWC", "NCHW", "NDHWC", "NCDHW"]
 

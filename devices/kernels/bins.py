@@ -1,6 +1,6 @@
 """Ops that sort values into bins, or count the values in each."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -9,9 +9,7 @@ from devices.errors import invalid
 from devices.kernels import T, Tensor, kernel
 from devices.kernels.numerics import Binary, widened
 from devices.kernels.operands import check_rank, check_same_shape, check_shape, integer, zeros
-
-out_type = TypeVar("out_type")
-Tidx = TypeVar("Tidx")
+from devices.kernels.type_attrs import Tidx, out_type
 
 
 @kernel("Bucketize", elementwise=True, T=REALS)

@@ -13,11 +13,10 @@ from devices.kernels import T, Tensor, kernel
 from devices.kernels.channels import Format2D, channels_last, in_format
 from devices.kernels.operands import ALL, Ints, check_min_rank, check_rank, margins, per_axis
 from devices.kernels.padding import zero_padded
+from devices.kernels.type_attrs import Tidx, Tpaddings
 
 Tblock_shape = TypeVar("Tblock_shape")
 Tcrops = TypeVar("Tcrops")
-Tidx = TypeVar("Tidx")
-Tpaddings = TypeVar("Tpaddings")
 
 
 @kernel(

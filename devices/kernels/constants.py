@@ -1,7 +1,7 @@
 """Ops that make a tensor from little or nothing, or pass one on."""
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -22,12 +22,8 @@ from devices.dtypes import (
 from devices.errors import invalid
 from devices.kernels import Many, Mixed, N, T, Tensor, Trait, kernel
 from devices.kernels.operands import filled, integer, integers, scalar, zeros
+from devices.kernels.type_attrs import Tidx, dtype, index_type, out_type
 from devices.shapes import Shape, checked_shape
-
-dtype = TypeVar("dtype")
-index_type = TypeVar("index_type")
-out_type = TypeVar("out_type")
-Tidx = TypeVar("Tidx")
 
 
 @kernel("Const", Trait.INSTANT, dtype=ARRAYS)

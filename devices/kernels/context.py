@@ -3,13 +3,12 @@
 import os
 from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from attrs import frozen
 
 from devices.errors import Code, Error
-
-S = TypeVar("S")
+from devices.kernels.type_attrs import S
 
 
 @frozen(eq=False)

@@ -2,7 +2,7 @@
 
 import math
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from devices.kernels.channels import Format2D, Format3D, channel_axis, channels_
 from devices.kernels.correlation import correlate, filter_gradient, input_gradient
 from devices.kernels.numerics import working_dtype
 from devices.kernels.operands import check_rank
+from devices.kernels.type_attrs import Tshape
 from devices.kernels.windows import (
     AnyPadding,
     Padding,
@@ -22,8 +23,6 @@ from devices.kernels.windows import (
     given_shape,
 )
 from devices.shapes import checked_shape
-
-Tshape = TypeVar("Tshape")
 
 
 @kernel("Conv2D", Trait.CONTRACTION, shaped_by="", T=FLOATS | {INT32}, gpu=FLOATS)

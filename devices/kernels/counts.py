@@ -1,6 +1,6 @@
 """How often each value is in each row, as a sparse tensor."""
 
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -10,8 +10,7 @@ from devices.kernels import T, Tensor, kernel
 from devices.kernels.coordinates import checked_sparse, distinct, positions
 from devices.kernels.operands import Ints, check_rank, check_same_shape
 from devices.kernels.texts import checked_splits
-
-output_type = TypeVar("output_type")
+from devices.kernels.type_attrs import output_type
 
 Counts: TypeAlias = tuple[Tensor[np.int64], Tensor[output_type], Tensor[np.int64]]
 

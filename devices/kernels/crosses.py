@@ -26,12 +26,12 @@ from devices.kernels.texts import (
     strings,
     text,
 )
+from devices.kernels.type_attrs import out_type
 from devices.shapes import checked_shape
 
 Nsparse = TypeVar("Nsparse")
 dense_types = TypeVar("dense_types")
 out_row_splits_type = TypeVar("out_row_splits_type")
-out_type = TypeVar("out_type")
 out_values_type = TypeVar("out_values_type")
 ragged_splits_types = TypeVar("ragged_splits_types")
 ragged_values_types = TypeVar("ragged_values_types")

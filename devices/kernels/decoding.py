@@ -25,9 +25,9 @@ from devices.errors import invalid
 from devices.kernels import Mixed, Tensor, kernel
 from devices.kernels.operands import integer
 from devices.kernels.texts import listed, numbers, shown, strings
+from devices.kernels.type_attrs import out_type
 from devices.shapes import checked_shape
 
-out_type = TypeVar("out_type")
 OUT_TYPE = TypeVar("OUT_TYPE")
 
 _SPELLED = INDICES | {FLOAT32, FLOAT64}

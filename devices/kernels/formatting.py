@@ -1,7 +1,7 @@
 """Tensors written as text."""
 
 import re
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -21,8 +21,7 @@ from devices.errors import invalid
 from devices.kernels import Mixed, T, Tensor, kernel
 from devices.kernels.operands import integer, scalar
 from devices.kernels.texts import check_bytes, listed, shown, strings, text
-
-U = TypeVar("U")
+from devices.kernels.type_attrs import U
 
 _TRUTHS = (b"false", b"true")
 _UNPRINTABLE = re.compile(rb"""[\0-\x1f\x7f"'\\]""")

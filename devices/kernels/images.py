@@ -2,7 +2,7 @@
 
 import io
 import struct
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -20,9 +20,7 @@ from devices.kernels.image_formats import (
     write_png,
 )
 from devices.kernels.operands import check_min_rank, check_rank, check_shape, scalar
-
-dtype = TypeVar("dtype")
-output_type = TypeVar("output_type")
+from devices.kernels.type_attrs import dtype, output_type
 
 DctMethod: TypeAlias = Literal["", "INTEGER_FAST", "INTEGER_ACCURATE"]
 

@@ -32,11 +32,10 @@ from devices.kernels.operands import (
     scalar,
     zeros,
 )
+from devices.kernels.type_attrs import Taxis, Tindices
 from devices.shapes import checked_shape
 
 TI = TypeVar("TI")
-Taxis = TypeVar("Taxis")
-Tindices = TypeVar("Tindices")
 Tparams = TypeVar("Tparams")
 
 BadIndices: TypeAlias = Literal["", "DEFAULT", "ERROR", "IGNORE"]

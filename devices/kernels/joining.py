@@ -21,15 +21,12 @@ from devices.kernels.operands import (
     sole_integer,
     zeros,
 )
+from devices.kernels.type_attrs import Tidx, Tlen, num_split, shape_type
 from devices.shapes import checked_shape
 
-Tidx = TypeVar("Tidx")
-Tlen = TypeVar("Tlen")
 Tmultiples = TypeVar("Tmultiples")
 num = TypeVar("num")
 num_partitions = TypeVar("num_partitions")
-num_split = TypeVar("num_split")
-shape_type = TypeVar("shape_type")
 
 
 @kernel("ConcatV2", shaped_by="axis", T=ARRAYS, Tidx=INDICES, gpu=ARRAYS)

@@ -1,7 +1,7 @@
 """Ops that turn a tensor into the elements of a list, or the elements into a tensor."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -20,10 +20,8 @@ from devices.kernels.elements import (
 )
 from devices.kernels.lists import UNLIMITED, TensorList, parse_shape
 from devices.kernels.operands import integer, zeros
+from devices.kernels.type_attrs import element_dtype, shape_type
 from devices.shapes import UNKNOWN_SHAPE, Shape
-
-element_dtype = TypeVar("element_dtype")
-shape_type = TypeVar("shape_type")
 
 
 @kernel(

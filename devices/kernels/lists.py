@@ -1,7 +1,7 @@
 """Tensor lists: the value, and the ops that make one or work on one element."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from attrs import define, evolve
@@ -20,11 +20,8 @@ from devices.kernels.elements import (
 )
 from devices.kernels.operands import integer, integers, sole_integer, zeros
 from devices.kernels.optionals import NONE
+from devices.kernels.type_attrs import Tshape, element_dtype, shape_type
 from devices.shapes import UNKNOWN_SHAPE, Shape
-
-element_dtype = TypeVar("element_dtype")
-shape_type = TypeVar("shape_type")
-Tshape = TypeVar("Tshape")
 
 UNLIMITED = -1
 

@@ -9,11 +9,11 @@ from devices.dtypes import BFLOAT16, FLOAT32, FLOATS, HALVES, NUMBERS, DType, na
 from devices.errors import invalid
 from devices.kernels import T, Tensor, Trait, kernel
 from devices.kernels.numerics import widened
+from devices.kernels.type_attrs import Tout
 from devices.shapes import checked_shape
 
 Ta = TypeVar("Ta")
 Tb = TypeVar("Tb")
-Tout = TypeVar("Tout")
 
 _SPARSE_HINTED = frozenset({BFLOAT16, FLOAT32})
 _SURELY_SMALL = 1 << 28  # Operands whose sizes multiply to more get their product's size vetted.

@@ -1,7 +1,7 @@
 """Ops that put a border around a tensor."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -9,9 +9,8 @@ from devices.dtypes import ARRAYS, INDICES, NUMBERS
 from devices.errors import invalid
 from devices.kernels import T, Tensor, kernel
 from devices.kernels.operands import ALL, BACKWARDS, along, filled, margins, scalar, zeros
+from devices.kernels.type_attrs import Tpaddings
 from devices.shapes import checked_shape
-
-Tpaddings = TypeVar("Tpaddings")
 
 Margins: TypeAlias = Sequence[Sequence[int]]
 Mode: TypeAlias = Literal["REFLECT", "SYMMETRIC"]

@@ -20,16 +20,11 @@ from devices.kernels.operands import (
     sole_integer,
 )
 from devices.kernels.texts import checked_splits, runs, splits_of
+from devices.kernels.type_attrs import RAGGED_RANK, Tindex, Tindices, Tshape, Tsplits, Tvalues
 from devices.shapes import checked_shape
 
 OUTPUT_RAGGED_RANK = TypeVar("OUTPUT_RAGGED_RANK")
 PARAMS_RAGGED_RANK = TypeVar("PARAMS_RAGGED_RANK")
-RAGGED_RANK = TypeVar("RAGGED_RANK")
-Tindex = TypeVar("Tindex")
-Tindices = TypeVar("Tindices")
-Tshape = TypeVar("Tshape")
-Tsplits = TypeVar("Tsplits")
-Tvalues = TypeVar("Tvalues")
 num_row_partition_tensors = TypeVar("num_row_partition_tensors")
 
 Partition = Literal["FIRST_DIM_SIZE", "VALUE_ROWIDS", "ROW_SPLITS"]

@@ -12,11 +12,9 @@ from devices.kernels import Many, Tensor, kernel
 from devices.kernels.elements import Container, Variants, checked_count, unstack
 from devices.kernels.operands import check_min_rank, zeros
 from devices.kernels.ragged import checked_splits_of, nested_lengths
+from devices.kernels.type_attrs import RAGGED_RANK, Tsplits, Tvalues
 from devices.shapes import checked_shape
 
-RAGGED_RANK = TypeVar("RAGGED_RANK")
-Tsplits = TypeVar("Tsplits")
-Tvalues = TypeVar("Tvalues")
 output_ragged_rank = TypeVar("output_ragged_rank")
 
 

@@ -3,7 +3,7 @@
 import math
 import secrets
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -11,10 +11,8 @@ from devices.dtypes import FLOATS, INDICES, DType
 from devices.errors import invalid
 from devices.kernels import Context, T, Tensor, kernel, philox
 from devices.kernels.operands import integer, integers
+from devices.kernels.type_attrs import Tout, dtype
 from devices.shapes import checked_shape
-
-dtype = TypeVar("dtype")
-Tout = TypeVar("Tout")
 
 
 class RandomStream:

@@ -12,11 +12,9 @@ from devices.kernels.operands import integers, per_axis
 from devices.kernels.philox import Philox
 from devices.kernels.random import RandomStream
 from devices.kernels.stateless_random import keyed, seeded
+from devices.kernels.type_attrs import S, Tseed, dtype
 from devices.shapes import checked_shape
 
-S = TypeVar("S")
-dtype = TypeVar("dtype")
-Tseed = TypeVar("Tseed")
 shape_dtype = TypeVar("shape_dtype")
 
 _SQUEEZE = 0.0331  # Marsaglia and Tsang's quick test, which also ends the draws for a bad alpha.

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -25,9 +25,7 @@ from devices.kernels import T, Tensor, kernel
 from devices.kernels.binary import truncated_quotient
 from devices.kernels.numerics import halves_in_float32, widened
 from devices.kernels.operands import POSITIONS, Ints, checked_axis, integer
-
-Tidx = TypeVar("Tidx")
-output_type = TypeVar("output_type")
+from devices.kernels.type_attrs import Tidx, output_type
 
 Reducer = Callable[[Any, Ints, bool], Any]
 

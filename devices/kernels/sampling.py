@@ -13,9 +13,9 @@ from devices.kernels.operands import check_rank, integer
 from devices.kernels.philox import Philox
 from devices.kernels.random import RandomStream
 from devices.kernels.stateless_random import keyed, seeded
+from devices.kernels.type_attrs import Tseed
 from devices.shapes import checked_shape
 
-Tseed = TypeVar("Tseed")
 output_dtype = TypeVar("output_dtype")
 
 

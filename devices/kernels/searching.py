@@ -28,11 +28,10 @@ from devices.kernels.operands import (
     per_axis,
     zeros,
 )
+from devices.kernels.type_attrs import Taxis, index_type
 from devices.shapes import checked_shape
 
-Taxis = TypeVar("Taxis")
 Tk = TypeVar("Tk")
-index_type = TypeVar("index_type")
 out_idx = TypeVar("out_idx")
 
 

@@ -1,7 +1,7 @@
 """Reductions of the rows of a tensor that share a segment id."""
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -11,10 +11,8 @@ from devices.kernels import T, Tensor, kernel
 from devices.kernels.binary import truncated_quotient
 from devices.kernels.numerics import finite_range, widened
 from devices.kernels.operands import POSITIONS, check_min_rank, check_shape, integer
+from devices.kernels.type_attrs import Tindices, Tnumsegments
 from devices.shapes import checked_shape
-
-Tindices = TypeVar("Tindices")
-Tnumsegments = TypeVar("Tnumsegments")
 
 
 def combine_rows(combine: np.ufunc, data: Any, segment_ids: Any, count: int) -> Any:

@@ -20,12 +20,11 @@ from devices.kernels.operands import (
     per_axis,
     sole_integer,
 )
+from devices.kernels.type_attrs import Tidx, Tshape
 from devices.shapes import checked_shape
 
 Tdim = TypeVar("Tdim")
-Tidx = TypeVar("Tidx")
 Tperm = TypeVar("Tperm")
-Tshape = TypeVar("Tshape")
 
 
 @kernel("Reshape", Trait.VIEW, shaped_by="shape", T=ARRAYS, Tshape=INDICES, gpu=ARRAYS)

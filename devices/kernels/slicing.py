@@ -22,12 +22,8 @@ from devices.kernels.operands import (
     per_axis,
     zeros,
 )
+from devices.kernels.type_attrs import Index, Taxis, Tidx, Tindex, Tlen
 
-Index = TypeVar("Index")
-Taxis = TypeVar("Taxis")
-Tidx = TypeVar("Tidx")
-Tindex = TypeVar("Tindex")
-Tlen = TypeVar("Tlen")
 Tshift = TypeVar("Tshift")
 
 

@@ -1,7 +1,7 @@
 """Ops that rearrange a sparse tensor: a matrix of indices, a vector of values and a shape."""
 
 import math
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -29,10 +29,8 @@ from devices.kernels.operands import (
     per_axis,
     scalar,
 )
+from devices.kernels.type_attrs import Tindices, num_split
 from devices.shapes import checked_shape
-
-Tindices = TypeVar("Tindices")
-num_split = TypeVar("num_split")
 
 Int64: TypeAlias = Tensor[np.int64]
 

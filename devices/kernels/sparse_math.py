@@ -1,6 +1,6 @@
 """Arithmetic on sparse tensors, and on the sparse and ragged values that are counted."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -20,10 +20,7 @@ from devices.kernels.operands import (
 )
 from devices.kernels.sparse import SPARSE_OUTPUTS, Int64
 from devices.kernels.texts import checked_splits
-
-Tidx = TypeVar("Tidx")
-Tindices = TypeVar("Tindices")
-Treal = TypeVar("Treal")
+from devices.kernels.type_attrs import Tidx, Tindices, Treal
 
 
 def _aligned(a: tuple[Any, Any, Any], b: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:

@@ -13,11 +13,9 @@ from devices.kernels.coordinates import checked_sparse
 from devices.kernels.numerics import widened, working_dtype
 from devices.kernels.operands import check_indices, check_min_rank, check_rank, check_shape, integer
 from devices.kernels.segments import combine_rows
+from devices.kernels.type_attrs import Tidx, Tindices, Tnumsegments
 from devices.shapes import checked_shape
 
-Tidx = TypeVar("Tidx")
-Tindices = TypeVar("Tindices")
-Tnumsegments = TypeVar("Tnumsegments")
 Tsegmentids = TypeVar("Tsegmentids")
 
 # From the number of rows in each segment to what its sum is divided by.

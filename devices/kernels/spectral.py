@@ -9,10 +9,10 @@ from devices.dtypes import COMPLEX, COMPLEX64, FLOAT32, DType, name_of
 from devices.errors import invalid
 from devices.kernels import Tensor, kernel
 from devices.kernels.operands import Ints, check_min_rank, check_shape, zeros
+from devices.kernels.type_attrs import Treal
 from devices.kernels.unary import PART_DTYPES
 
 Tcomplex = TypeVar("Tcomplex")
-Treal = TypeVar("Treal")
 
 
 def _declare_complex(name: str, rank: int, function: Callable[..., Any]) -> None:

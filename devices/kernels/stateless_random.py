@@ -1,7 +1,7 @@
 """Random tensors that follow from their inputs alone: TensorFlow's own numbers, on any call."""
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -11,11 +11,8 @@ from devices.kernels import T, Tensor, kernel, philox
 from devices.kernels.operands import check_rank, check_shape, integer, per_axis
 from devices.kernels.philox import Philox
 from devices.kernels.random import draw_integers
+from devices.kernels.type_attrs import Tseed, Tshape, dtype
 from devices.shapes import checked_shape
-
-dtype = TypeVar("dtype")
-Tseed = TypeVar("Tseed")
-Tshape = TypeVar("Tshape")
 
 PHILOX, AUTO_SELECT = 1, 3  # These are the algorithms that TensorFlow runs on a CPU.
 _SEED_KEY = 0x02461E29_3EC8F720

@@ -1,7 +1,6 @@
 """Order statistics, histograms, and the coordinates of the positions that searches give."""
 
 import math
-from typing import TypeVar
 
 import numpy as np
 
@@ -11,10 +10,8 @@ from devices.kernels import T, Tensor, kernel
 from devices.kernels.coordinates import points_at
 from devices.kernels.numerics import widened
 from devices.kernels.operands import check_indices, check_min_rank, check_shape, integer, per_axis
+from devices.kernels.type_attrs import Tidx, dtype
 from devices.shapes import checked_shape
-
-Tidx = TypeVar("Tidx")
-dtype = TypeVar("dtype")
 
 
 @kernel("NthElement", outputs="values", shaped_by="", T=REALS)

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from itertools import chain
-from typing import Literal, TypeVar
+from typing import Literal
 
 import numpy as np
 
@@ -14,10 +14,8 @@ from devices.errors import Code, Error, invalid
 from devices.kernels import Many, N, T, Tensor, kernel
 from devices.kernels.operands import check_indices, check_same_shape, integer
 from devices.kernels.texts import check_bytes, lengths, listed, shown, strings
+from devices.kernels.type_attrs import Tindices, Tnumsegments
 from devices.shapes import checked_shape
-
-Tindices = TypeVar("Tindices")
-Tnumsegments = TypeVar("Tnumsegments")
 
 _TRAIL_BYTES = bytes(range(0x80, 0xC0))
 _CHARACTER = re.compile(rb".[\x80-\xbf]*", re.DOTALL)

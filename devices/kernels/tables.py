@@ -11,16 +11,14 @@ from devices.kernels import Context, Ref, Tensor, Trait, kernel
 from devices.kernels.operands import Ints, check_rank
 from devices.kernels.table_kinds import DenseTable, FixedTable, LookupTable
 from devices.kernels.texts import text
+from devices.kernels.type_attrs import Tin, Tout, Tvalues
 from devices.kernels.vocabularies import fill_from_file
 from devices.shapes import Shape
 
 key_dtype = TypeVar("key_dtype")
-Tin = TypeVar("Tin")
-Tout = TypeVar("Tout")
 Tkey = TypeVar("Tkey")
 Tval = TypeVar("Tval")
 Tkeys = TypeVar("Tkeys")
-Tvalues = TypeVar("Tvalues")
 
 _KEYS = INTEGERS | {STRING}
 _SCALAR = Shape(())

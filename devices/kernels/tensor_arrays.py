@@ -1,7 +1,7 @@
 """TensorArrays, the mutable lists of TF1 loops. The `flow` scalars only order the accesses."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from attrs import Factory, define
@@ -21,9 +21,8 @@ from devices.kernels.elements import (
     stack,
 )
 from devices.kernels.operands import integer, integers, zeros
+from devices.kernels.type_attrs import dtype
 from devices.shapes import UNKNOWN_SHAPE, Shape, checked_shape
-
-dtype = TypeVar("dtype")
 
 _FLOW = np.float32(0)
 

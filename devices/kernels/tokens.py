@@ -1,6 +1,6 @@
 """Splitting strings into tokens, and making n-grams of them."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -19,9 +19,8 @@ from devices.kernels.texts import (
     strings,
     text,
 )
+from devices.kernels.type_attrs import Tsplits
 from devices.shapes import checked_shape
-
-Tsplits = TypeVar("Tsplits")
 
 _BYTES = strings(bytes([byte]) for byte in range(256))
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -24,8 +24,7 @@ from devices.errors import invalid
 from devices.kernels import T, Tensor, kernel
 from devices.kernels.error_function import erf, erfc
 from devices.kernels.numerics import constant, halves_in_float32, widened
-
-Tout = TypeVar("Tout")
+from devices.kernels.type_attrs import Tout
 
 PART_DTYPES = {COMPLEX64: FLOAT32, COMPLEX128: FLOAT64}
 

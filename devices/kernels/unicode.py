@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -14,8 +14,8 @@ from devices.errors import invalid
 from devices.kernels import Tensor, kernel
 from devices.kernels.operands import check_rank
 from devices.kernels.texts import checked_splits, lengths, listed, splits_of, strings
+from devices.kernels.type_attrs import Tsplits
 
-Tsplits = TypeVar("Tsplits")
 Errors: TypeAlias = Literal["strict", "replace", "ignore"]
 Encoding: TypeAlias = Literal["UTF-8", "UTF-16-BE", "UTF-32-BE"]
 

@@ -15,6 +15,7 @@ from devices.dtypes import FLOAT32, HALVES, INDICES, INEXACT, DType
 from devices.errors import Code, invalid
 from devices.kernels import Ref, T, Tensor, kernel
 from devices.kernels.operands import check_indices, scalar
+from devices.kernels.type_attrs import Tindices
 from devices.kernels.variables import Variable
 
 State: TypeAlias = Annotated[Any, "a variable's value"]
@@ -24,7 +25,6 @@ Gradient: TypeAlias = Annotated[Any, "a tensor of the variables' shape"]
 Rule: TypeAlias = Callable[..., Sequence[Any]]
 Check: TypeAlias = Callable[..., None]
 R = TypeVar("R", bound=Rule)
-Tindices = TypeVar("Tindices")
 
 
 def rule(

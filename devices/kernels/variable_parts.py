@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,12 +12,9 @@ from devices.kernels import Ref, T, Tensor, Trait, kernel
 from devices.kernels.indexing import BadIndices, gather_nd, gather_v2, scatter_nd_into
 from devices.kernels.operands import check_indices, check_min_rank
 from devices.kernels.slicing import strided_index
+from devices.kernels.type_attrs import Index, Tindices, dtype
 from devices.kernels.variables import Variable
 from devices.shapes import checked_shape
-
-dtype = TypeVar("dtype")
-Index = TypeVar("Index")
-Tindices = TypeVar("Tindices")
 
 # Merges updates into a target in place, given the target, a vector of rows and the updates.
 RowUpdate: TypeAlias = Callable[[Any, Any, Any], None]

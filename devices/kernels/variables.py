@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 from attrs import frozen
@@ -13,12 +13,10 @@ from devices.errors import Code, Error, invalid
 from devices.kernels import Context, Ref, T, Tensor, Trait, kernel
 from devices.kernels.elements import describe, frozen_copy, full_sizes
 from devices.kernels.operands import zeros
+from devices.kernels.type_attrs import dtype, out_type
 from devices.shapes import UNKNOWN_SHAPE, Shape
 from devices.transactions import Undo, Versioned
 from devices.weights import Weight
-
-dtype = TypeVar("dtype")
-out_type = TypeVar("out_type")
 
 # A handle of this name stands for a new variable at each execution.
 ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"

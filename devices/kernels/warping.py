@@ -1,6 +1,6 @@
 """Reading images at positions that tensors give: crops of boxes, and projective warps."""
 
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -9,9 +9,8 @@ from devices.errors import Code, Error, invalid
 from devices.kernels import T, Tensor, kernel
 from devices.kernels.operands import check_rank, check_shape, scalar
 from devices.kernels.resize import checked_size
+from devices.kernels.type_attrs import dtype
 from devices.shapes import checked_shape
-
-dtype = TypeVar("dtype")
 
 Interpolation: TypeAlias = Literal["NEAREST", "BILINEAR"]
 FillMode: TypeAlias = Literal["CONSTANT", "REFLECT", "WRAP", "NEAREST"]

@@ -18,9 +18,9 @@ from devices.kernels.operands import (
     integer,
     scalar,
 )
+from devices.kernels.type_attrs import Tindices
 
 K = TypeVar("K")
-Tindices = TypeVar("Tindices")
 V = TypeVar("V")
 
 

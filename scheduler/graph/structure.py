@@ -1,7 +1,7 @@
 """The ops that frame a graph, such as Arg and Return, and constructors of checked nodes."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,10 +10,9 @@ from devices.dtypes import DType
 from devices.errors import Code, Error, invalid
 from devices.kernels import Mixed, Op, Ref, T, Tensor, Trait, find_op, kernel
 from devices.kernels.schema import flat_dtypes
+from devices.kernels.type_attrs import dtype
 from devices.shapes import UNKNOWN_SHAPE, Shape
 from scheduler.graph.nodes import Node, Output
-
-dtype = TypeVar("dtype")
 
 PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2"})
 

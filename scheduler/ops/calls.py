@@ -8,6 +8,7 @@ import numpy as np
 from devices.dtypes import STRING, DType
 from devices.errors import invalid
 from devices.kernels import Mixed, T, Tensor, Trait, Waits, kernel
+from devices.kernels.type_attrs import Tin, Tout
 from devices.shapes import Shape
 from scheduler.graph.attributes import FunctionRef
 from scheduler.graph.graph import Body
@@ -17,8 +18,6 @@ from scheduler.ops.protocol import Run
 
 Tcaptured = TypeVar("Tcaptured")
 Tcond = TypeVar("Tcond")
-Tin = TypeVar("Tin")
-Tout = TypeVar("Tout")
 
 # A checked node's attr is a Body. Its kernel is given that body compiled: (run, *args) -> results.
 if TYPE_CHECKING:

@@ -1,19 +1,18 @@
 """TensorFlow 1's control flow, in which the outputs of an untaken branch are dead."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from devices.dtypes import DType
 from devices.errors import invalid
 from devices.kernels import Many, Mixed, N, Ref, T, Tensor, Trait, Waits, kernel
+from devices.kernels.type_attrs import Tout
 from rendezvous import DEAD
 from scheduler.graph.structure import internal
 from scheduler.ops.calls import Callee
 from scheduler.ops.protocol import Run
-
-Tout = TypeVar("Tout")
 
 ENTERS = frozenset({"Enter", "RefEnter"})
 EXITS = frozenset({"Exit", "RefExit"})

@@ -1,13 +1,9 @@
 """SymbolicGradient, which checking turns into a plain call of the gradient."""
 
-from typing import TypeVar
-
 from devices.dtypes import DType
 from devices.kernels import Mixed, kernel
+from devices.kernels.type_attrs import Tin, Tout
 from scheduler.graph.attributes import FunctionRef
-
-Tin = TypeVar("Tin")
-Tout = TypeVar("Tout")
 
 SYMBOLIC_GRADIENT = "SymbolicGradient"
 

@@ -1,17 +1,14 @@
 """The op that runs a pure region of a graph as native code."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol
 
 from devices.dtypes import DType
 from devices.kernels import Mixed, Waits
+from devices.kernels.type_attrs import Tin, Tout
 from scheduler.graph.structure import internal
 from scheduler.ops.calls import Callee
 from scheduler.ops.protocol import Run
-
-Tin = TypeVar("Tin")
-Tout = TypeVar("Tout")
-
 
 if TYPE_CHECKING:
 

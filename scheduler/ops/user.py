@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 import trio
@@ -12,12 +12,10 @@ from attrs import frozen
 from devices.dtypes import DType
 from devices.errors import Code, Error
 from devices.kernels import Mixed, Waits
+from devices.kernels.type_attrs import Tin, Tout
 from scheduler.graph.nodes import Node
 from scheduler.graph.structure import internal
 from scheduler.ops.protocol import Await
-
-Tin = TypeVar("Tin")
-Tout = TypeVar("Tout")
 
 # The attr that says where a plain op stands among those that a trace wrote.
 POSITION = "_position"

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -11,15 +11,12 @@ from attrs import define
 from devices.dtypes import DType
 from devices.errors import Code
 from devices.kernels import Mixed, T, Tensor, Trait, Waits
+from devices.kernels.type_attrs import Tin, Tout, dtype
 from devices.kernels.variables import Variable
 from devices.weights import Weight, as_weight
 from scheduler.graph.structure import internal
 from scheduler.ops.calls import Callee
 from scheduler.ops.protocol import Run
-
-dtype = TypeVar("dtype")
-Tin = TypeVar("Tin")
-Tout = TypeVar("Tout")
 
 _serial_number = operator.attrgetter("serial_number")
 # By recipe and sources, for as long as any function uses them.
