@@ -219,7 +219,9 @@ def _declare_form(suffix: str, handle: Any) -> None:
         check_rank(keys, 1, "keys")
         _fixed(table_handle).replace(keys, values)
 
-    @kernel(f"InitializeTableFromTextFile{suffix}", Trait.READS_FILE, stateful=True)
+    @kernel(
+        f"InitializeTableFromTextFile{suffix}", Trait.INITIALIZES, Trait.READS_FILE, stateful=True
+    )
     def initialize_from_text_file(
         table_handle: handle,
         filename: Tensor[bytes],
