@@ -36,7 +36,6 @@ class ThreadedCpu(Cpu):
     """Any thread may submit to it. Its trio task only owns its thread."""
 
     takes_turns = False
-    thread: threading.Thread | None = None
 
     def __init__(self, name: str = "CPU:0", *, threaded: bool = True) -> None:
         super().__init__(name)

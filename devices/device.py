@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from threading import Thread
 from typing import Any, Protocol
 
 import trio
@@ -38,6 +39,8 @@ class Device:
 
     takes_turns = True  # On the event loop's thread, and so never beside another that does.
     is_remote = False  # In another process, so that work for it is a message.
+    thread: Thread | None = None  # Its own, if it has one and its runtime is open.
+    has_virtual_time = False  # Its kernels take time on trio's clock, and not on the wall's.
 
     def __init__(self, name: str) -> None:
         self.name = DeviceSpec.parse_any(name).filled_from(LOCALHOST)
@@ -48,6 +51,10 @@ class Device:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self.name)!r})"
+
+    def is_a(self, kind: type["Device"]) -> bool:
+        """Whether it is of this kind, or stands for one in another process that is."""
+        return isinstance(self, kind)
 
     def statistics(self) -> DeviceStatistics:
         return DeviceStatistics(len(self.queue.fresh), len(self.queue.spent), self.is_busy)

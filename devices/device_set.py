@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from attrs import evolve
 
-from devices.cpu import Cpu, ThreadedCpu
+from devices.cpu import Cpu
 from devices.device import Device
 from devices.errors import Code, Error, invalid
 from devices.gpu import Gpu
@@ -40,10 +40,6 @@ class DeviceSet:
 
     def __contains__(self, name: DeviceSpec) -> bool:
         return name in self._by_name
-
-    @property
-    def has_threads(self) -> bool:
-        return any(isinstance(device, ThreadedCpu) for device in self)
 
     def matching(self, request: DeviceSpec) -> list[DeviceSpec]:
         return [name for name in self._by_name if request.admits(name)]

@@ -35,6 +35,7 @@ class Simulated(Device):
     """
 
     takes_turns = False
+    has_virtual_time = True
 
     def __init__(
         self,
@@ -140,7 +141,9 @@ class Simulated(Device):
 
 
 # Within `scheduler.testing.run`: what a runtime is to open in place of each device.
-stand_in = ContextVar[Callable[[Device], Simulated] | None]("stand_in", default=None)
+substitute_device = ContextVar[Callable[[Device], Simulated] | None](
+    "substitute_device", default=None
+)
 
 
 def _as_function(cost: Cost) -> Callable[[Kernel], float]:

@@ -3,13 +3,21 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from scheduler import neighbours  # It must come first, to explain an import that would fail.
+
+neighbours.require_own("devices", "rendezvous")
+
+# ruff: noqa: E402
 from devices.errors import Code, Error
+from scheduler.api.blocking import BlockingFunctionRuntime, BlockingRuntime
+from scheduler.api.instance import BlockingInstance, Instance
+from scheduler.api.opening import open_blocking_runtime, open_runtime
+from scheduler.api.runtime import FunctionRuntime, Runtime
 from scheduler.functions.function import Function
 from scheduler.functions.model import Model, load
 from scheduler.functions.values import Spec
-from scheduler.runtime.function_runtime import FunctionRuntime, Instance
-from scheduler.runtime.opening import open_blocking_runtime, open_runtime
-from scheduler.runtime.process import Runtime
+
+__version__ = "0.4.0"
 
 # Most programs use few of these, and so need not wait for the rest to load.
 _LAZY = {
@@ -57,6 +65,9 @@ else:
 
 
 __all__ = [
+    "BlockingFunctionRuntime",
+    "BlockingInstance",
+    "BlockingRuntime",
     "Code",
     "Error",
     "Function",

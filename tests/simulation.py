@@ -23,6 +23,7 @@ from trio.testing import MockClock
 import scheduler
 from devices import Kernel, Simulated, Timeslice
 from devices.kernels import T, Tensor, Waits, kernel
+from scheduler.api.runtime import process_of
 from scheduler.ops.protocol import Await
 from tests.graphs import CPUS
 from tests.kinds import Plain, let_other_threads_run
@@ -99,7 +100,7 @@ class Conditions:
 
 
 def assert_idle(runtime):
-    assert len(runtime.runs) == 0
+    assert len(process_of(runtime).runs) == 0
     assert [len(device.queue) for device in runtime.devices] == [0] * len(runtime.devices)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from attrs import frozen
 
 RUN, RUNS = "scheduler/runtime/run.py", "scheduler/runtime/runs.py"
-THREADED, SIMULATED = "scheduler/runtime/threaded_run.py", "scheduler/runtime/simulated_run.py"
+THREADED, SIMULATED = "scheduler/backends/threaded.py", "scheduler/backends/simulated.py"
 VALUES = "scheduler/functions/values.py"
 ISOLATION = "scheduler/runtime/isolation.py"
 
@@ -48,8 +48,9 @@ FAULTS = [
     Fault(3, "plain", "values pass each other in the rendezvous", "rendezvous/table.py",
           ".append(value)", ".appendleft(value)"),
     Fault(3, "threaded", "a Recv does not take the run's lock", THREADED,
-          "with self._lock:\n            return NOTHING_YET if self._is_over else self._table",
-          "return NOTHING_YET if self._is_over else self._table"),
+          "with self._lock:\n"
+          "            return NOTHING_YET if self.state is not RUNNING else self._table",
+          "return NOTHING_YET if self.state is not RUNNING else self._table"),
     Fault(3, "simulated", "a loop of Sends is never paused", "scheduler/runtime/pacing.py",
           "if backlog > self._room else", "if backlog > MAX_ROOM else"),
 
@@ -64,7 +65,7 @@ FAULTS = [
 
     Fault(5, "plain", "a cancelled run's strands go on until its caller wakes", RUN,
           "on_cancel=self._cancel", "on_cancel=None"),
-    Fault(5, "threaded", "kernels do not lock their variables", "scheduler/compiler/rebinding.py",
+    Fault(5, "threaded", "kernels do not lock their variables", THREADED,
           "with_locks(owners or (op,), op.run, ", "op.run("),
     Fault(5, "threaded", "a fetched reference shows a step in progress",
           "devices/kernels/variables.py", "seen = self.seen() if self.pasts else self\n",
@@ -82,10 +83,10 @@ FAULTS = [
 
     Fault(7, "plain", "two calls share their transfers' keys", RUN,
           "self._keys_given += edges", "self._keys_given = edges"),
-    Fault(7, "threaded", "a recursion goes breadth first", "scheduler/runtime/depth_first.py",
+    Fault(7, "threaded", "a recursion goes breadth first", "scheduler/backends/depth_first.py",
           "strand.depth > OUTERMOST", "False"),
     Fault(7, "simulated", "a link makes an array contiguous", SIMULATED,
-          "_Parcel(value,", "_Parcel(value.copy() if hasattr(value, 'flags') else value,"),
+          "_InTransit(value,", "_InTransit(value.copy() if hasattr(value, 'flags') else value,"),
 
     Fault(8, "plain", "a result may be an argument or another result", VALUES,
           " and id(value) not in taken", ""),

@@ -15,7 +15,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import scheduler
-from scheduler.runtime.process import Runtime
+from scheduler import Runtime
 
 GPU = "/device:GPU:0"
 

@@ -5,7 +5,7 @@ import secrets
 import threading
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 from weakref import WeakValueDictionary
 
 import ray
@@ -16,46 +16,48 @@ from devices.device_set import DeviceSet
 from devices.dtypes import Resource
 from devices.errors import Code, Error
 from devices.timeslice import Timeslice
-from scheduler.background import Background, closed_runtime
+from scheduler.background import closed_runtime
 from scheduler.cluster import errands
-from scheduler.cluster.callers_part import CallersPart, ThreadedCallersPart
-from scheduler.cluster.environment import ClusterEnvironment, SetupEnvironment
+from scheduler.cluster.backend import ClusterBackend
+from scheduler.cluster.callers_part import CallersPart
 from scheduler.cluster.handles import remote_handles
 from scheduler.cluster.host import Host
-from scheduler.cluster.jobs import RayCluster
 from scheduler.cluster.keeper import PATIENCE_AFTER_KILL, Keeper
 from scheduler.cluster.mail import Census, Courier, Ticket
 from scheduler.cluster.part import Part
-from scheduler.cluster.remote import CALLER, Address, Roster, devices_of
+from scheduler.cluster.remote import CALLER, Address, RemoteDevice, Roster, devices_of
 from scheduler.cluster.session import using_ray
 from scheduler.cluster.tenancies import Tenancies
 from scheduler.cluster.transactions import RemoteTransactions
-from scheduler.compiler.program import Program
 from scheduler.ops.protocol import Steps
 from scheduler.ops.user import on_callers_loop
-from scheduler.runtime.environment import Environment, StateOf
+from scheduler.runtime.backends import BACKENDS
+from scheduler.runtime.run import Run
 from scheduler.runtime.services import Services, open_services
-from scheduler.runtime.watching import Watcher
+
+if TYPE_CHECKING:
+    from scheduler.cluster.jobs import RayCluster
+
+BACKENDS[RemoteDevice] = ClusterBackend
 
 
 class Caller(Host):
     def __init__(
-        self, cluster: RayCluster, devices: DeviceSet, timeslice: Timeslice, services: Services
+        self, cluster: "RayCluster", devices: DeviceSet, timeslice: Timeslice, services: Services
     ) -> None:
         super().__init__(CALLER, Roster(secrets.token_hex(8), cluster.tasks), devices, timeslice)
         self.cluster = cluster
         self.services = services
         self.modules = WeakValueDictionary()
-        self.environments: WeakValueDictionary[int, ClusterEnvironment] = WeakValueDictionary()
-        self.numbers = itertools.count()  # For modules, slots and environments.
+        self.backends: WeakValueDictionary[int, ClusterBackend] = WeakValueDictionary()
+        self.numbers = itertools.count()  # For modules, slots and backends.
         self.tenancies = Tenancies(self)
         self.keepers = {process: Keeper(self, process) for process in self.roster.workers}
         self.replacements = (0,) * (len(self.keepers) + 1)
         self.remote_devices: Sequence[Device] = [
-            device for p in self.roster.workers for device in devices_of(self.roster.task_of(p), p)
+            device for p in self.roster.workers for device in devices_of(self, p)
         ]
         self.parts: dict[int, CallersPart] = {}
-        self._kind = ThreadedCallersPart if self._has_threads else CallersPart
         self._runs_begun = self._version = 0
         self._held: set[int] = set()
         self.transactions = RemoteTransactions(self)
@@ -63,38 +65,18 @@ class Caller(Host):
 
     # For the runtime.
 
-    def environment(
-        self,
-        devices: DeviceSet,
-        background: Background,
-        state_of: StateOf,
-        *,
-        provisional: bool = False,
-        jit: bool = False,
-    ) -> Environment:
-        if provisional:
-            return SetupEnvironment(devices, background, state_of, provisional=True)
-        return ClusterEnvironment(self, devices, background, state_of, jit=jit)
-
     async def copies(self, resources: Sequence[Resource]) -> Sequence[Resource]:
         workers = {handle.process for handle in remote_handles(resources)}
         return cast(list[Any], await self._run_errand(workers, errands.with_copies, resources))
 
     # Runs.
 
-    def begin(
-        self,
-        workers: Collection[int],
-        may_stall: bool,
-        program: Program,
-        timeslice: Timeslice,
-        watcher: Watcher | None = None,
-    ) -> Part:
+    def begin(self, workers: Collection[int], may_stall: bool, run: Run) -> CallersPart:
         transaction = self.transactions.join(workers)
         ticket = Ticket(
             self._runs_begun, on_callers_loop.get() is not None, may_stall, *transaction
         )
-        part = self._kind(workers, self, ticket, program, timeslice, watcher)
+        part = CallersPart(workers, self, ticket, run)
         self.parts[ticket.number] = part
         self._runs_begun += 1  # Only now, or a courier could take the run for one that is over.
         return part
@@ -135,11 +117,11 @@ class Caller(Host):
     async def _run_errand(
         self, workers: Collection[int], function: Callable[..., Steps], *args: Any
     ) -> Any:
-        def entry(part: Part) -> Steps:
-            return [(yield from function(part, *args))]
+        def entry(run: Run) -> Steps:
+            return [(yield from function(run.part, *args))]
 
         self.require_open()
-        part = self.begin(workers, False, self._errand(entry), self._timeslice)
+        part = self.begin(workers, False, self._new_run(entry))
         return (await part.execute(()))[0]
 
     # For the keepers.
@@ -187,7 +169,7 @@ class Caller(Host):
 
 @asynccontextmanager
 async def open_caller(
-    cluster: RayCluster, devices: DeviceSet, timeslice: Timeslice
+    cluster: "RayCluster", devices: DeviceSet, timeslice: Timeslice
 ) -> AsyncIterator[Caller]:
     caller = None
     async with using_ray() as begin_closing:

@@ -8,7 +8,6 @@ import trio
 from scheduler.cluster.part import Channel, Part
 from scheduler.graph.nodes import Node
 from scheduler.runtime.failures import never_finishes
-from scheduler.runtime.threaded_run import ThreadedRun
 
 if TYPE_CHECKING:
     from scheduler.cluster.caller import Caller
@@ -26,11 +25,11 @@ class CallersPart(Part):
     async def execute(self, args: Sequence[Any]) -> Sequence[Any]:
         has_results = False
         try:
-            results = await super().execute(args)
+            results = await self.run.execute(args)
             has_results = True
             return results
         finally:
-            self._exported.clear()
+            self.close()
             self.host.end(self, has_results=has_results)
 
     def hear_of_stall(
@@ -40,14 +39,10 @@ class CallersPart(Part):
             self._in_transit.update(counts)
             self._waiting_on[worker] = waiting
 
-    def _stalled(self) -> None:
+    def stalled(self) -> None:
         if self.ticket.may_stall:
             with self._counting:
                 is_stuck = not any(self._in_transit.values())
                 elsewhere = [node for nodes in self._waiting_on.values() for node in nodes]
             if is_stuck:
-                self.abort(never_finishes([*self._waiting_recvs(), *elsewhere]))
-
-
-class ThreadedCallersPart(CallersPart, ThreadedRun):
-    pass
+                self.run.abort(never_finishes([*self.run.waiting_recvs(), *elsewhere]))

@@ -16,7 +16,6 @@ from scheduler.cluster.parcels import Packer, Parcel
 from scheduler.cluster.part import Entry, Part
 from scheduler.cluster.remote import Address
 from scheduler.compiler.module import Module
-from scheduler.compiler.program import gpu_compiler
 from scheduler.ops.protocol import Await, Steps
 
 if TYPE_CHECKING:
@@ -58,18 +57,14 @@ def forget(part: Part, numbers: Sequence[int]) -> Steps:
 
 def call(part: Part, entry: Entry, *args: Any) -> Steps:
     """Call a program, in whichever process its site is."""
-    assert part.current is not None
-    if entry.address == (part.host.process, str(part.current.device.name)):
+    assert part.run.current is not None
+    if entry.address == (part.host.process, str(part.run.current.device.name)):
         return (yield from _enter(part, entry.module, entry.name, *args))
     return (yield from part.ask(entry.address, _enter, entry.module, entry.name, *args))
 
 
 def _enter(part: Part, module: int, name: str, *args: Any) -> Steps:
-    code = part.host.modules[module].globals[name]
-    if for_gpus := gpu_compiler(part.host.devices):
-        assert part.current is not None
-        code = for_gpus.for_callers(code, part.current.device.name)
-    return (yield code(part, *args))
+    return (yield part.host.modules[module].globals[name](part.run, *args))
 
 
 def with_copies(part: Part, values: Sequence[Any]) -> Steps:

@@ -21,6 +21,8 @@ from scheduler.compiler.module import Module
 from scheduler.compiler.program import Program
 from scheduler.graph.graph import Graph
 from scheduler.ops.protocol import Steps
+from scheduler.runtime.backends import run_class_for
+from scheduler.runtime.run import Run
 
 # A process that sends more often than this gains more by gathering its letters.
 MIN_SECONDS_BETWEEN_LONE_LETTERS = 0.001
@@ -44,7 +46,7 @@ class Host:
         self.devices = devices  # Its own.
         self.exports = Exports(process)
         self._timeslice = timeslice
-        self._has_threads = devices.has_threads
+        self._run_class = run_class_for(devices)
         self._token = trio.lowlevel.current_trio_token()
         self._outboxes: dict[int, Outbox] = {}
         self._lock = threading.Lock()
@@ -75,14 +77,8 @@ class Host:
 
     def read(self, envelope: Envelope) -> None:
         for ticket, parcel in envelope.letters:
-            if (part := self._part_for(ticket)) and part.strands:
-                try:
-                    part.feed(partial(part.receive, envelope.sender, parcel))
-                except Error as error:
-                    part.abort(error)
-                except Exception as failure:
-                    message = f"A message from another process can't be read: {failure!r:.500}"
-                    part.abort(Error(Code.UNKNOWN, message))
+            if part := self._part_for(ticket):
+                part.feed(partial(part.receive, envelope.sender, parcel))
 
     def _part_for(self, ticket: Ticket) -> Part | None:
         return self.parts.get(ticket.number)
@@ -95,12 +91,13 @@ class Host:
 
     def _abort(self, runs: Collection[int], error: Error) -> None:
         for run in runs:
-            if (part := self.parts.get(run)) and part.strands:
+            if part := self.parts.get(run):
                 part.abort(error.at())  # A copy for each caller.
 
-    def _errand(self, entry: Callable[..., Steps]) -> Program:
-        """A program that was not compiled from a graph."""
-        return Program(entry, self.devices.default, _NO_MODULE, (Graph("cluster", ()),), ())
+    def _new_run(self, entry: Callable[..., Steps]) -> Run:
+        """A run of a function that was not compiled from a graph."""
+        program = Program(entry, self.devices.default, _NO_MODULE, (Graph("cluster", ()),), ())
+        return self._run_class(program, self._timeslice)
 
 
 def gist(failure: BaseException) -> str:

@@ -14,7 +14,6 @@ from attrs import field, frozen
 from devices.device_set import DeviceSet
 from devices.errors import invalid, missing_extra
 from devices.names import LOCALHOST, DeviceSpec
-from devices.simulated import Simulated
 from devices.timeslice import Timeslice
 from scheduler.runtime.cluster import Workers
 
@@ -75,7 +74,7 @@ class RayCluster:
 
     @asynccontextmanager
     async def open(self, devices: DeviceSet, timeslice: Timeslice) -> AsyncIterator[Workers]:
-        if isinstance(devices.default, Simulated):
+        if devices.default.has_virtual_time:
             raise invalid("A cluster is real, so a runtime with simulated devices can't have one.")
         names = {name for task in self.tasks for name in task.devices}
         if taken := [device.name for device in devices if device.name in names]:

@@ -9,19 +9,20 @@ nothing can wake any part again.
 import threading
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from devices.dtypes import Resource
+from devices.errors import Code, Error
 from devices.names import DeviceSpec
-from devices.timeslice import Timeslice
 from rendezvous import Key
 from scheduler.cluster.mail import Letter, Ticket
 from scheduler.cluster.parcels import OnArrival, Parcel, pack_items
 from scheduler.cluster.remote import Address
-from scheduler.compiler.program import Program
 from scheduler.ops.protocol import Steps
+from scheduler.runtime.isolation import poll
 from scheduler.runtime.run import Run
-from scheduler.runtime.watching import Watcher
+from scheduler.runtime.run_state import RUNNING
 
 if TYPE_CHECKING:
     from scheduler.cluster.host import Host
@@ -39,25 +40,35 @@ class Entry(NamedTuple):
     name: str
 
 
-class Part(Run):
-    """A letter is the name of a method of the receiving part, and its arguments."""
+class Part:
+    """It holds the process's `Run`. A letter is the name of a method here, and its arguments."""
 
-    def __init__(
-        self,
-        host: "Host",
-        ticket: Ticket,
-        program: Program,
-        timeslice: Timeslice,
-        watcher: Watcher | None = None,
-    ) -> None:
-        super().__init__(program, timeslice, watcher)
-        self.host = host
-        self.ticket = ticket
-        self._keys_given = host.process * KEYS_PER_PROCESS
+    def __init__(self, host: "Host", ticket: Ticket, run: Run) -> None:
+        self.host, self.ticket, self.run = host, ticket, run
+        run.part = self
+        run.activate(host.process * KEYS_PER_PROCESS)  # No two processes may make the same key.
         self._exported: set[Resource] = set()  # Elsewhere, a handle may be all that is left of one.
         if ticket.may_stall:
             self._counting = threading.Lock()
             self._in_transit: Counter[Channel] = Counter()
+
+    def stalled(self) -> None:
+        raise NotImplementedError
+
+    def poll(self, is_waiting: bool) -> Steps:
+        return poll(is_waiting)
+
+    def feed(self, deliver: Callable[[], None]) -> None:
+        """On the loop, act on a letter, unless the run has ended."""
+        if self.run.state is RUNNING:
+            self.run.feed(deliver)
+
+    def abort(self, failure: BaseException) -> None:
+        self.feed(partial(self.run.abort, failure))
+
+    def close(self) -> None:
+        self._exported.clear()
+        self.run.part = None  # Or the two would form a cycle.
 
     # For strands.
 
@@ -79,7 +90,7 @@ class Part(Run):
 
     def ask(self, address: Address, function: Callable[..., Steps], *args: Any) -> Steps:
         """Run `function(part, *args)` as a strand at an address, and wait for its result."""
-        key, depth = self.activate(1), self._next_depth()
+        key, depth = self.run.activate(1), self._next_depth()
         question = (self.host.process, key, function, *args)
         self._post(
             address.process, "_start_answering", address.device, depth, *question, is_last=True
@@ -87,8 +98,8 @@ class Part(Run):
         return (yield key)
 
     def _next_depth(self) -> int:
-        assert self.current is not None
-        return self.current.depth + 1
+        assert self.run.current is not None
+        return self.run.current.depth + 1
 
     def _post(self, process: int, *letter: Any, is_last: bool = False) -> None:
         if process == self.host.process:
@@ -111,10 +122,19 @@ class Part(Run):
 
     def receive(self, sender: int, parcel: Parcel) -> None:
         """This only makes strands ready, so it is for `feed`."""
-        method, *args = parcel.unpack(self.host)
-        getattr(self, method)(*args)
-        if self.ticket.may_stall and self.strands:
+        try:
+            method, *args = parcel.unpack(self.host)
+            getattr(self, method)(*args)
+        except Error as error:
+            self.run.abort(error)
+        except Exception as failure:
+            message = f"A message from another process can't be read: {failure!r:.500}"
+            self.run.abort(Error(Code.UNKNOWN, message))
+        if self.ticket.may_stall and self.run.state is RUNNING:
             self._spawn_on(None, 1, self._count_received(sender))
+
+    def send(self, key: Key, value: Any) -> None:
+        self.run.send(key, value)
 
     def _count_received(self, sender: int) -> Steps:
         """A strand, so that the part is seen to fall idle afterwards."""
@@ -124,7 +144,7 @@ class Part(Run):
     def _start_generated(
         self, device: str | None, depth: int, module: int, name: str, *args: Any
     ) -> None:
-        self._spawn_on(device, depth, self.host.modules[module].globals[name](self, *args))
+        self._spawn_on(device, depth, self.host.modules[module].globals[name](self.run, *args))
 
     def _start_fed(self, key: Key, value: Any, *start: Any) -> None:
         self.send(key, value)
@@ -138,4 +158,6 @@ class Part(Run):
 
     def _spawn_on(self, device: str | None, depth: int, steps: Steps) -> None:
         devices = self.host.devices
-        self.spawn(devices[DeviceSpec.parse(device)] if device else devices.default, steps, depth)
+        self.run.spawn(
+            devices[DeviceSpec.parse(device)] if device else devices.default, steps, depth
+        )

@@ -1,18 +1,20 @@
 """Devices of other processes, as the caller's runtime sees them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple
 
 from attrs import frozen
 
 from devices.costs import Link
-from devices.device import BETWEEN_THREADS, SAME_THREAD, Device
-from devices.gpu import Gpu
-from devices.gpu.stream import Stream
+from devices.device import Device
+from devices.device_set import device_named
 from devices.names import DeviceSpec
-from scheduler.cluster.jobs import Task
 from scheduler.cluster.mail import Census
 from scheduler.cluster.parcels import OnArrival
+
+if TYPE_CHECKING:
+    from scheduler.cluster.caller import Caller
+    from scheduler.cluster.jobs import Task
 
 CALLER = 0  # The process that opened the runtime. Workers are numbered from 1.
 
@@ -29,13 +31,13 @@ class Roster:
     """One runtime's workers."""
 
     name: str
-    tasks: Sequence[Task]
+    tasks: Sequence["Task"]
 
     @property
     def workers(self) -> range:
         return range(1, len(self.tasks) + 1)
 
-    def task_of(self, process: int) -> Task:
+    def task_of(self, process: int) -> "Task":
         return self.tasks[process - 1]
 
     def device_of(self, process: int) -> str:
@@ -53,26 +55,24 @@ class RemoteDevice(Device):
     is_remote = True
     takes_turns = False
 
-    def __init__(self, name: DeviceSpec, process: int, task: Task) -> None:
+    def __init__(self, name: DeviceSpec, caller: "Caller", process: int) -> None:
         super().__init__(str(name))
-        self.process = process
-        self.is_threaded = task.is_threaded
+        self.caller, self.process = caller, process
+        self._there = device_named(str(name), threaded=caller.roster.task_of(process).is_threaded)
+        # Code for a GPU is bound to its stream, which only its own process has.
+        self.stream = OnArrival(lambda host: host.devices[name].stream)
+
+    def is_a(self, kind: type[Device]) -> bool:
+        return super().is_a(kind) or self._there.is_a(kind)
 
     def link_to(self, other: Device) -> Link:
-        if process_of(other) != self.process:
-            return BETWEEN_PROCESSES
-        return BETWEEN_THREADS if self.is_threaded else SAME_THREAD
+        if isinstance(other, RemoteDevice) and other.process == self.process:
+            return self._there.link_to(other._there)
+        return BETWEEN_PROCESSES
 
 
-class RemoteGpu(RemoteDevice, Gpu):
-    def __init__(self, name: DeviceSpec, process: int, task: Task) -> None:
-        super().__init__(name, process, task)
-        self.stream = cast(Stream, OnArrival(lambda host: cast(Gpu, host.devices[name]).stream))
-
-
-def devices_of(task: Task, process: int) -> list[RemoteDevice]:
-    kinds = {"CPU": RemoteDevice, "GPU": RemoteGpu}
-    return [kinds[str(name.type)](name, process, task) for name in task.devices]
+def devices_of(caller: "Caller", process: int) -> list[RemoteDevice]:
+    return [RemoteDevice(name, caller, process) for name in caller.roster.task_of(process).devices]
 
 
 def process_of(device: Device) -> int:

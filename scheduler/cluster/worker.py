@@ -23,9 +23,9 @@ from scheduler.cluster.host import Host
 from scheduler.cluster.mail import Census, Envelope, Outbox, Ticket
 from scheduler.cluster.part import Part
 from scheduler.cluster.remote import CALLER, Roster
-from scheduler.cluster.workers_part import Over, ThreadedWorkersPart, WorkersPart, no_steps
+from scheduler.cluster.workers_part import Over, WorkersPart
 from scheduler.ops.user import on_callers_loop
-from scheduler.runtime.process import Runtime, open_process_runtime
+from scheduler.runtime.process import ProcessRuntime, open_process_runtime
 from scheduler.runtime.resources import Slot
 from scheduler.runtime.under_asyncio import await_on
 
@@ -38,19 +38,17 @@ class Worker(Host):
         process: int,
         roster: Roster,
         census: Census,
-        runtime: Runtime,
+        runtime: ProcessRuntime,
         timeslice: Timeslice,
         nursery: trio.Nursery,
     ) -> None:
         super().__init__(process, roster, runtime.devices, timeslice)
-        self.background = runtime.background
+        self.runtime = runtime
         self.modules = {}
         self.slots: dict[int, Slot] = {}
         self.to_caller = self._outboxes[CALLER] = Outbox()
         self._census, self.replacements = census, census.replacements
         self._nursery = nursery
-        self._program = self._errand(no_steps)
-        self._kind = ThreadedWorkersPart if self._has_threads else WorkersPart
         self.parts: dict[int, Part] = {}
         self.transactions: dict[int, Transaction] = {}
 
@@ -65,8 +63,7 @@ class Worker(Host):
         if envelope.census and envelope.census.version > self._census.version:
             self._census, self.replacements = envelope.census, envelope.census.replacements
             for run in [*filter(self.is_over, self.parts)]:
-                if (part := self.parts.pop(run)).strands:
-                    part.abort(Over())
+                self.parts.pop(run).abort(Over())
             for number in [*filter(self.is_over, self.transactions)]:
                 (ended := self.transactions.pop(number)).is_over = True
                 ended.roll_back()  # A step has committed by now, unless that order was lost.
@@ -75,13 +72,12 @@ class Worker(Host):
 
     def _part_for(self, ticket: Ticket) -> Part | None:
         if ticket.number not in self.parts and not self.is_over(ticket.number):
-            context = Context()
+            context = self._for_asyncio.copy() if ticket.under_asyncio else Context()
             if (number := ticket.transaction) is not None:
                 context.run(current.set, self.transaction(number, is_step=ticket.is_step))
-            part = self.parts[ticket.number] = context.run(
-                self._kind, self, ticket, self._program, self._timeslice
-            )
-            part.open(self._nursery, self._for_asyncio if ticket.under_asyncio else Context())
+            run = context.run(self._new_run, lambda run: run.part.begin())
+            part = self.parts[ticket.number] = WorkersPart(self, ticket, run)
+            context.run(self._nursery.start_soon, part.serve)
         return self.parts.get(ticket.number)
 
     def transaction(self, number: int, *, is_step: bool) -> Transaction:

@@ -1,7 +1,8 @@
-"""A worker's part of a run. No task waits for it, so it costs the loop no pass of its own."""
+"""A worker's part of a run. It lasts until it fails, or the caller says that the run is over."""
 
 import traceback
-from contextvars import Context
+from collections.abc import Callable
+from typing import Any
 
 import trio
 
@@ -10,74 +11,55 @@ from scheduler.cluster.mail import Letter
 from scheduler.cluster.parcels import Packer, Parcel
 from scheduler.cluster.part import Part
 from scheduler.cluster.remote import CALLER, Address
-from scheduler.ops.protocol import Await, Steps
-from scheduler.runtime.run import Run
-from scheduler.runtime.services import Services
-from scheduler.runtime.strand import Strand
-from scheduler.runtime.threaded_run import ThreadedRun
+from scheduler.ops.protocol import Steps
+
+_NEVER_SENT = -2
 
 
 class Over(Exception):
     """The run has ended elsewhere."""
 
 
-def no_steps() -> Steps:
-    yield from ()
+class WorkersPart(Part):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._early: list[Callable[[], None]] | None = []  # What comes before its task starts.
 
-
-def _poll(part: Part, is_waiting: bool) -> Steps:
-    return part.poll(is_waiting)
-
-
-class _Unattended(Run):
-    """Opened in place of `execute`, it lasts until it is aborted."""
-
-    def open(self, nursery: trio.Nursery, context: Context) -> None:
-        """Its async ops will be tasks of this nursery, with this context."""
-        self._ops = Services(nursery)
-        self._caller_context = context
-        self._new_strand(self.program.device, self.program.entry())  # Never run, so it lasts.
-
-    def abort(self, failure: BaseException) -> None:
-        self._drop_strands()
-        self.rendezvous.clear()
-        self._ops.stop()
-        self._ended(failure)
-
-    def _ended(self, failure: BaseException) -> None:
-        raise NotImplementedError
-
-    def _start_awaiting(self, strand: Strand, request: Await) -> None:
-        self._caller_context.run(self._ops.start, self._await, strand, request)
-
-    async def _await(self, strand: Strand, request: Await) -> None:
+    async def serve(self) -> None:
         try:
-            await super()._await(strand, request)
+            await self.run.execute(())
         except trio.Cancelled:
             raise
-        except BaseException as failure:  # Such as SystemExit, which is the caller's to act on.
-            self.abort(failure)
+        except Over:
+            pass
+        except BaseException as failure:  # SystemExit too, which is the caller's to act on.
+            self.host.post(CALLER, Letter(self.ticket, self._news_of(failure)))
+        finally:
+            self.close()
 
+    def feed(self, deliver: Callable[[], None]) -> None:
+        super().feed(deliver) if self._early is None else self._early.append(deliver)
 
-class WorkersPart(Part, _Unattended):
+    def begin(self) -> Steps:
+        """Act on the early letters, and give the run a main strand that only keeps it open."""
+        early, self._early = self._early, None
+        for deliver in early or ():
+            deliver()
+        return (key for key in [_NEVER_SENT])
+
     def poll(self, is_waiting: bool) -> Steps:
         """Only the caller knows of other calls."""
-        return self.ask(Address(CALLER), _poll, is_waiting)
+        return self.ask(Address(CALLER), Part.poll, is_waiting)
 
-    def _stalled(self) -> None:
+    def stalled(self) -> None:
         if self.ticket.may_stall:
             process = self.host.process
             self._count((process, CALLER), 1)  # This very report.
             with self._counting:
                 counts = dict(self._in_transit)
                 self._in_transit.clear()
-            report = Packer().pack(("hear_of_stall", process, counts, self._waiting_recvs()))
+            report = Packer().pack(("hear_of_stall", process, counts, self.run.waiting_recvs()))
             self.host.post(CALLER, Letter(self.ticket, report))
-
-    def _ended(self, failure: BaseException) -> None:
-        self._exported.clear()
-        if not isinstance(failure, Over):
-            self.host.post(CALLER, Letter(self.ticket, self._news_of(failure)))
 
     def _news_of(self, failure: BaseException) -> Parcel:
         device = self.host.roster.device_of(self.host.process)
@@ -91,7 +73,3 @@ class WorkersPart(Part, _Unattended):
             message = f"An op raised {failure!r:.500}, which can't leave its process: {why!s:.200}"
             parcel = Packer().pack(("abort", Error(Code.UNKNOWN, message, device=device)))
         return parcel
-
-
-class ThreadedWorkersPart(WorkersPart, ThreadedRun, _Unattended):
-    pass

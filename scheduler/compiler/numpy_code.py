@@ -8,8 +8,9 @@ from collections.abc import Callable, Set
 
 from attrs import evolve
 
+from scheduler.compiler.call_graph import CallGraph
 from scheduler.compiler.fallbacks import fallbacks_of
-from scheduler.compiler.linker import Linker
+from scheduler.compiler.generator import CodeGenerator
 from scheduler.compiler.module import Module
 from scheduler.compiler.outlining import outline, why_not_native
 from scheduler.compiler.regions import Outliner
@@ -24,17 +25,18 @@ from scheduler.ops.weights import DERIVE
 from scheduler.passes.loops import invariants
 from scheduler.passes.place import Site
 from scheduler.passes.rewrite import Replacement, rewrite
+from scheduler.passes.strands import split_into_strands
 from scheduler.passes.weights import MIN_WEIGHT_SIZE, weights_in, with_arrays
 
 
 def link_plainly(graph: Graph, setting: Setting) -> tuple[Callable[..., Steps], Module]:
-    return _link(with_arrays(graph, keep=True), _PureLinker(setting.devices), setting)
+    return _PureWriter(setting).write(with_arrays(graph, keep=True))
 
 
 def link_with_regions(
     graph: Graph, setting: Setting, *, returns_weights: bool
 ) -> tuple[Callable[..., Steps], Module]:
-    linker = _PureLinker(setting.devices)
+    writer = _PureWriter(setting)
     taken: set[tuple[str, int]] = set()  # The inputs that are given weights, and not arrays.
     weights = weights_in(graph)
 
@@ -52,7 +54,7 @@ def link_with_regions(
             steady &= set(invariants(node.attrs["body"].graph).values())
         taken.update((node.name, index + skipped) for index in steady)
         body = node.attrs.get("body")
-        new = with_callees(node, lambda f: linker.outlined(f, steady, f is body, setting))
+        new = with_callees(node, lambda f: writer.outlined(f, steady, f is body))
         outputs = [
             node.inputs[n] if is_loop and n in steady else v for n, v in enumerate(node.outputs)
         ]
@@ -61,11 +63,7 @@ def link_with_regions(
     graph = rewrite(graph, with_regions)  # type: ignore[arg-type]
     if returns_weights:
         taken.update((graph.nodes[-1].name, index) for index in range(len(graph.results)))
-    return _link(with_arrays(graph, keep=True, but=taken), linker, setting)
-
-
-def _link(graph: Graph, linker: Linker, setting: Setting) -> tuple[Callable[..., Steps], Module]:
-    return linker.link(Body.of(graph), Site(setting.device))[1], linker.module
+    return writer.write(with_arrays(graph, keep=True, but=taken))
 
 
 def _is_large_constant(node: Node) -> bool:
@@ -73,13 +71,20 @@ def _is_large_constant(node: Node) -> bool:
     return value is not None and value.size >= MIN_WEIGHT_SIZE and not value.dtype.hasobject
 
 
-class _PureLinker(Linker):
-    """Its region is one step of a strand, so nothing in it needs a strand of its own."""
+class _PureWriter:
+    def __init__(self, setting: Setting) -> None:
+        self._setting, self._calls = setting, CallGraph()
+        self._code = CodeGenerator(self._calls, setting.devices)
 
-    def may_wait(self, node: Node, caller: Graph) -> bool:
-        return False
+    def write(self, graph: Graph) -> tuple[Callable[..., Steps], Module]:
+        """A region is one step of a strand, so nothing in it needs a strand of its own."""
+        entry = self._calls.function(Body.of(graph), Site(self._setting.device))
+        for function in self._code.pending(entry):
+            strands = split_into_strands(function.graph, lambda _: False)
+            self._code.write(function, function.graph, strands)
+        return self._code.compiled(entry), self._code.module
 
-    def outlined(self, callee: Body, steady: Set[int], is_body: bool, setting: Setting) -> Body:
+    def outlined(self, callee: Body, steady: Set[int], is_body: bool) -> Body:
         """A loop's body returns its steady arguments as they are."""
         graph = callee.graph
         marked = {graph.parameters[index] for index in steady}
@@ -97,9 +102,9 @@ class _PureLinker(Linker):
         )
         outliner = Outliner(graph)
         if work := [node for node in nodes if node.schema is not ARG and not is_constant(node)]:
-            outline(work, outliner, lambda function: NativeRegion(function, setting))
+            outline(work, outliner, lambda function: NativeRegion(function, self._setting))
         graph = outliner.finish()
         body = Body.of(with_arrays(graph, keep=True, but={(end.name, n) for n in returned}))
         left = (node for node in graph.nodes if node.schema not in (DERIVE, REGION))
-        self.fallbacks[body] = fallbacks_of(left, why_not_native)
+        self._code.fallbacks[body] = fallbacks_of(left, why_not_native)
         return body

@@ -27,7 +27,7 @@ _RAN = -1  # In place of a slot: a value that is DEAD if the node did not run.
 
 
 @frozen
-class Scope:
+class FunctionScope:
     """What the strands of one function share."""
 
     module: Module
@@ -40,7 +40,7 @@ class Scope:
 
 
 class StrandWriter:
-    def __init__(self, scope: Scope, nodes: Sequence[Node]) -> None:
+    def __init__(self, scope: FunctionScope, nodes: Sequence[Node]) -> None:
         self._scope = scope
         self._module = scope.module
         nodes = list(_without_identities(nodes, scope.dead))

@@ -22,7 +22,7 @@ from scheduler.formats import encode_graph
 from scheduler.functions.function import Function
 from scheduler.graph.nodes import Node
 from scheduler.passes.place import Placement, Site
-from scheduler.runtime.opening import open_runtime
+from scheduler.runtime.process import open_process_runtime
 
 
 def partition(
@@ -85,7 +85,7 @@ def _restored(
     """The variables as a new runtime has them."""
 
     async def restore() -> dict[Key, Captured]:
-        async with open_runtime(devices) as runtime:
+        async with open_process_runtime(devices) as runtime:
             return await take_snapshot(runtime, host, function, handles)
 
     with ThreadPoolExecutor(1) as thread:  # The caller's may be running trio already.

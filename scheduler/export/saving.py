@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import trio
 from attrs import evolve
@@ -27,9 +27,7 @@ from scheduler.graph.graph import Body
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
 from scheduler.graph.structure import make_node
-
-if TYPE_CHECKING:
-    from scheduler.runtime.process import Runtime
+from scheduler.runtime.process import ProcessRuntime
 
 _SIGNATURE = "serving_default"
 _CALL = "StatefulPartitionedCall"
@@ -40,7 +38,7 @@ _turns = trio.lowlevel.RunVar[trio.Lock]("saves")
 
 
 async def save(
-    runtime: "Runtime",
+    runtime: ProcessRuntime,
     function: Function,
     path: str | os.PathLike[str],
     args: Sequence[Any],

@@ -4,7 +4,6 @@ They stand for all that a model's restore op, init op and assets would have done
 """
 
 from collections.abc import Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING
 
 from attrs import evolve
 
@@ -20,27 +19,26 @@ from scheduler.graph.attributes import Attrs
 from scheduler.graph.builder import GraphBuilder
 from scheduler.graph.graph import Body
 from scheduler.graph.nodes import Node, Output
-
-if TYPE_CHECKING:
-    from scheduler.runtime.process import Runtime
+from scheduler.runtime.executable import Request
+from scheduler.runtime.process import ProcessRuntime
 
 
 async def take_snapshot(
-    runtime: "Runtime", host: DeviceSpec, function: Function, handles: Mapping[Key, Node]
+    runtime: ProcessRuntime, host: DeviceSpec, function: Function, handles: Mapping[Key, Node]
 ) -> dict[Key, Captured]:
     """Capture each handle's resource, restoring models if need be. Aliases share an entry."""
     if not handles:
         return {}
-    call = await runtime.instantiate(_Handles(function, handles), target=str(host))
+    reference = await runtime.delegate(Request(_Handles(function, handles), {}, host))
     try:
-        variables = [handle.item() for handle in await call()]
+        variables = [handle.item() for handle in await runtime.executable(reference).call((), {})]
         async with runtime.runs.isolation.reading():
             if runtime.workers:
                 variables = [*await runtime.workers.copies(variables)]
             # A variable is copied only by its next write.
             captured = with_locks(variables, _capture_all, variables, handles.values())
     finally:
-        await call.release()
+        await runtime.drop(reference)
     return {key: captured[variable] for key, variable in zip(handles, variables, strict=True)}
 
 

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 from weakref import WeakKeyDictionary
 
 from attrs import evolve
 
 from devices import transactions
-from devices.device_set import DeviceSet
 from devices.errors import Code, Error
 from devices.names import ANYWHERE
-from scheduler.background import Background, Job, holding_off_forks
+from scheduler.background import Job, holding_off_forks
+from scheduler.compiler.pipeline import compile_program
 from scheduler.compiler.program import Program
 from scheduler.formats.saved_models import require_unchanged
 from scheduler.functions.function import Concrete
@@ -21,27 +21,22 @@ from scheduler.graph.definitions import ModelDef
 from scheduler.passes.check import UnknownOps
 from scheduler.passes.optimize import optimize
 from scheduler.passes.place import Site
-from scheduler.runtime.cluster import Workers
-from scheduler.runtime.environment import Environment
-from scheduler.runtime.executable import Compiled, Executable, Request
+from scheduler.runtime.environment import Environment, RemoteFunction
+from scheduler.runtime.executable import Executable, Request
 from scheduler.runtime.resources import ModelState
-from scheduler.runtime.runs import Runs
+
+if TYPE_CHECKING:
+    from scheduler.runtime.process import ProcessRuntime
 
 R = TypeVar("R")
 
-MAX_NODES_ON_THE_LOOP = 200  # Which take some 20 ms. Larger functions are compiled on a thread.
+MAX_NODES_ON_THE_LOOP = 200  # These take some 20 ms. Larger functions are compiled on a thread.
 MAX_COMPILATIONS_KEPT = 32  # For waits that were cancelled, and may never be taken up again.
 
 
 class Builder:
-    def __init__(
-        self, devices: DeviceSet, runs: Runs, background: Background, workers: Workers | None
-    ) -> None:
-        self._devices = devices
-        self._runs = runs
-        self._background = background
-        make_environment = workers.environment if workers else Environment
-        self._environment = partial(make_environment, devices, background)
+    def __init__(self, process: "ProcessRuntime") -> None:
+        self._process = process
         # Weakly, so that state goes with the last function or Variable that could reach it.
         self._states: WeakKeyDictionary[ModelDef, ModelState] = WeakKeyDictionary()
         self._threads: dict[tuple[frozenset[ModelDef], Hashable, Hashable], Job[Any]] = {}
@@ -51,11 +46,13 @@ class Builder:
         states = {model: environment.state(model) for model in _models(request)}
         for model in request.function.models:
             await self._set_up(model, states[model.definition], request)
-        execute = await environment.deploy(program, self._runs)
+        for backend in environment.backends:
+            program = await backend.deploy(program, concrete.body)
         if any(self._states.get(model) is not state for model, state in states.items()):
             return await self.for_device(request)  # A model was unloaded meanwhile.
-        compiled = Compiled(program, environment.regions)
-        return Executable(request.function, concrete, execute, frozenset(states), compiled)
+        execute = partial(self._process.runs.execute, program)
+        own = None if isinstance(request.function, RemoteFunction) else environment
+        return Executable(request.function, concrete, execute, frozenset(states), program, own)
 
     async def for_no_device(self, request: Request) -> Executable:
         def build(request: Request) -> Concrete:
@@ -82,32 +79,40 @@ class Builder:
         function = request.function
         concrete = function.concrete(request.attrs)
         for device, source in concrete.named_devices.items():
-            if not self._devices.matching(device):
-                raise self._devices.no_such_device(device).at(source=source)
-        environment = self._environment(self._state_of, jit=request.jit)
+            if not self._process.devices.matching(device):
+                raise self._process.devices.no_such_device(device).at(source=source)
+        if isinstance(function, RemoteFunction):
+            environment = function.environment
+        else:
+            environment = Environment(self._process, self._state_of, jit=request.jit)
         inherited = request.target if function.runs_at_target else ANYWHERE
         site = Site(request.target, inherited, shapes=concrete.shapes)
-        program = environment.compile(concrete.body, site, request.placement)
+        program = compile_program(concrete.body, site, environment, request.placement)
         return concrete, program, environment
 
     async def _set_up(self, model: Model, state: ModelState, cause: Request) -> None:
         """Restore a model's variables and run its init op, once."""
 
-        def compile_step(step: Subgraph, _: Request) -> Program:
-            environment = self._environment(lambda _: state, provisional=True)
-            program = environment.compile(step.body(), Site(self._devices.default.name))
-            return evolve(program, access=None)  # No call can use this state until it is set up.
+        def compile_step(step: Subgraph, _: Request) -> tuple[Program, Environment]:
+            environment = Environment(self._process, lambda _: state, is_setup=True)
+            site = Site(self._process.devices.default.name)
+            program = compile_program(step.body(), site, environment)
+            # No call can use this state until it is set up, so the setup takes no turn.
+            return evolve(program, access=None), environment
 
         async with state.setting_up:
             for subgraph, step in model.setup[state.setup_steps_done :]:
                 stage = (state, step)  # After an unload there is another state to restore.
                 request = evolve(cause, function=subgraph, attrs={})
-                program = await self._in_time(
+                program, environment = await self._in_time(
                     request, partial(compile_step, subgraph), stage, cause
                 )
                 require_unchanged(model.definition)
-                with transactions.apart():
-                    await self._runs.execute(program, list(step.feeds.values()))
+                try:
+                    with transactions.apart():
+                        await self._process.runs.execute(program, list(step.feeds.values()))
+                finally:
+                    await environment.free()
                 require_unchanged(model.definition)
                 state.setup_steps_done += 1
 
@@ -125,7 +130,7 @@ class Builder:
                     return build(request)
             key = (_models(request), request.key, stage)
             if key not in self._threads:
-                self._threads[key] = self._background.start(partial(build, request))
+                self._threads[key] = self._process.background.start(partial(build, request))
                 if len(self._threads) > MAX_COMPILATIONS_KEPT:
                     del self._threads[next(iter(self._threads))]
             work: Job[R] = self._threads[key]

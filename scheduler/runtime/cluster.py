@@ -7,8 +7,6 @@ from typing import Any, Protocol, runtime_checkable
 from devices.device import Device
 from devices.device_set import DeviceSet
 from devices.timeslice import Timeslice
-from scheduler.background import Background
-from scheduler.runtime.environment import Environment, StateOf
 from scheduler.runtime.isolation import RemoteState
 
 
@@ -21,17 +19,6 @@ class Workers(Protocol):
 
     @property
     def transactions(self) -> RemoteState: ...
-
-    def environment(
-        self,
-        devices: DeviceSet,
-        background: Background,
-        state_of: StateOf,
-        *,
-        provisional: bool = False,
-        jit: bool = False,
-    ) -> Environment:
-        """One whose programs may span processes."""
 
     async def copies(self, resources: Sequence[Any]) -> Sequence[Any]:
         """The resources, with a copy in place of each that is in another process."""

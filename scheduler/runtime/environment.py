@@ -1,100 +1,139 @@
 """Bind compiled code to one runtime's devices and state, and serve its RemoteCalls."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from devices.device_set import DeviceSet
 from devices.errors import Code
 from devices.kernels import Context
 from devices.names import DeviceSpec
 from rendezvous import Key
-from scheduler.background import Background
-from scheduler.compiler.program import Program, ProgramLinker, compile_program
+from scheduler.compiler.backend import Backend
+from scheduler.compiler.program import Program
 from scheduler.compiler.stages import NativeRegion, Setting
+from scheduler.functions.function import Concrete, Function, by_position
+from scheduler.graph.attributes import Attrs
 from scheduler.graph.definitions import ModelDef
 from scheduler.graph.graph import Body, Graph
 from scheduler.graph.nodes import Node
-from scheduler.ops.protocol import Run, Steps
+from scheduler.ops.protocol import Await, Run, Steps
 from scheduler.ops.regions import NativeCode
-from scheduler.passes.place import Placement, Site
+from scheduler.runtime.backends import backends_of
+from scheduler.runtime.executable import Executable, Request
 from scheduler.runtime.resources import ModelState
-from scheduler.runtime.runs import Runs
 
-StateOf = Callable[[ModelDef], ModelState]
-Execute = Callable[[Sequence[Any]], Awaitable[Sequence[Any]]]  # Flat tensors, in and out.
+if TYPE_CHECKING:
+    from scheduler.runtime.process import ProcessRuntime
 
 
 class Environment:
-    """One for each instantiation. It keeps the state that it has met, even past an unload."""
+    """One instantiation's `Bindings`. It keeps the state that it has met, even past an unload."""
 
     def __init__(
         self,
-        devices: DeviceSet,
-        background: Background,
-        state_of: StateOf,
+        process: "ProcessRuntime",
+        state_of: Callable[[ModelDef], ModelState],
         *,
-        provisional: bool = False,
+        is_setup: bool = False,
         jit: bool = False,
     ) -> None:
-        self.devices = devices
+        """A model's setup gives each resource a device that its first function may yet change."""
+        self.devices, self.is_setup, self.jit = process.devices, is_setup, jit
+        self._process = process
         self._state_of = state_of
         self._states: dict[ModelDef, ModelState] = {}
-        self._provisional = provisional
-        self._background = background
-        self.jit = jit
         self.regions: list[NativeRegion] = []
-        self._remote_programs: dict[tuple[Body, DeviceSpec], Program] = {}
-
-    def compile(self, body: Body, site: Site, placement: Placement | None = None) -> Program:
-        return compile_program(body, site, ProgramLinker(self, placement))
-
-    async def deploy(self, program: Program, runs: Runs) -> Execute:
-        """Make ready for calls what `compile` gave, once its models are restored."""
-        return partial(runs.execute, program)
+        self._callees: dict[tuple[Body, DeviceSpec], Program] = {}
+        self._handles: list[int] | None = []  # Those of the callees, or None once it is freed.
+        self.backends: Sequence[Backend] = [
+            kind(own, self) for kind, own in backends_of(self.devices).items()
+        ]
 
     def state(self, model: ModelDef) -> ModelState:
         if model not in self._states:
             self._states[model] = self._state_of(model)
         return self._states[model]
 
-    def _owner(self, node: Node) -> ModelState:
+    def state_of(self, node: Node) -> ModelState:
         assert node.origin is not None and node.origin.model is not None
         return self.state(node.origin.model)
 
     def find(self, handle: Node) -> DeviceSpec | None:
-        return self._owner(handle).find(handle, provisional=self._provisional)
+        return self.state_of(handle).find(handle, provisional=self.is_setup)
 
     def settle(self, handle: Node, device: DeviceSpec) -> DeviceSpec:
-        return self._owner(handle).settle(handle, device, provisional=self._provisional)
+        return self.state_of(handle).settle(handle, device, provisional=self.is_setup)
 
     def context(self, node: Node) -> Context:
-        return self._owner(node).context(node)
+        context = self.state_of(node).context(node)
+        for backend in self.backends:
+            context = backend.context(node, context)
+        return context
+
+    def is_native(self, device: DeviceSpec) -> bool:
+        return self.jit and all(b.has_native_code for b in self.backends if device in b.devices)
 
     def native(self, region: Graph, device: DeviceSpec) -> NativeCode:
-        self.regions.append(NativeRegion(region, Setting(device, self.devices, self._background)))
+        if elsewhere := next(filter(None, (b.native(region, device) for b in self.backends)), None):
+            return elsewhere
+        setting = Setting(device, self.devices, self._process.background)
+        self.regions.append(NativeRegion(region, setting))
         return self.regions[-1]
 
-    def remote(self, body: Body, caller: DeviceSpec) -> Callable[..., Steps]:
-        return partial(self._call_remote, body, caller)
+    # RemoteCalls.
 
-    def target_of(self, name: str, caller: DeviceSpec) -> DeviceSpec:
-        """A RemoteCall's."""
-        target = DeviceSpec.parse_any(name).filled_from(caller)
-        if target not in self.devices:
-            raise self.devices.no_such_device(target, Code.INTERNAL)
-        return target
+    def remote(self, body: Body, caller: DeviceSpec) -> Callable[..., Steps]:
+        offered = (backend.remote(body, caller) for backend in self.backends)
+        return next(filter(None, offered), partial(self._call_remote, body, caller))
 
     def _call_remote(
         self, body: Body, caller: DeviceSpec, run: Run, name: str, *args: Any
     ) -> Steps:
-        target = self.target_of(name, caller)
-        if (body, target) not in self._remote_programs:
-            self._remote_programs[body, target] = self.compile(body, Site(target, target))
-        program = self._remote_programs[body, target]
+        """Run the callee as a strand of the same run, on the device that `name` gives."""
+        target = DeviceSpec.parse_any(name).filled_from(caller)
+        program = self._callees.get((body, target))
+        program = program or (yield Await(self.instantiate, (body, caller, target)))
         key = run.activate(1)
         run.spawn(program.device, _serve(program, run, args, key))
         return (yield key)
+
+    async def instantiate(self, body: Body, caller: DeviceSpec, target: DeviceSpec) -> Program:
+        """Have the calling device's function runtime instantiate a callee for its target."""
+        if target not in self.devices:
+            raise self.devices.no_such_device(target, Code.INTERNAL)
+        process = self._process
+        handle = await process.on[caller].instantiate(
+            Request(RemoteFunction(body, self), {}, target)
+        )
+        executable = process.handles[handle]
+        assert isinstance(executable, Executable) and executable.program
+        self._callees[body, target] = executable.program
+        if self._handles is None:  # Its function was released, and this call is in flight.
+            await process.drop(handle)
+        else:
+            self._handles.append(handle)
+        return executable.program
+
+    async def free(self) -> None:
+        handles, self._handles = self._handles, None
+        for handle in handles or ():
+            await self._process.drop(handle)
+
+
+class RemoteFunction(Function):
+    """A RemoteCall's function. It shares the environment, and so the state, of its caller."""
+
+    runs_at_target = True
+
+    def __init__(self, body: Body, environment: Environment) -> None:
+        self.name, self._body, self.environment = body.name, body, environment
+
+    @property
+    def identity(self) -> Hashable:
+        return self._body, self.environment
+
+    def concrete(self, attrs: Attrs) -> Concrete:
+        return Concrete(self._body, by_position(self.name, ()), tuple)
 
 
 def _serve(program: Program, run: Run, args: Sequence[Any], reply_to: Key) -> Steps:

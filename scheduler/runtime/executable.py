@@ -1,19 +1,20 @@
 """What a handle stands for: a function, ready to be called on some device."""
 
-from collections.abc import Awaitable, Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from attrs import frozen
 
 from devices.names import DeviceSpec
 from scheduler.compiler.program import Program
-from scheduler.compiler.stages import NativeRegion
 from scheduler.functions.function import Concrete, Function
 from scheduler.functions.values import hand_over
 from scheduler.graph.attributes import Attrs, fingerprint
 from scheduler.graph.definitions import ModelDef
 from scheduler.passes.place import Placement
-from scheduler.runtime.environment import Execute
+
+if TYPE_CHECKING:
+    from scheduler.runtime.environment import Environment
 
 
 @frozen(eq=False)
@@ -36,21 +37,22 @@ class Request:
 
 
 @frozen(eq=False)
-class Compiled:
-    program: Program
-    regions: Sequence[NativeRegion]
-
-
-@frozen(eq=False)
 class Executable:
     function: Function
     concrete: Concrete
-    execute: Execute
+    execute: Callable[[Sequence[Any]], Awaitable[Sequence[Any]]]  # Flat tensors, in and out.
     models: frozenset[ModelDef]  # Unloading any of these removes it.
-    compiled: Compiled | None = None  # Unless it runs nowhere.
+    program: Program | None = None  # The device-less function runtime compiles none.
+    environment: "Environment | None" = None  # Unless it shares its caller's.
+
+    @property
+    def latest(self) -> "Executable":
+        return self
 
     async def free(self) -> None:
-        """It holds no handles, and what else it has goes with its last call."""
+        """Release the handles of its RemoteCalls. What else it has goes with its last call."""
+        if self.environment:
+            await self.environment.free()
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Awaitable[Any]:
         return self.call_flat(self.concrete.flatten(args, kwargs))

@@ -23,6 +23,7 @@ from devices.errors import Code, Error
 from devices.kernels.variables import Variable
 from devices.locks import with_locks
 from devices.transactions import Transaction, current
+from scheduler.ops.protocol import Await, Steps
 from scheduler.passes.access import ANY, Access, overlap
 
 
@@ -294,6 +295,12 @@ class Isolation:
     async def _wait_for_commits(self, call: Call) -> None:
         while any(overlap(step.access.writes, call.access.uses) for step in self._committing):
             await self._changed.park()
+
+
+def poll(is_waiting: bool) -> Steps:
+    """From a loop's strand, catch up with other calls' steps, as `passes.polling` describes."""
+    if isinstance(call := current.get(), Call) and call.has_news(is_waiting):
+        yield Await(call.poll, (is_waiting,))
 
 
 def _waits_for(poller: Call, step: Call) -> bool:

@@ -1,136 +1,70 @@
 """The process runtime: the devices, a function runtime for each, and the one handle table."""
 
-import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import TYPE_CHECKING, Any
 
 import trio
 
 from devices.cpu import sharing_blas
 from devices.device import Device
-from devices.device_set import DeviceSet, spec_of
+from devices.device_set import DeviceSet
 from devices.errors import invalid
 from devices.names import DeviceSpec
-from devices.simulated import Simulated, stand_in
+from devices.simulated import substitute_device
 from devices.timeslice import Timeslice
 from scheduler.background import Background, has_virtual_clock
-from scheduler.functions.function import Function, Polymorphic
-from scheduler.functions.model import Model
-from scheduler.passes.place import Placement
+from scheduler.functions.function import Polymorphic
+from scheduler.graph.definitions import ModelDef
+from scheduler.runtime.backends import backends_of
 from scheduler.runtime.builder import Builder
 from scheduler.runtime.cluster import Cluster, Workers
 from scheduler.runtime.executable import Executable, Request
-from scheduler.runtime.function_runtime import FunctionRuntime, Instance
+from scheduler.runtime.function_runtime import DeviceRuntime
 from scheduler.runtime.handles import HandleTable
 from scheduler.runtime.runs import Runs
 from scheduler.runtime.services import open_services
+from scheduler.runtime.specializations import HandleCache, Specializations
 from scheduler.runtime.statistics import RuntimeStatistics
-from scheduler.runtime.variants import HandleCache, Variants
-
-if TYPE_CHECKING:
-    from scheduler.tracing.variable import Variable
 
 MAX_HANDLES_HELD_FOR_RUN = 256
+MAX_RUNS = 1024
 
 
-class Runtime:
-    """What `open_runtime` gives. Its own `instantiate` and `run` are its first device's."""
+class ProcessRuntime:
+    """All that is behind what `open_runtime` gives. It lives on a trio loop."""
 
     def __init__(
         self, devices: DeviceSet, runs: Runs, background: Background, workers: Workers | None
     ) -> None:
         self.devices = devices
         self.runs = runs
-        self.handles: HandleTable[Executable | Variants] = HandleTable()
+        self.handles: HandleTable[Executable | Specializations] = HandleTable()
         self.held_for_run = HandleCache(self, MAX_HANDLES_HELD_FOR_RUN)
         self.background = background
-        self.builder = Builder(devices, runs, background, workers)
+        self.builder = Builder(self)
         self.workers = workers
         self._building: dict[Hashable, trio.Event] = {}
-        self._on = {device.name: FunctionRuntime(self, device) for device in devices}
-        self._default = self._on[devices.default.name]
-        self._device_less = FunctionRuntime(self, None)
+        self.on: dict[DeviceSpec | None, DeviceRuntime] = {None: DeviceRuntime(self, None)}
+        self.on |= {device.name: DeviceRuntime(self, device) for device in devices}
 
-    def __repr__(self) -> str:
-        return f"<Runtime on {', '.join(map(str, self._on))}>"
-
-    def on(self, device: str | Device | None) -> FunctionRuntime:
-        """A device's function runtime, or with None the device-less one."""
-        if device is None:
-            return self._device_less
-        return self._on[self.devices.require(spec_of(device), self.devices.default.name)]
-
-    async def instantiate(
-        self,
-        function: Function,
-        *examples: Any,
-        target: str | Device | None = None,
-        attrs: Mapping[str, Any] | None = None,
-        placement: Placement | None = None,
-        jit: bool = True,
-        **named_examples: Any,
-    ) -> Instance:
-        return await self._default.instantiate(
-            function,
-            *examples,
-            target=target,
-            attrs=attrs,
-            placement=placement,
-            jit=jit,
-            **named_examples,
-        )
-
-    async def run(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        """Instantiate if need be, and call."""
-        return await self._default.run(function, *args, **kwargs)
-
-    async def save(
-        self, function: Function, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any
-    ) -> None:
-        """Write a SavedModel of `function`, with the values that its variables have here now.
-
-        The arguments are examples, which fix a traced function's types. A Spec in place of one
-        can leave sizes open.
-        """
-        from scheduler.export.saving import save
-
-        await save(self, function, path, args, kwargs)
-
-    async def unload(self, model: "Model | Variable") -> None:
-        """Free a model's handles and its state. Calls in flight finish with what they have."""
-        from scheduler.tracing.variable import Variable
-
-        model = model.model if isinstance(model, Variable) else model
-        if not isinstance(model, Model):
-            raise invalid(
-                f"unload() takes what scheduler.load() returned, or a Variable, not {model!r:.80}."
-            )
-        self.builder.forget(model.definition)
-        await self._remove(h for h in self.handles if model.definition in self.handles[h].models)
+    async def unload(self, model: ModelDef) -> None:
+        self.builder.forget(model)
+        await self._remove(h for h in self.handles if model in self.handles[h].models)
         for handle, held in [(handle, self.handles[handle]) for handle in self.handles]:
-            if isinstance(held, Variants) and held.forget(model.definition):
+            if isinstance(held, Specializations) and held.forget(model):
                 await self.held_for_run.drop(handle)
         await trio.lowlevel.checkpoint()
 
     def statistics(self) -> RuntimeStatistics:
-        """The queues, the runs in flight, and what each of those is waiting for."""
         runs = self.runs
         devices = {device.name.short_name: device.statistics() for device in self.devices}
         return RuntimeStatistics(
             runs.limit, runs.callers_waiting, len(self.handles), devices, runs.statistics()
         )
 
-    # The rest serves the function runtimes.
-
-    def resolve(self, target: str | Device, caller: DeviceSpec) -> DeviceSpec:
-        """The full name that a target has for a caller."""
-        return self.devices.require(spec_of(target), caller)
-
     async def delegate(self, request: Request) -> int:
         """Have the target's function runtime instantiate."""
-        owner = self._on[request.target] if request.target else self._device_less
-        return await owner.acquire(request)
+        return await self.on[request.target].instantiate(request)
 
     async def register(
         self, request: Request, build: Callable[[Request], Awaitable[Executable]]
@@ -145,7 +79,7 @@ class Runtime:
             self._building[key] = trio.Event()
             try:
                 if isinstance(request.function, Polymorphic):
-                    self.handles.add(key, Variants(self, request, request.function))
+                    self.handles.add(key, Specializations(self, request, request.function))
                 else:
                     self.handles.add(key, await build(request))
             finally:
@@ -155,7 +89,7 @@ class Runtime:
         self.handles.retain(handle)
         return handle
 
-    def executable(self, handle: int) -> Executable | Variants:
+    def executable(self, handle: int) -> Executable | Specializations:
         self.runs.require_open()
         return self.handles[handle]
 
@@ -182,10 +116,10 @@ class Runtime:
 @asynccontextmanager
 async def open_process_runtime(
     devices: Iterable[str | Device] | str | None,
-    max_runs: int,
-    cluster: Cluster | None,
-    timeslice: Timeslice | None,
-) -> AsyncIterator[Runtime]:
+    max_runs: int = MAX_RUNS,
+    cluster: Cluster | None = None,
+    timeslice: Timeslice | None = None,
+) -> AsyncIterator[ProcessRuntime]:
     if devices is None or isinstance(devices, str | Device):
         devices = [devices or "CPU:0"]
     elif not isinstance(devices, Iterable):
@@ -194,12 +128,14 @@ async def open_process_runtime(
         raise invalid(f"cluster must be a scheduler.RayCluster, not {cluster!r:.80}.")
     timeslice = timeslice or Timeslice()
     devices = DeviceSet(devices)
-    if substitute := stand_in.get():
+    if substitute := substitute_device.get():
         devices = DeviceSet(map(substitute, devices))
     runs = Runs(devices, timeslice, max_runs)
     async with AsyncExitStack() as undo:
-        is_simulated = isinstance(devices.default, Simulated)
-        background = Background(has_virtual_time=is_simulated or has_virtual_clock())
+        for backend in backends_of(devices):
+            undo.enter_context(backend.serving(devices))
+        is_virtual = devices.default.has_virtual_time or has_virtual_clock()
+        background = Background(has_virtual_time=is_virtual)
         undo.push_async_callback(background.close)
         undo.enter_context(sharing_blas(devices))
         for device in devices:
@@ -215,9 +151,6 @@ async def open_process_runtime(
             workers = await undo.enter_async_context(cluster.open(devices, timeslice))
             devices = DeviceSet([*devices, *workers.remote_devices])
             runs.isolation.remote = workers.transactions
-        runtime = Runtime(devices, runs, background, workers)
+        runtime = ProcessRuntime(devices, runs, background, workers)
         undo.push_async_callback(runtime.close)
         yield runtime
-        for device in devices:
-            if isinstance(device, Simulated):
-                device.check_costs()

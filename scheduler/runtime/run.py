@@ -4,12 +4,11 @@ import contextvars
 from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import trio
 
-from devices import transactions
 from devices.device import Device
 from devices.errors import Code, Error
 from devices.timeslice import Timeslice
@@ -18,8 +17,9 @@ from scheduler.compiler.program import Program
 from scheduler.graph.nodes import Node
 from scheduler.ops.protocol import Await, Steps
 from scheduler.runtime.failures import explain, never_finishes, sole_exception, waiting_node
-from scheduler.runtime.isolation import Call
+from scheduler.runtime.isolation import poll
 from scheduler.runtime.pacing import Pacer
+from scheduler.runtime.run_state import CANCELLED, ENDED, ENDING, RUNNING
 from scheduler.runtime.strand import Strand
 from scheduler.runtime.watching import WatchedTable, Watcher
 
@@ -47,10 +47,21 @@ def never_swap(sent: Key, wanted: Key, waiter: Waiter) -> None:
     """In place of the table's `swap`, where no strand may be handed off to."""
 
 
-class Run:
-    """For devices that take turns on the loop. Subclasses add threads, and virtual time."""
+class ClusterPart(Protocol):
+    """What holds a run that has strands in other processes too."""
 
-    # What most runs never change.
+    def stalled(self) -> None:
+        """Hear that no strand here can go on until a message comes."""
+
+    def poll(self, is_waiting: bool) -> Steps: ...
+
+
+class Run:
+    """For devices that take turns on the loop. Two backends add threads, and virtual time."""
+
+    # The first values, most of which a short run never changes.
+    state = RUNNING
+    part: ClusterPart | None = None
     slice_end = 0.0
     _used = 0.0  # Since it last waited for anything outside.
     _keys_given = 0
@@ -59,7 +70,8 @@ class Run:
     _main: Strand | None = None
     _results: Sequence[Any] | None = None
     _pacer: Pacer | None = None
-    _caller_is_waiting = _is_driven = _is_cancelled = False
+    _tell_caller: Callable[[], None] | None = None  # While it is ENDING.
+    _caller_is_waiting = _is_driven = False
 
     def __init__(self, program: Program, timeslice: Timeslice, watcher: Watcher | None = None):
         self.program = program
@@ -115,7 +127,7 @@ class Run:
             assert self._results is not None
             return self._results
         finally:
-            self._drop_strands()
+            self._cancel()  # It may not have ended, if Ctrl-C has come here.
             # The failure's traceback leads back here, and a cycle would keep tensors alive.
             self._callers_channel.failure = self._results = None
         try:
@@ -140,16 +152,11 @@ class Run:
         return self._pacer.pause(key, value, lambda: self._active)
 
     def poll(self, is_waiting: bool) -> Steps:
-        if isinstance(call := transactions.current.get(), Call) and call.has_news(is_waiting):
-            yield Await(partial(call.poll, is_waiting))
+        return (self.part.poll if self.part else poll)(is_waiting)
 
     def abort(self, failure: BaseException) -> None:
-        """End the run, and have its caller raise `failure`. The first failure stands."""
-        if self._results is None:
-            self._drop_strands()
-            self._callers_channel.abort(failure)
-            # Were this left to the nursery's exit, trio would tie the failure into a cycle.
-            self._nursery.cancel_scope.cancel()
+        """End the run, and have its caller raise `failure`, unless it has ended already."""
+        self._end(partial(self._fail, failure))
 
     def feed(self, deliver: Callable[[], None]) -> None:
         """From the loop, outside any strand: send or spawn, and start what that makes ready."""
@@ -165,15 +172,40 @@ class Run:
         self.strands.add(strand)
         return strand
 
-    def _finish(self, results: Sequence[Any]) -> None:
+    # The transitions of `run_state`.
+
+    def _end(self, tell_caller: Callable[[], None]) -> None:
+        if self._decide(tell_caller):
+            self._report()
+
+    def _decide(self, tell_caller: Callable[[], None]) -> bool:
+        if is_first := self.state is RUNNING:
+            self.state, self._tell_caller = ENDING, tell_caller
+        return is_first
+
+    def _report(self) -> None:
+        if tell_caller := self._tell_caller:
+            self.state, self._tell_caller = ENDED, None
+            tell_caller()
+
+    def _cancel(self) -> None:
+        if self.state is not ENDED:
+            self.state, self._tell_caller = CANCELLED, None
+        if not self._is_driven:  # Otherwise one of its own ops cancelled it, and `drive` ends it.
+            self._drop_strands()
+
+    def _return(self, results: Sequence[Any]) -> None:
         self._results = results
         if self._caller_is_waiting:
             self._callers_channel.send(_RESULTS, None)
 
-    def _cancel(self) -> None:
-        self._is_cancelled = True
-        if not self._is_driven:  # Otherwise one of its own ops cancelled it, and `drive` ends it.
-            self._drop_strands()
+    def _fail(self, failure: BaseException) -> None:
+        self._drop_strands()
+        self._callers_channel.abort(failure)
+        # Were this left to the nursery's exit, trio would tie the failure into a cycle.
+        self._nursery.cancel_scope.cancel()
+
+    # Driving.
 
     def _drop_strands(self) -> None:
         if self.strands:
@@ -206,7 +238,7 @@ class Run:
         elapsed = self.clock() - start
         self._used = used + elapsed
         self._is_driven, self._current = False, None
-        if self._is_cancelled:
+        if self.state is CANCELLED:
             self._drop_strands()
         elif self.strands:
             self._leave_off()
@@ -280,7 +312,7 @@ class Run:
             return returned
         self.strands.remove(strand)
         if strand is self._main:
-            self._finish(returned)
+            self._end(partial(self._return, returned))
         return NOTHING_YET
 
     def enqueue(self, strand: Strand) -> None:
@@ -301,15 +333,12 @@ class Run:
         """Queue what is runnable, unless the run can be seen never to finish."""
         self._queue_the_ready()
         if not self._active:
-            self._stalled()
+            self.part.stalled() if self.part else self.abort(never_finishes(self.waiting_recvs()))
         elif self.program.doomed and self._used >= self._timeslice.length:
             self.abort(never_finishes(self.program.doomed))
 
-    def _stalled(self) -> None:
-        self.abort(never_finishes(self._waiting_recvs()))
-
-    def _waiting_recvs(self) -> list[Node | None]:
-        """Those that a file holds. The rest only follow from them."""
+    def waiting_recvs(self) -> list[Node | None]:
+        """The Recvs of a file at which strands are waiting. Other waits only follow from them."""
         waiting = self.rendezvous.waiting()
         stuck = (s for key, s in waiting if isinstance(s, Strand) and isinstance(key, str))
         return [waiting_node(strand.steps) for strand in stuck]

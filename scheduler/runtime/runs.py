@@ -1,32 +1,28 @@
 """The runs in flight, and the limit on their number."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import trio
 
 from devices.device_set import DeviceSet
 from devices.errors import Code, Error, invalid
-from devices.simulated import Simulated
 from devices.timeslice import Timeslice
 from scheduler.background import closed_runtime
 from scheduler.compiler.program import Program
 from scheduler.runtime import forks
+from scheduler.runtime.backends import run_class_for
 from scheduler.runtime.isolation import Call, Isolation
 from scheduler.runtime.run import Run, enclosing_runs
-from scheduler.runtime.simulated_run import SimulatedRun
 from scheduler.runtime.statistics import RunStatistics, describe
-from scheduler.runtime.threaded_run import ThreadedRun
-from scheduler.runtime.watching import Watcher, make_watcher
-
-MakeRun = Callable[[Program, Timeslice, Watcher | None], Run]
+from scheduler.runtime.watching import make_watcher
 
 
 class Runs:
     def __init__(self, devices: DeviceSet, timeslice: Timeslice, limit: int) -> None:
         if not isinstance(limit, int) or limit < 1:
             raise invalid(f"max_runs must be a whole number of at least 1, not {limit!r}.")
-        self.kind = _kind_of_run(devices)
+        self._run_class = run_class_for(devices)
         self._timeslice = timeslice
         self.limit = self._free_slots = limit
         self._waiting = trio.lowlevel.ParkingLot()
@@ -50,9 +46,8 @@ class Runs:
         return tuple(describe(run, now - start) for run, start in runs.items())
 
     @trio.lowlevel.enable_ki_protection
-    async def execute(
-        self, program: Program, args: Sequence[Any], make_run: MakeRun | None = None
-    ) -> Sequence[Any]:
+    async def execute(self, program: Program, args: Sequence[Any]) -> Sequence[Any]:
+        """Wait for a slot, and for a turn at the variables, and then run the program."""
         self.require_open()
         await trio.lowlevel.checkpoint_if_cancelled()
         watcher = watch(program) if (watch := make_watcher.get()) else None
@@ -82,11 +77,13 @@ class Runs:
             if is_in_line:
                 is_in_line = False
                 self._line.release()
-            run = (make_run or self.kind)(program, self._timeslice, watcher)
+            run = self._run_class(program, self._timeslice, watcher)
             self._in_flight[run] = self._now()
             if watcher:
                 watcher.started(run)
-            results = await run.execute(args)
+            results: Sequence[Any] = await (
+                program.join_cluster(run) if program.join_cluster else run
+            ).execute(args)
             is_kept = True
             return call.with_references_read(results) if call else results
         except Exception as failure:  # As in Python, the writes made before it stand.
@@ -122,16 +119,3 @@ class Runs:
         self.isolation.remote = None  # The workers' state goes with them.
         for run in self._in_flight:
             run.abort(Error(Code.CANCELLED, "The runtime was closed during the call."))
-
-
-def _kind_of_run(devices: DeviceSet) -> type[Run]:
-    if simulated := [device for device in devices if isinstance(device, Simulated)]:
-        if real := [device for device in devices if not isinstance(device, Simulated)]:
-            raise invalid(
-                f"{real[0]} is real, and would take no time beside simulated devices. "
-                "Make all of a runtime's devices simulated, or none."
-            )
-        for device in simulated:
-            device.check_links([other.name for other in simulated])
-        return SimulatedRun
-    return ThreadedRun if devices.has_threads else Run

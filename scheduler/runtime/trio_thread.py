@@ -15,19 +15,19 @@ from scheduler.background import closed_runtime
 from scheduler.ops.user import Work, on_callers_loop
 from scheduler.runtime import forks
 from scheduler.runtime.failures import sole_exception
-from scheduler.runtime.process import Runtime
+from scheduler.runtime.process import ProcessRuntime
 
-Opener = Callable[[], AbstractAsyncContextManager[Runtime]]
+Opener = Callable[[], AbstractAsyncContextManager[ProcessRuntime]]
 
 # Seconds. A kernel can't be interrupted on another thread, and the user has asked to leave.
-PATIENCE_AFTER_CTRL_C = 0.25
+TIMEOUT_AFTER_CTRL_C = 0.25
 
 
 class TrioThread:
     """Keeps a runtime open, and runs other threads' calls as its tasks."""
 
     def __init__(self, opener: Opener) -> None:
-        self.opened: futures.Future[Runtime] = _uncancellable_future()
+        self.opened: futures.Future[ProcessRuntime] = _uncancellable_future()
         self.closed: futures.Future[None] = _uncancellable_future()
         self._lock = threading.Lock()
         self._is_closing = False

@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent import futures
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
@@ -16,10 +16,9 @@ from attrs import define
 from devices.errors import Code, Error
 from scheduler.ops.user import Work
 from scheduler.runtime.asyncio_pauses import pausing
-from scheduler.runtime.facade import Facade
 from scheduler.runtime.isolation import Receipt, receipts
-from scheduler.runtime.process import Runtime
-from scheduler.runtime.trio_thread import PATIENCE_AFTER_CTRL_C, Opener, TrioThread
+from scheduler.runtime.process import ProcessRuntime
+from scheduler.runtime.trio_thread import TIMEOUT_AFTER_CTRL_C, Opener, TrioThread
 
 
 @define
@@ -28,15 +27,16 @@ class _Presses:
 
 
 @asynccontextmanager
-async def open_for_asyncio(opener: Opener) -> AsyncIterator[Facade]:
+async def open_for_asyncio(opener: Opener) -> AsyncIterator[tuple[Any, Callable[..., Any]]]:
+    """Give what was opened, and an async function that awaits another on its thread."""
     thread, ctrl_c = TrioThread(opener), _Presses()
     try:
         with _counting(ctrl_c):
-            yield Facade(await _result(thread.opened), partial(_wait, thread, ctrl_c))
+            yield await _result(thread.opened), partial(_wait, thread, ctrl_c)
     finally:
         closed = _result(thread.stop())
         with suppress(TimeoutError):
-            await asyncio.wait_for(closed, PATIENCE_AFTER_CTRL_C if ctrl_c.count else None)
+            await asyncio.wait_for(closed, TIMEOUT_AFTER_CTRL_C if ctrl_c.count else None)
 
 
 @contextmanager
@@ -59,15 +59,15 @@ def _counting(ctrl_c: _Presses) -> Iterator[None]:
             signal.signal(signal.SIGINT, usual)
 
 
-async def _wait(thread: TrioThread, ctrl_c: _Presses, work: Work) -> Any:
+async def _wait(thread: TrioThread, ctrl_c: _Presses, work: Callable[..., Any], *args: Any) -> Any:
     # A server's requests may each make several steps, and have no caller here to cancel them.
     opened = thread.opened.result()
-    receipt = Receipt(opened.runs.isolation) if isinstance(opened, Runtime) else None
+    receipt = Receipt(opened.runs.isolation) if isinstance(opened, ProcessRuntime) else None
     is_received = True
 
-    def with_receipt() -> Awaitable[Any]:
+    def with_receipt() -> Any:
         receipts.set(receipt)
-        return work()
+        return work(*args)
 
     def settle(_: object) -> None:
         if receipt and receipt.step:
@@ -101,7 +101,7 @@ async def _ended(future: futures.Future[Any], gives_up: Callable[[], bool]) -> N
     """Wait for cancelled work to unwind, so that nothing of a call outlives it."""
     while not future.done():
         with suppress(Exception, asyncio.CancelledError):
-            await asyncio.wait_for(_result(future), PATIENCE_AFTER_CTRL_C)
+            await asyncio.wait_for(_result(future), TIMEOUT_AFTER_CTRL_C)
         if gives_up():
             return
 

@@ -6,6 +6,7 @@ import os
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -78,8 +79,9 @@ class App:
             else:
                 from scheduler.runtime.under_asyncio import open_for_asyncio
 
-                facade = await stack.enter_async_context(open_for_asyncio(cast(Any, self._open)))
-                self._handle = facade.handle_for_asyncio
+                opening = open_for_asyncio(cast(Any, self._open))
+                dispatcher, bridge = await stack.enter_async_context(opening)
+                self._handle = partial(bridge, dispatcher.handle_for_asyncio)
             stack.callback(setattr, self, "_handle", None)
             yield
 

@@ -11,8 +11,8 @@ import trio
 from devices.errors import Code, Error, invalid
 from scheduler.formats.serving import messages
 from scheduler.runtime.failures import sole_exception
-from scheduler.runtime.opening import open_runtime
-from scheduler.runtime.process import Runtime
+from scheduler.api.opening import open_runtime
+from scheduler.api.runtime import Runtime, process_of
 from scheduler.serving.loading import open_threaded_runtime, version_of_functions
 from scheduler.serving.manager import VersionManager, Versions
 from scheduler.serving.metrics import Metrics

@@ -24,8 +24,8 @@ from scheduler.functions.model import Model, load
 from scheduler.functions.values import Spec
 from scheduler.graph.definitions import SignatureDef, TensorInfo
 from scheduler.graph.nodes import Output
-from scheduler.runtime.opening import open_runtime
-from scheduler.runtime.process import Runtime
+from scheduler.api.opening import open_runtime
+from scheduler.api.runtime import Runtime, process_of
 from scheduler.serving.admission import AdmissionControl
 from scheduler.serving.exchange import TooLarge
 from scheduler.serving.methods import METHODS
@@ -53,7 +53,7 @@ async def open_version(
 ) -> AsyncIterator[Version]:
     """Load a version into a runtime of its own, so that restoring it holds up no other version."""
     async with open_threaded_runtime(context.settings) as runtime:
-        reading = runtime.background.start(partial(_read, folder, context.settings))
+        reading = process_of(runtime).background.start(partial(_read, folder, context.settings))
         await reading.wait()
         offers, metadata, warmup = reading.result()
         devices = len(runtime.devices)
@@ -143,7 +143,7 @@ async def _replay(version: Version, warmup: WarmUpRequests) -> None:
 
 
 async def _warm_up_with_zeros(version: Version) -> None:
-    background = version.runtime.background
+    background = process_of(version.runtime).background
     for _ in range(SYNTHETIC_TRIES):
         jobs_ended = background.jobs_ended
         with trio.move_on_after(SYNTHETIC_CALL_SECONDS):

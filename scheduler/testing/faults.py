@@ -55,7 +55,7 @@ class Saboteur:
         self._longest = random.choice(LONGEST_DELAYS)
         self.faults: list[Fault] = []
 
-    def stand_in(self, device: Device) -> Simulated:
+    def substitute(self, device: Device) -> Simulated:
         return _Unreliable(device, self)
 
     def strike(self, device: Simulated, node: str, op: str) -> float:
@@ -80,7 +80,7 @@ def is_injected(failure: BaseException) -> bool:
 
 
 class _Unreliable(Simulated):
-    """It has the name, the costs and the links of the device that it stands in for."""
+    """It has the name, the costs and the links of the device that it replaces."""
 
     def __init__(self, original: Device, saboteur: Saboteur) -> None:
         super().__init__(str(original.name), cost=original.cost)

@@ -13,7 +13,7 @@ from trio.testing import MockClock, active_thread_count
 
 from devices.costs import checked_seconds
 from devices.errors import Code, Error, invalid
-from devices.simulated import stand_in
+from devices.simulated import substitute_device
 from scheduler.functions.function import Function
 from scheduler.testing.faults import Fault, Saboteur, cancellable, is_injected
 
@@ -55,7 +55,7 @@ def run(
     saboteur = Saboteur(random, delays, failures, cancellations)
 
     async def main() -> tuple[Ending, Any]:
-        stand_in.set(saboteur.stand_in)
+        substitute_device.set(saboteur.substitute)
         with trio.move_on_after(patience) as limit, cancellable():
             try:
                 return "returned", await scenario(*args)

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple, Protocol
 from scheduler.compiler.module import node_at
 from scheduler.compiler.native.plans import plan_if_small
 from scheduler.compiler.native.program import Program
-from scheduler.compiler.program import compile_program
 from scheduler.graph.graph import callees
 from scheduler.graph.nodes import Node
 from scheduler.ops.deadness import RECVS, SENDS
@@ -25,7 +24,7 @@ from scheduler.ops.user import ASYNC_OP, op_name
 # Only globals have capitals. A node's other lines test for deadness, read the clock or drop values.
 _CALLS_A_KERNEL = re.compile(r" *([\w\[\], ]+ = )?(yield from )?[A-Z]\w*\(")
 _NO_KERNELS = RECVS | SENDS | {ASYNC_OP.name}
-_PLAN, _COMPILE = plan_if_small.__code__, compile_program.__code__
+_PLAN = plan_if_small.__code__
 _NATIVE = Program.run.__code__
 # Python 3.11 raises if two threads are in `settrace` at once, which an audit hook lets them be.
 _SETTING = threading.Lock()
@@ -81,7 +80,7 @@ class Follower:
                 self._listener.goes_on()
             self._enter_kernel(frame, again=True)
             return self._in_generated_code
-        if frame.f_code is _PLAN or frame.f_code is _COMPILE:
+        if frame.f_code is _PLAN:
             self._listener.compiles()
             frame.f_trace_lines = False
             return self._in_compiler

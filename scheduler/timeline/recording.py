@@ -10,7 +10,6 @@ from time import perf_counter
 import trio
 
 from devices.errors import invalid
-from devices.simulated import Simulated
 from scheduler.compiler.program import Program
 from scheduler.formats.files import quoted, writing
 from scheduler.runtime.watching import Watcher, make_watcher
@@ -73,7 +72,7 @@ class Trace:
     def _watch(self, program: Program) -> Watcher | None:
         if not self._is_open:  # The caller is a task that was started within the block.
             return None
-        is_simulated = isinstance(program.device, Simulated)
+        is_simulated = program.device.has_virtual_time
         read = trio.lowlevel.current_clock().current_time if is_simulated else perf_counter
         with self._lock:
             # Clocks have nothing in common, so each starts where those before it have got to.

@@ -11,7 +11,6 @@ import trio
 
 from devices.errors import Code, Error
 from devices.names import DeviceSpec
-from devices.simulated import Simulated
 from devices.sizes import size_in_bytes
 from rendezvous import Key, ends_of
 from scheduler.compiler.program import Program
@@ -64,7 +63,7 @@ class CallWatcher:
         forget: Callable[["CallWatcher"], None],
     ) -> None:
         self._function, self._device = program.name, _short(program.device.name)
-        self._is_simulated = isinstance(program.device, Simulated)
+        self._is_simulated = program.device.has_virtual_time
         self._number, self._clock = number, clock
         self._log, self._lock, self._forget = log, lock, forget
         self._read = clock.read
@@ -152,7 +151,7 @@ class CallWatcher:
                     self._deliver(receipt, _short(strand.device.name))
 
     def awaits(self, node: Node | None) -> None:
-        if node and node.schema is REGION:
+        if node and (node.schema is REGION or node.op == "RemoteCall"):
             self.compiles()
         else:
             self._wait(self._current, "async op", self._now(), node.name if node else "")

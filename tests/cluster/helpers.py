@@ -13,6 +13,7 @@ import pytest
 import trio
 
 import scheduler
+from scheduler.api.runtime import process_of
 
 A, B = (f"/job:worker/replica:0/task:{task}/device:CPU:0" for task in range(2))
 PATIENCE = 120  # Seconds. It only turns a hang into a failure.
@@ -60,7 +61,7 @@ def _holdings(part):
 
 
 async def holdings(runtime, device):
-    return await runtime.workers.ask(runtime.on(device).device.process, _holdings)
+    return await process_of(runtime).workers.ask(runtime.on(device).device.process, _holdings)
 
 
 def open_transactions(part):

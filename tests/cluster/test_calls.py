@@ -5,7 +5,6 @@ import json
 import shutil
 import threading
 import zlib
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -19,6 +18,7 @@ from hypothesis import strategies as st
 import devices
 import scheduler
 from devices.dtypes import FLOAT32, INT32, INT64, RESOURCE, STRING
+from scheduler.api.runtime import process_of
 from scheduler.compiler.stages import NativeRegion
 from scheduler.ops.user import supplied_ops
 from tests.cluster.helpers import (
@@ -83,7 +83,7 @@ def test_any_graph_gives_the_same_bits_or_error_wherever_its_nodes_run(shared, e
 async def test_a_chain_of_workers_does_not_pass_through_the_caller(runtime, monkeypatch):
     x = np.arange(1_500_000, dtype=np.float32)
     await runtime.run(chain, x)
-    caller, sent, heard = runtime.workers, [], []
+    caller, sent, heard = process_of(runtime).workers, [], []
     post, read = caller.post, caller.read
     monkeypatch.setattr(caller, "post", lambda to, *letter: (sent.append(to), post(to, *letter)))
     monkeypatch.setattr(caller, "read", lambda envelope: (heard.append(envelope), read(envelope)))
@@ -134,7 +134,7 @@ async def test_a_worker_is_sent_only_its_own_weights(runtime):
 
     call = await runtime.instantiate(layers)
     assert bits([await call(weights[:2])]) == bits([weights[:2] @ weights * 2])
-    module = runtime.handles[call.handle].compiled.program.module
+    module = process_of(runtime).handles[call.handle].program.module
     names = [name for name in module.globals if name.startswith("Layers_on")]
     sizes = [sum(map(len, pack_code(module, [name], A).parts)) for name in names]
     assert min(sizes) < weights.nbytes / 10 < weights.nbytes < max(sizes)
@@ -404,7 +404,7 @@ async def test_jit_compiles_on_the_worker(runtime):
         values = [v for m in part.host.modules.values() for v in m.globals.values()]
         return any(plan.program for v in values if isinstance(v, NativeRegion) for plan in v.plans)
 
-    assert await runtime.workers.ask(1, uses_native_code)
+    assert await process_of(runtime).workers.ask(1, uses_native_code)
 
 
 @on_shared_runtime
@@ -453,6 +453,6 @@ def test_asyncio_threads_gpus_and_resources(ray):
             y, thread, count = await runtime.run(function, weights)
             np.testing.assert_allclose(y, np.tanh(weights @ weights) + 1, rtol=1e-5)
             assert (thread, count) == (b"/job:big/replica:0/task:0/device:CPU:1", 2)
-            assert await runtime._send(partial(runtime.workers.ask, 1, launches))
+            assert await runtime._bridge(process_of(runtime).workers.ask, 1, launches)
 
     asyncio.run(main())

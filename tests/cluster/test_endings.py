@@ -15,6 +15,7 @@ import pytest
 import trio
 
 import scheduler
+from scheduler.api.runtime import process_of
 from tests.cluster.helpers import (
     PATIENCE,
     A,
@@ -130,13 +131,15 @@ async def test_5000_concurrent_calls_each_get_their_own_ending_and_memory_levels
         endings.clear()
         await until_no_parts(runtime)
         gc.collect()
-        theirs = [await runtime.workers.ask(worker, allocated_blocks) for worker in (1, 2)]
+        theirs = [
+            await process_of(runtime).workers.ask(worker, allocated_blocks) for worker in (1, 2)
+        ]
         return np.array([sys.getallocatedblocks(), *theirs])
 
     first = await blocks_after(2000)
     # A call that left even one object behind would show.
     assert (await blocks_after(5000) - first < 2500).all()
-    assert not runtime.workers.parts
+    assert not process_of(runtime).workers.parts
 
 
 async def test_a_killed_worker_is_unavailable_then_replaced_but_its_updates_are_lost(ray, tmp_path):

@@ -4,6 +4,7 @@ import numpy as np
 import trio
 
 import scheduler
+from scheduler.api.runtime import process_of
 from tests.cluster.helpers import A, B, eventually, on_shared_runtime, open_transactions
 
 
@@ -60,7 +61,9 @@ async def test_steps_are_whole_or_absent_and_readers_see_between_them(runtime, t
 
     async def are_forgotten():
         processes = [runtime.on(device).device.process for device in (A, B)]
-        return not any([await runtime.workers.ask(p, open_transactions) for p in processes])
+        return not any(
+            [await process_of(runtime).workers.ask(p, open_transactions) for p in processes]
+        )
 
     await eventually(are_forgotten)
 

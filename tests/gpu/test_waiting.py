@@ -11,6 +11,7 @@ import trio
 import scheduler
 from devices.dtypes import FLOAT32
 from devices.gpu.stream import MAX_MARKS_AHEAD, OPS_PER_MARK
+from scheduler.api.runtime import process_of
 from tests.graphs import Graph
 
 X = np.arange(6, dtype=FLOAT32)
@@ -67,7 +68,7 @@ async def test_a_cancelled_copy_keeps_its_pinned_memory_until_it_ends(machine):
             nursery.start_soon(runtime.run, negation(), X)
             await until(lambda: machine.waiting_threads)
             nursery.cancel_scope.cancel()
-        assert not runtime.runs
+        assert not process_of(runtime).runs
     del runtime
     gc.collect()
     assert len(machine.pinned) == 2 and not machine.arrays

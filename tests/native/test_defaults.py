@@ -73,7 +73,8 @@ def test_a_runtime_that_closes_while_it_compiles_leaves_no_thread(delay, tmp_pat
         sys.meta_path.insert(0, SlowDisk())
         async def main():
             async with scheduler.open_runtime() as runtime:
-                while not runtime.background.jobs_ended and runtime.background.is_idle:
+                background = scheduler.api.runtime.process_of(runtime).background
+                while not background.jobs_ended and background.is_idle:
                     with trio.move_on_after(0.02):
                         await runtime.run(square, large)
             print(threading.active_count())

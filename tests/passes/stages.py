@@ -1,5 +1,7 @@
 """A graph at the stages between a file and the compiler."""
 
+from types import SimpleNamespace
+
 from devices import DeviceSet
 from scheduler.passes.place import Site, place
 from scheduler.runtime.environment import Environment
@@ -15,7 +17,7 @@ def graph_of(g, feeds, fetches, targets=()):
 def placed(graph, placement=None):
     """On three CPUs that have no variables yet, called from the first."""
     devices = DeviceSet(CPUS)
-    homes = Environment(devices, None, ModelState)
+    homes = Environment(SimpleNamespace(devices=devices), ModelState)
     return place(graph, Site(devices.default.name), devices, homes, placement)
 
 

@@ -10,6 +10,7 @@ import pytest
 import scheduler
 from devices.dtypes import FLOAT32, STRING
 from scheduler import Code, Spec
+from scheduler.api.runtime import process_of
 from scheduler.passes.partition import partition
 from scheduler.plans import Move, PlannedTransfer, Reason
 from tests.gpu.fake_cupy import Machine, installed
@@ -101,7 +102,7 @@ async def test_the_transfers_are_those_that_are_compiled():
     async with scheduler.open_runtime(["CPU:0", "CPU:1", "CPU:2"]) as runtime:
         call = await runtime.instantiate(g.subgraph([x], [y]))
         tensors = [transfer.tensor for transfer in call.plan.transfers]
-        cut = partition(runtime.executable(call.handle).compiled.program.graphs[0])
+        cut = partition(process_of(runtime).executable(call.handle).program.graphs[0])
         assert call.plan.source == call.source
     assert tensors == ["x:0", "halves:0", "halves:1", "add:0", "^mul"]
     assert len(tensors) == sum(node.op == "_Send" for node in cut.nodes)

@@ -8,6 +8,7 @@ import trio
 from hypothesis import strategies as st
 
 from devices.dtypes import FLOAT32
+from scheduler.api.runtime import process_of
 from tests.graphs import CPUS, Graph
 from tests.promises.properties import on_each_kind
 from tests.simulation import (
@@ -125,7 +126,7 @@ async def test_1_work_that_waits_does_not_hold_its_device(example, way, how):
                 nursery.start_soon(waiter, 1.0)
                 await passes(10)
                 assert bits(await step(*example.feeds.values())) == bits(example.expected())
-                assert len(runtime.runs) == 1
+                assert len(process_of(runtime).runs) == 1
                 gate.open()
 
 
@@ -210,7 +211,7 @@ async def test_9_past_the_limit_callers_wait_in_order_and_can_be_cancelled(limit
         for finished in range(len(admitted)):
             await trio.sleep(SETTLING)
             assert started == admitted[: limit + finished]
-            assert len(runtime.runs) == len(started) - finished
+            assert len(process_of(runtime).runs) == len(started) - finished
             turnstile.release()
 
 

@@ -8,6 +8,7 @@ from trio.testing import assert_checkpoints
 import scheduler
 from devices import Cpu, DeviceSpec, Timeslice
 from devices.dtypes import FLOAT32, INT32
+from scheduler.api.runtime import process_of
 from scheduler.graph.attributes import AttrPlaceholder, FunctionRef
 from tests.graphs import Graph, T
 from tests.simulation import Journal, bits, fails, probe
@@ -48,7 +49,7 @@ async def test_a_function_runtime_runs_a_function_on_the_target(job, model):
     ]:
         call = await runtime.on(caller).instantiate(double, target=target)
         assert await device_that_runs(call) == device
-    assert len(runtime.handles) == 2
+    assert len(process_of(runtime).handles) == 2
     assert await device_that_runs(lambda x: runtime.on("/cpu:1").run(double, x)) == second
 
 
@@ -155,7 +156,7 @@ async def test_the_device_less_runtime_instantiates_for_any_target_but_cannot_ru
         await nowhere.instantiate(model.library["Squared"])
     await first.release()
     await second.release()
-    assert len(runtime.handles) == 1
+    assert len(process_of(runtime).handles) == 1
 
 
 async def test_a_type_attr_is_given_by_any_name_or_is_implied(runtime, model):
@@ -165,7 +166,7 @@ async def test_a_type_attr_is_given_by_any_name_or_is_implied(runtime, model):
     assert bits(await calls[0](3)) == bits([np.int32(9)])
     assert bits(await runtime.run(squared, np.float64(0.5))) == bits([np.float64(0.25)])
     assert bits(await runtime.run(squared, np.int32(4))) == bits([np.int32(16)])
-    assert len(runtime.handles) == 2
+    assert len(process_of(runtime).handles) == 2
 
 
 @pytest.fixture

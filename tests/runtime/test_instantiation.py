@@ -12,6 +12,7 @@ import trio
 
 import scheduler
 from devices import sharing
+from scheduler.api.runtime import process_of
 from scheduler.functions import whole_graph
 from scheduler.runtime import builder
 from scheduler.runtime.builder import MAX_NODES_ON_THE_LOOP
@@ -75,7 +76,7 @@ async def test_concurrent_instantiations_compile_once_and_each_hold_a_reference(
     for call in calls:
         assert await call(1.0) == (1,)
         await call.release()
-    assert len(runtime.handles) == 0
+    assert len(process_of(runtime).handles) == 0
 
 
 async def test_an_instantiation_in_a_cancelled_scope_takes_no_reference(runtime):
@@ -85,7 +86,7 @@ async def test_an_instantiation_in_a_cancelled_scope_takes_no_reference(runtime)
         scope.cancel()
         await runtime.instantiate(function)
     await call.release()
-    assert scope.cancelled_caught and len(runtime.handles) == 0
+    assert scope.cancelled_caught and len(process_of(runtime).handles) == 0
 
 
 async def test_the_loop_goes_on_while_a_thread_compiles_and_a_cancelled_wait_wastes_nothing(
@@ -155,7 +156,9 @@ async def test_a_restore_that_was_compiled_for_unloaded_state_is_not_used_again(
     function = g.subgraph([], [y])
     async with trio.open_nursery() as nursery:
         nursery.start_soon(runtime.instantiate, function)
-        while not (unloads and runtime.builder._threads):  # The second step is being compiled.
+        while not (
+            unloads and process_of(runtime).builder._threads
+        ):  # The second step is being compiled.
             await passes(1)
         nursery.cancel_scope.cancel()
     assert await runtime.run(function) == (1,)
@@ -171,7 +174,7 @@ async def test_a_close_while_a_thread_compiles(turnstile):
             nursery.start_soon(instantiate)
             await turnstile.entered()
         turnstile.open()
-    assert len(runtime.handles) == 0
+    assert len(process_of(runtime).handles) == 0
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

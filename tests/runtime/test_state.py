@@ -10,6 +10,7 @@ import scheduler
 from devices import Timeslice
 from devices.dtypes import FLOAT32, RESOURCE
 from devices.shapes import Shape
+from scheduler.api.runtime import process_of
 from tests.graphs import CPUS, Graph
 from tests.simulation import Journal, fails, no_cycle_collector, probe
 
@@ -97,7 +98,7 @@ async def test_a_failed_or_cancelled_restore_is_done_again(runtime):
         await value(runtime, model, "get")
     with scope:
         await value(runtime, model, "get")
-    assert scope.cancelled_caught and len(runtime.handles) == 0
+    assert scope.cancelled_caught and len(process_of(runtime).handles) == 0
     assert await value(runtime, model, "get") == 10
 
 

@@ -71,7 +71,7 @@ def _usable(site: Site, devices: DeviceSet) -> list[Device]:
     others = [devices[name] for name in site.loan.devices] if site.loan else []
     for device in others if site.is_nested else devices:
         # Nothing says what a kernel costs on a GPU, so work moves neither to one nor from one.
-        if device is usable[0] or isinstance(device, Gpu) or isinstance(usable[0], Gpu):
+        if device is usable[0] or device.is_a(Gpu) or usable[0].is_a(Gpu):
             continue
         if not any(share_a_thread(device, other) for other in usable):
             usable.append(device)

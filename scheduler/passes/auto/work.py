@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from devices import Device, Simulated
+from devices import Device
 from devices.costs import Kernel
 from devices.dtypes import STRING
 from devices.kernels import Trait
@@ -30,7 +30,7 @@ CONTROL = -1  # The slot that stands for a control edge.
 
 def runs_numpy(device: Device) -> bool:
     """Whether a device's time is real. A simulated device takes just what its costs say."""
-    return not isinstance(device, Simulated)
+    return not device.has_virtual_time
 
 
 class Need(NamedTuple):

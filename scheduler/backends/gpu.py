@@ -1,4 +1,4 @@
-"""Compile for GPUs: what stays on one, what is copied, and how its kernels are launched.
+"""The backend of GPUs: what stays on one, what is copied, and how its kernels are launched.
 
 On a GPU device a value may be in host memory or on the card; on any other it is in host memory.
 A node on a GPU is of one of three kinds:
@@ -15,12 +15,14 @@ import numpy as np
 from attrs import evolve
 
 from devices import Gpu
-from devices.device_set import DeviceSet
+from devices.device import Device
 from devices.dtypes import BOOL, INTEGERS, RESOURCE, VARIANT, DType
 from devices.gpu.kernels import can_compute, kernel_for
 from devices.gpu.stream import DTYPES, Stream
 from devices.kernels import Op, T, Tensor, Waits
 from devices.names import DeviceSpec
+from scheduler.compiler.backend import Backend, Bindings, flat
+from scheduler.compiler.program import Program
 from scheduler.graph.graph import Graph, callees
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
@@ -64,25 +66,25 @@ def DOWNLOAD(tensor: Tensor[T], /, *, gpu: Gpu) -> Waits[Tensor[T]]:
     return (yield from _fetched(gpu.stream, tensor))
 
 
-class GpuCompiler:
-    """The steps that compiling gains when a runtime has a GPU, in their order."""
+class GpuBackend(Backend):
+    has_native_code = False
 
-    def __init__(self, devices: DeviceSet) -> None:
-        self._devices = devices
-        self._gpus = {device.name: device for device in devices if isinstance(device, Gpu)}
+    def __init__(self, devices: Sequence[Device], bindings: Bindings) -> None:
+        super().__init__(devices, bindings)
+        self._host_of = bindings.devices.host_of
         self._launchers: dict[tuple[Op, DeviceSpec, bool, bool], Op] = {}
 
-    def without_host_ops(self, placed: Graph) -> Graph:
+    def relocate(self, graph: Graph) -> Graph:
         """Move to a CPU each node that has no use for its GPU."""
 
         def moved(node: Node) -> Node:
-            if node.device not in self._gpus or _belongs_on_gpu(node, placed):
+            if node.device not in self.devices or _belongs_on_gpu(node, graph):
                 return node
-            return evolve(node, device=self._devices.host_of(node.device))
+            return evolve(node, device=self._host_of(node.device))
 
-        return evolve(placed, nodes=tuple(map(moved, placed.nodes)))
+        return evolve(graph, nodes=tuple(map(moved, graph.nodes)))
 
-    def with_downloads(self, graph: Graph) -> Graph:
+    def add_copies(self, graph: Graph) -> Graph:
         """Fetch each value that is to leave a GPU. Only what needs that value waits for it."""
         namer = Namer(graph.by_name)
         fetched: dict[Output, Output] = {}
@@ -92,7 +94,7 @@ class GpuCompiler:
             for value in leaving:
                 if value not in fetched:
                     source, name = graph[value.node], namer.fresh(f"{value.node}/download")
-                    gpu = self._gpus[source.device]
+                    gpu = self.devices[source.device]
                     download = make_node(name, DOWNLOAD, [value], [graph.dtype(value)], gpu=gpu)
                     nodes.append(evolve(download, device=gpu.name, origin=source.origin))
                     fetched[value] = Output(name)
@@ -100,26 +102,22 @@ class GpuCompiler:
             nodes.append(evolve(node, inputs=inputs) if leaving else node)
         return evolve(graph, nodes=tuple(nodes))
 
-    def with_launchers(self, strands: list[list[Node]], graph: Graph) -> list[list[Node]]:
-        """Give each node on a GPU a kernel that first puts its inputs in their places."""
-        sources = graph.by_name | {node.name: node for nodes in strands for node in nodes}
-        return [[self._launched(node, sources) for node in nodes] for nodes in strands]
+    def finish(self, program: Program) -> Program:
+        """Wrap the entry in generated code, so that a worker can be sent that too."""
+        module, entry = program.module, program.entry
+        parameters = entry.__code__.co_varnames[: entry.__code__.co_argcount]
+        gpu = module.bind("GPU", self.devices.get(program.device.name))
+        call = f"{module.bind('Enter', _enter)}({entry.__name__}, {gpu}, {', '.join(parameters)})"
+        name = module.reserve(f"{entry.__name__}_for_callers")
+        module.define(name, parameters, [(f"return (yield from {call})", None)])
+        return evolve(program, entry=module.globals[name])
 
-    def for_callers(self, entry: Callable[..., Steps], device: DeviceSpec) -> Callable[..., Steps]:
-        """Callers may change their arrays, so those are never the ones whose copies are kept."""
-        gpu = self._gpus.get(device)
-
-        def call(run: Run, *args: Any) -> Steps:
-            results = yield from entry(run, *map(_alias, args))
-            if gpu:
-                results = yield from _fetched(gpu.stream, results)
-            return [*map(_alias, results)]
-
-        return call
-
-    def _launched(self, node: Node, sources: Mapping[str, Node]) -> Node:
+    def wrap(self, node: Node, sources: Mapping[str, Node]) -> Node:
+        """Give a node on a GPU a kernel that first puts its inputs in their places."""
         op = node.schema
-        if node.device not in self._gpus or (CARRIERS.get(op.name) == "" and op.name not in WHILES):
+        if node.device not in self.devices or (
+            CARRIERS.get(op.name) == "" and op.name not in WHILES
+        ):
             return node
         dtypes = [sources[value.node].dtypes[value.slot] for value in node.inputs]
         if _MOVABLE.isdisjoint(dtypes) and op.name not in WHILES:
@@ -128,7 +126,7 @@ class GpuCompiler:
         computes = can_compute(op, node.attrs, operands, node.dtypes)
         counts = _COUNTS.issuperset(operands) and _COUNTS.issuperset({*node.dtypes} - {VARIANT})
         if (key := (op, node.device, computes, counts)) not in self._launchers:
-            stream = self._gpus[node.device].stream
+            stream = self.devices[node.device].stream
             run = _computing(op, stream, counts) if computes else _on_the_host(op, stream)
             self._launchers[key] = evolve(op, run=run, elementwise=False)
         return evolve(node, schema=self._launchers[key])
@@ -136,11 +134,19 @@ class GpuCompiler:
     def _leaves_card(self, value: Output, reader: Node, graph: Graph) -> bool:
         source = graph[value.node]
         return (
-            source.device in self._gpus
+            source.device in self.devices
             and source.device != reader.device
             and graph.dtype(value) in _MOVABLE
             and (source.schema.name in CARRIERS or _computes(source, graph))
         )
+
+
+def _enter(entry: Callable[..., Steps], gpu: Gpu | None, run: Run, *args: Any) -> Steps:
+    """Callers may change their arrays, so those are never the ones whose copies are kept."""
+    results = yield from entry(run, *map(_alias, args))
+    if gpu:
+        results = yield from _fetched(gpu.stream, results)
+    return [*map(_alias, results)]
 
 
 def _belongs_on_gpu(node: Node, graph: Graph) -> bool:
@@ -164,7 +170,7 @@ def _operand_dtypes(node: Node, dtypes: Sequence[DType]) -> list[DType]:
     if not op.gpu_dtypes:
         return []
     groups = zip(op.inputs, op.group_inputs(node.attrs, dtypes), strict=True)
-    return _flat([group for arg, group in groups if arg.name not in op.host_inputs])
+    return [*flat(group for arg, group in groups if arg.name not in op.host_inputs)]
 
 
 def _computing(op: Op, stream: Stream, counts: bool) -> Callable[..., Steps]:
@@ -173,7 +179,7 @@ def _computing(op: Op, stream: Stream, counts: bool) -> Callable[..., Steps]:
     kernel, on_the_host = kernel_for(op, stream), _on_the_host(op, stream)
 
     def launch(*given: Any, **attrs: Any) -> Steps:
-        tensors = _flat([given[index] for index in operands])
+        tensors = [*flat(given[index] for index in operands)]
         is_count = counts and all(
             x.size <= MAX_HOST_SIZE and not stream.is_on_card(x) for x in tensors
         )
@@ -227,10 +233,6 @@ def _fetched(stream: Stream, value: Any) -> Waits[Any]:
     if event is not None:
         yield Await(stream.wait, (event,))
     return value
-
-
-def _flat(groups: Sequence[Any]) -> list[Any]:
-    return [item for group in groups for item in (group if type(group) is list else (group,))]
 
 
 def _alias(value: Any) -> Any:

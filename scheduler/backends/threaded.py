@@ -1,27 +1,35 @@
-"""A run whose strands several threads drive.
+"""The backend of CPUs that have threads: kernels that lock, and a run that several threads drive.
 
-It is the same driver, with the run's lock held for every step but a strand's own. Nothing is handed
+The run has the usual driver, with a lock held for every step but a strand's own. Nothing is handed
 to another device: a Send puts its receiver straight in that device's queue, which starts its
 thread. Whatever touches trio is passed to the loop.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache
 from threading import RLock, get_ident
 from typing import Any
 
 import trio
+from attrs import evolve
 
 from devices.device import Device
+from devices.dtypes import RESOURCE, Resource
+from devices.kernels import Op
+from devices.locks import with_locks
 from devices.timeslice import Timeslice
 from rendezvous import NOTHING_YET, Key, Rendezvous
+from scheduler.backends.depth_first import stays_with_driver
+from scheduler.compiler.backend import WRITTEN_OUT, Backend, flat
 from scheduler.compiler.program import Program
+from scheduler.graph.nodes import Node
 from scheduler.ops.protocol import Await, Steps
-from scheduler.runtime.depth_first import stays_with_driver
+from scheduler.passes.colocate import is_reference
 from scheduler.runtime.failures import explain
 from scheduler.runtime.run import Run
+from scheduler.runtime.run_state import RUNNING
 from scheduler.runtime.strand import Strand
 from scheduler.runtime.watching import Watcher
 
@@ -29,8 +37,6 @@ from scheduler.runtime.watching import Watcher
 class ThreadedRun(Run):
     # Each thread has a slice of its own, so strands leave every decision to their driver.
     slice_end = -math.inf
-    _is_over = False
-    _tell_caller: Callable[[], None] | None = None  # How it ended, until the loop acts on that.
     _kernels_ended: trio.Event | None = None
 
     def __init__(self, program: Program, timeslice: Timeslice, watcher: Watcher | None = None):
@@ -56,7 +62,6 @@ class ThreadedRun(Run):
             return await super().execute(args)
         finally:
             with self._lock:
-                self._tell_caller = None
                 self._kernels_ended = trio.Event() if self._driven else None
             if self._kernels_ended is not None:  # They can't be stopped, and have the arguments.
                 with trio.CancelScope(shield=True):
@@ -70,15 +75,12 @@ class ThreadedRun(Run):
 
     def spawn(self, device: Device, steps: Steps, depth: int | None = None) -> None:
         with self._lock:
-            if not self._is_over:
+            if self.state is RUNNING:
                 super().spawn(device, steps, depth)
 
     def pace(self, key: Key, value: Any) -> Await | None:
         with self._lock:
             return super().pace(key, value)
-
-    def abort(self, failure: BaseException) -> None:
-        self._end(partial(super().abort, failure))
 
     def enqueue(self, strand: Strand) -> None:
         with self._lock:
@@ -90,7 +92,7 @@ class ThreadedRun(Run):
     def drive(self, strand: Strand) -> float:
         start, thread = self.clock(), get_ident()
         with self._lock:
-            if self._is_over:
+            if self.state is not RUNNING:
                 return 0.0
             self._driven[thread] = strand
         try:
@@ -101,7 +103,7 @@ class ThreadedRun(Run):
                 strand = newest
                 context.run(advance, strand, start)
         except BaseException as failure:
-            if not self._is_over:
+            if self.state is RUNNING:
                 self.abort(explain(failure, strand.steps, strand.device))
         elapsed = self.clock() - start
         with self._lock:
@@ -109,10 +111,10 @@ class ThreadedRun(Run):
             self._active -= 1
             for kept in self._kept.pop(thread, ()):
                 super().enqueue(kept)
-            if not self._is_over:
+            if self.state is RUNNING:
                 self._leave_off()
             del self._driven[thread]
-            if is_over := self._is_over:
+            if is_over := self.state is not RUNNING:
                 self.strands.discard(strand)
                 strand.drop()
         if is_over:
@@ -122,27 +124,31 @@ class ThreadedRun(Run):
     def _take_kept(self, thread: int, start: float) -> Strand | None:
         with self._lock:
             kept = self._kept.get(thread)
-            if not kept or self._is_over or self.clock() > start + self._timeslice.length:
+            if (
+                not kept
+                or self.state is not RUNNING
+                or self.clock() > start + self._timeslice.length
+            ):
                 return None
             self._driven[thread] = kept.pop()
             return self._driven[thread]
 
     def _send_locked(self, key: Key, value: Any) -> None:
         with self._lock:
-            if not self._is_over:
+            if self.state is RUNNING:
                 self._table.send(key, value)
 
     def _take_locked(self, key: Key, strand: Strand) -> Any:
         with self._lock:
-            return NOTHING_YET if self._is_over else self._table.take(key, strand)
+            return NOTHING_YET if self.state is not RUNNING else self._table.take(key, strand)
 
     def _serve(self, strand: Strand, request: Await | Steps) -> Any:
         with self._lock:
-            return NOTHING_YET if self._is_over else super()._serve(strand, request)
+            return NOTHING_YET if self.state is not RUNNING else super()._serve(strand, request)
 
     def _pop(self, strand: Strand, returned: Any) -> Any:
         with self._lock:
-            return NOTHING_YET if self._is_over else super()._pop(strand, returned)
+            return NOTHING_YET if self.state is not RUNNING else super()._pop(strand, returned)
 
     def _start(self, strand: Strand) -> None:
         if strand.device.takes_turns and self._timeslice.admits_caller():
@@ -154,45 +160,41 @@ class ThreadedRun(Run):
 
     def _resume(self, strand: Strand, value: Any) -> None:
         with self._lock:  # It stays active throughout, or another thread could find none that is.
-            if not self._is_over:
+            if self.state is RUNNING:
                 self._used, strand.value = 0.0, value
                 self._submit(strand)
 
     def _submit(self, strand: Strand) -> None:
         if strand.device.takes_turns and get_ident() != self._loop:
             self._on_the_loop(self._submit, strand)
-        elif not self._is_over:
+        elif self.state is RUNNING:
             super()._submit(strand)
 
     def _start_awaiting(self, strand: Strand, request: Await) -> None:
         if get_ident() != self._loop:
             self._on_the_loop(self._start_awaiting, strand, request)
-        elif not self._is_over:
+        elif self.state is RUNNING:
             super()._start_awaiting(strand, request)
-
-    def _finish(self, results: Sequence[Any]) -> None:
-        self._end(partial(super()._finish, results))
 
     def _end(self, tell_caller: Callable[[], None]) -> None:
         with self._lock:
-            if self._is_over:
-                return
-            self._is_over, self._tell_caller = True, tell_caller
-        if self.current is None:  # A driver reports as it leaves.
+            is_first = self._decide(tell_caller)
+        if is_first and self.current is None:  # A driver reports as it leaves.
             self._on_the_loop(self._report)
 
     def _report(self) -> None:
         with self._lock:
-            tell_caller, self._tell_caller = self._tell_caller, None
-            if tell_caller and not self._is_cancelled:
-                tell_caller()
+            super()._report()
             if self._kernels_ended is not None and not self._driven:
                 self._kernels_ended.set()
+
+    def _cancel(self) -> None:
+        with self._lock:
+            super()._cancel()
 
     def _drop_strands(self) -> None:
         """Only on the loop. Those that are being driven are dropped by their drivers."""
         with self._lock:
-            self._is_over = True
             self.strands.difference_update(self._driven.values())
             super()._drop_strands()
 
@@ -206,3 +208,29 @@ class ThreadedRun(Run):
 
 def _ignore(key: Key, value: Any) -> None:
     pass
+
+
+class ThreadedBackend(Backend):
+    run_class = ThreadedRun
+
+    def wrap(self, node: Node, sources: Mapping[str, Node]) -> Node:
+        """Have a kernel on any device hold the locks of its resources, or of its random stream."""
+        op = node.schema
+        if op.waits or not op.stateful or op in WRITTEN_OUT:
+            return node
+        uses_resources = any(
+            sources[value.node].dtypes[value.slot] == RESOURCE
+            or is_reference(sources[value.node], value.slot)
+            for value in node.inputs
+        )
+        has_stream = op.takes_context and "seed" in node.attrs
+        return evolve(node, schema=_locking(op)) if uses_resources or has_stream else node
+
+
+@cache
+def _locking(op: Op) -> Op:
+    def run(*inputs: Any, **attrs: Any) -> Any:
+        owners = [value for value in flat(inputs) if isinstance(value, Resource)]
+        return with_locks(owners or (op,), op.run, *inputs, **attrs)
+
+    return evolve(op, run=run)

@@ -14,31 +14,31 @@ from scheduler.background import Job, capture
 from scheduler.functions.function import Function, Polymorphic
 from scheduler.graph.definitions import ModelDef
 from scheduler.passes.place import AUTO
-from scheduler.runtime.executable import Compiled, Executable, Request
+from scheduler.runtime.executable import Executable, Request
 
 if TYPE_CHECKING:
-    from scheduler.runtime.process import Runtime
+    from scheduler.runtime.process import ProcessRuntime
 
-MAX_VARIANTS = 64
+MAX_SPECIALIZATIONS = 64
 
 
 class HandleCache:
     """Keeps a reference to the handles that it made and used last. State outlives any handle."""
 
-    def __init__(self, process: "Runtime", limit: int) -> None:
+    def __init__(self, process: "ProcessRuntime", limit: int) -> None:
         self._process = process
         self._limit = limit
         self._held: OrderedDict[int, None] = OrderedDict()
         self._is_freed = False
 
-    def find(self, key: Hashable) -> "Executable | Variants | None":
+    def find(self, key: Hashable) -> "Executable | Specializations | None":
         if (handle := self._process.handles.find(key)) is None:
             return None
         if handle in self._held:
             self._held.move_to_end(handle)
         return self._process.handles[handle]
 
-    async def add(self, request: Request) -> "Executable | Variants":
+    async def add(self, request: Request) -> "Executable | Specializations":
         await trio.lowlevel.checkpoint_if_cancelled()
         handle = await self._process.delegate(request)
         executable = self._process.handles[handle]
@@ -69,24 +69,19 @@ class HandleCache:
             await self._process.drop(self._held.popitem()[0])
 
 
-class Variants:
+class Specializations:
     """What a polymorphic function's handle stands for: a handle for each of its recent types."""
 
-    def __init__(self, process: "Runtime", request: Request, function: Polymorphic) -> None:
+    def __init__(self, process: "ProcessRuntime", request: Request, function: Polymorphic) -> None:
         self._request = request
         self.function = function
         self._needs_sizes = request.placement == AUTO  # It weighs kernels and transfers by them.
         self._background = process.background
-        self._cache = HandleCache(process, MAX_VARIANTS)
+        self._cache = HandleCache(process, MAX_SPECIALIZATIONS)
         self._selecting: Job[None] | None = None
-        self._latest: Executable | None = None
+        self.latest: Executable | None = None  # That of the latest call.
         self._used: WeakSet[ModelDef] = WeakSet()
         self.free = self._cache.free
-
-    @property
-    def compiled(self) -> Compiled | None:
-        """That of the latest call."""
-        return self._latest.compiled if self._latest else None
 
     @property
     def models(self) -> frozenset[ModelDef]:
@@ -96,7 +91,7 @@ class Variants:
     def forget(self, model: ModelDef) -> bool:
         """Let go of a model that is being unloaded. Return whether a call had used it."""
         if has_used := model in self._used:
-            self._latest = None
+            self.latest = None
             self._used.remove(model)
         return has_used
 
@@ -110,9 +105,9 @@ class Variants:
     async def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         found = self.function.find(args, kwargs, exact=self._needs_sizes)
         function, tensors = found or await self._select(args, kwargs)
-        if (variant := self._latest) is None or variant.function is not function:
-            variant = await self._executable(function)
-        return await variant.call_flat(tensors)
+        if (executable := self.latest) is None or executable.function is not function:
+            executable = await self._executable(function)
+        return await executable.call_flat(tensors)
 
     async def _select(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -134,10 +129,10 @@ class Variants:
         return outcomes.pop().unwrap()
 
     async def _executable(self, function: Function) -> Executable:
-        if (variant := self._cache.find(self._request.key_for(function))) is None:
+        if (executable := self._cache.find(self._request.key_for(function))) is None:
             await self._cache.drop_retired()
-            variant = await self._cache.add(evolve(self._request, function=function))
-        assert isinstance(variant, Executable)
-        self._latest = variant
-        self._used |= variant.models
-        return variant
+            executable = await self._cache.add(evolve(self._request, function=function))
+        assert isinstance(executable, Executable)
+        self.latest = executable
+        self._used |= executable.models
+        return executable

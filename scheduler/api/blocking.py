@@ -1,0 +1,81 @@
+"""The runtime for blocking code. Each method waits for the background thread that it lives on."""
+
+import os
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from devices.device import Device
+from devices.device_set import DeviceSet
+from scheduler.api.instance import BlockingInstance, Bridge
+from scheduler.api.runtime import FunctionRuntime, Runtime, process_of
+from scheduler.functions.function import Function, P, R
+from scheduler.functions.model import Model
+from scheduler.passes.place import Placement
+from scheduler.runtime.statistics import RuntimeStatistics
+
+if TYPE_CHECKING:
+    from scheduler.tracing.variable import Variable
+
+
+class BlockingFunctionRuntime:
+    """A `FunctionRuntime` whose methods are called without `await`."""
+
+    def __init__(self, inner: FunctionRuntime, bridge: Bridge) -> None:
+        self._inner, self._bridge = inner, bridge
+        self.device = inner.device
+        """The device that it instantiates for by default, or None for the device-less one."""
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    def instantiate(
+        self,
+        function: Function[P, R],
+        *examples: Any,
+        target: str | Device | None = None,
+        attrs: Mapping[str, Any] | None = None,
+        placement: Placement | None = None,
+        jit: bool = True,
+        **named_examples: Any,
+    ) -> BlockingInstance[P, R]:
+        """Compile a function, with the options of `FunctionRuntime.instantiate`."""
+        named_examples |= {"target": target, "attrs": attrs, "placement": placement, "jit": jit}
+        handle = self._bridge(
+            lambda: self._inner.instantiate(function, *examples, **named_examples)
+        ).handle
+        return BlockingInstance(process_of(self._inner), handle, function.name, self._bridge)
+
+    def run(self, function: Function[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Instantiate a function if need be, and call it."""
+        result: R = self._bridge(partial(self._inner.run, function, *args, **kwargs))
+        return result
+
+
+class BlockingRuntime(BlockingFunctionRuntime):
+    """What `open_blocking_runtime` gives: a `Runtime` whose methods are called without `await`."""
+
+    _inner: Runtime
+
+    @property
+    def devices(self) -> DeviceSet:
+        """Its devices, in the order given. The first is the default target."""
+        return self._inner.devices
+
+    def statistics(self) -> RuntimeStatistics:
+        """Report the queues, the runs in flight, and what each of those is waiting for."""
+        return self._inner.statistics()
+
+    def on(self, device: str | Device | None) -> BlockingFunctionRuntime:
+        """Give a device's function runtime. With None, give the one that can only instantiate."""
+        return BlockingFunctionRuntime(self._inner.on(device), self._bridge)
+
+    def save(
+        self, function: Function, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any
+    ) -> None:
+        """Write a SavedModel of `function`, as `Runtime.save` does."""
+        self._bridge(partial(self._inner.save, function, path, *args, **kwargs))
+
+    def unload(self, model: "Model | Variable") -> None:
+        """Free a model's handles and its state. Calls in flight finish with what they have."""
+        self._bridge(self._inner.unload, model)

@@ -1,0 +1,58 @@
+"""Open a runtime from trio, from asyncio or from blocking code."""
+
+import operator
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
+
+import trio
+
+from devices.device import Device
+from devices.timeslice import Timeslice
+from scheduler.api.blocking import BlockingRuntime
+from scheduler.api.runtime import Runtime
+from scheduler.runtime.cluster import Cluster
+from scheduler.runtime.process import MAX_RUNS, open_process_runtime
+
+
+@asynccontextmanager
+async def open_runtime(
+    devices: Iterable[str | Device] | None = None,
+    *,
+    max_runs: int = MAX_RUNS,
+    cluster: Cluster | None = None,
+    timeslice: Timeslice | None = None,
+) -> AsyncIterator[Runtime]:
+    """Start a task for each device, one CPU by default. Works under trio and under asyncio.
+
+    Args:
+        devices: Names such as `"CPU:1"`, or `devices.Device` objects.
+        max_runs: Past so many calls in flight, callers wait in order.
+        cluster: A `RayCluster`, which adds devices in other processes.
+        timeslice: For tests, how long a device works before the event loop has a turn.
+    """
+    opener = partial(open_process_runtime, devices, max_runs, cluster, timeslice)
+    if trio.lowlevel.in_trio_task():
+        async with opener() as process:
+            yield Runtime(process, operator.call)
+    else:
+        from scheduler.runtime.under_asyncio import open_for_asyncio  # asyncio is slow to import.
+
+        async with open_for_asyncio(opener) as (process, bridge):
+            yield Runtime(process, bridge)
+
+
+@contextmanager
+def open_blocking_runtime(
+    devices: Iterable[str | Device] | None = None,
+    *,
+    max_runs: int = MAX_RUNS,
+    cluster: Cluster | None = None,
+    timeslice: Timeslice | None = None,
+) -> Iterator[BlockingRuntime]:
+    """Open a runtime for a plain `with`, as `open_runtime` does. Its methods need no `await`."""
+    from scheduler.runtime.under_blocking_code import open_for_blocking_code
+
+    opener = partial(open_process_runtime, devices, max_runs, cluster, timeslice)
+    with open_for_blocking_code(opener) as (process, bridge):
+        yield BlockingRuntime(Runtime(process, operator.call), bridge)

@@ -1,0 +1,176 @@
+"""The runtime and its function runtimes, as async code sees them."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from devices.device import Device
+from devices.device_set import DeviceSet, spec_of
+from devices.errors import invalid
+from scheduler.api.instance import Bridge, Instance
+from scheduler.functions.function import Function, P, Polymorphic, R
+from scheduler.functions.model import Model
+from scheduler.passes.place import AUTO, Placement
+from scheduler.runtime.executable import Request
+from scheduler.runtime.process import ProcessRuntime
+from scheduler.runtime.specializations import Specializations
+from scheduler.runtime.statistics import RuntimeStatistics
+
+if TYPE_CHECKING:
+    from scheduler.tracing.variable import Variable
+
+
+class FunctionRuntime:
+    """One device's function runtime. It passes other targets to their own function runtimes."""
+
+    def __init__(self, process: ProcessRuntime, device: Device | None, bridge: Bridge) -> None:
+        self._process, self._bridge = process, bridge
+        self._name = device.name if device else None
+        self.device = device
+        """The device that it instantiates for by default, or None for the device-less one."""
+
+    def __repr__(self) -> str:
+        return f"<FunctionRuntime on {self._name or 'no device'}>"
+
+    async def instantiate(
+        self,
+        function: Function[P, R],
+        *examples: Any,
+        target: str | Device | None = None,
+        attrs: Mapping[str, Any] | None = None,
+        placement: Placement | None = None,
+        jit: bool = True,
+        **named_examples: Any,
+    ) -> Instance[P, R]:
+        """Compile a function, unless that is done, and restore the state that it needs.
+
+        Args:
+            function: A model's signature, subgraph or library function, or a traced function.
+            *examples: Arguments or `Spec`s that fix a traced function's types. So do keywords.
+            target: The device that takes the call, read relative to this one.
+            attrs: The values of a library function's placeholders.
+            placement: A function from a node to a device or None, or `"auto"`.
+            jit: Whether to compile to native code. If not, every op runs on NumPy.
+        """
+        options = target, attrs, placement, jit
+        handle = await self._bridge(self._instantiate, function, examples, named_examples, *options)
+        return Instance(self._process, handle, function.name, self._bridge)
+
+    async def run(self, function: Function[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Instantiate a function if need be, and call it. The latest handles are kept."""
+        result: R = await self._bridge(self._run, function, args, kwargs)
+        return result
+
+    async def _instantiate(
+        self,
+        function: Function,
+        examples: Sequence[Any],
+        named_examples: Mapping[str, Any],
+        target: str | Device | None,
+        attrs: Mapping[str, Any] | None,
+        placement: Placement | None,
+        jit: bool,
+    ) -> int:
+        if isinstance(function, Polymorphic) and (examples or named_examples):
+            function = function.for_examples(examples, named_examples)
+        elif examples or named_examples:
+            given = f"the keyword {next(iter(named_examples))!r}" if named_examples else "examples"
+            name = _as_function(function).name
+            raise invalid(f"Only a traced function takes examples, but {name!r} was given {given}.")
+        is_auto = isinstance(placement, str) and placement == AUTO
+        if not (placement is None or is_auto or callable(placement)):
+            raise invalid(
+                f"placement must be a function from a node to a device's name, or {AUTO!r}, "
+                f"not {placement!r:.80}."
+            )
+        attrs = _as_function(function).checked_attrs(attrs or {})
+        process, own = self._process, self._name
+        wanted = own and (own if target is None else process.devices.require(spec_of(target), own))
+        await trio.lowlevel.checkpoint()
+        handle = await process.on[own].instantiate(
+            Request(function, attrs, wanted, placement, bool(jit))
+        )
+        if isinstance(specializations := process.handles[handle], Specializations):
+            try:
+                await specializations.prepare()
+            except BaseException:
+                await process.drop(handle)
+                raise
+        return handle
+
+    async def _run(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        attrs = _as_function(function).checked_attrs(function.implied_attrs(args))
+        request = Request(function, attrs, self._name)
+        held = self._process.held_for_run
+        executable = held.find(request.key) or await held.add(request)
+        return await executable.call(args, kwargs)
+
+
+class Runtime(FunctionRuntime):
+    """What `open_runtime` gives. Its own `instantiate` and `run` are its first device's."""
+
+    def __init__(self, process: ProcessRuntime, bridge: Bridge) -> None:
+        super().__init__(process, process.devices.default, bridge)
+
+    def __repr__(self) -> str:
+        return f"<Runtime on {', '.join(str(device.name) for device in self.devices)}>"
+
+    @property
+    def devices(self) -> DeviceSet:
+        """Its devices, in the order given. The first is the default target."""
+        return self._process.devices
+
+    def statistics(self) -> RuntimeStatistics:
+        """Report the queues, the runs in flight, and what each of those is waiting for."""
+        return self._process.statistics()
+
+    def on(self, device: str | Device | None) -> FunctionRuntime:
+        """Give a device's function runtime. With None, give the one that can only instantiate."""
+        devices = self.devices
+        found = None if device is None else devices.require(spec_of(device), devices.default.name)
+        return FunctionRuntime(self._process, devices[found] if found else None, self._bridge)
+
+    async def save(
+        self, function: Function, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any
+    ) -> None:
+        """Write a SavedModel of `function`, with the values that its variables have here now.
+
+        The arguments are examples, which fix a traced function's types. A Spec in place of one
+        can leave sizes open.
+        """
+        await self._bridge(self._save, function, path, args, kwargs)
+
+    async def unload(self, model: "Model | Variable") -> None:
+        """Free a model's handles and its state. Calls in flight finish with what they have."""
+        await self._bridge(self._unload, model)
+
+    async def _save(self, *arguments: Any) -> None:
+        from scheduler.export.saving import save
+
+        await save(self._process, *arguments)
+
+    async def _unload(self, model: "Model | Variable") -> None:
+        from scheduler.tracing.variable import Variable
+
+        model = model.model if isinstance(model, Variable) else model
+        if not isinstance(model, Model):
+            raise invalid(
+                f"unload() takes what scheduler.load() returned, or a Variable, not {model!r:.80}."
+            )
+        await self._process.unload(model.definition)
+
+
+def process_of(runtime: FunctionRuntime) -> ProcessRuntime:
+    """The process runtime behind a public one, for the packages that build on it."""
+    return runtime._process
+
+
+def _as_function(given: object) -> Function:
+    if not isinstance(given, Function):
+        raise invalid(
+            f"{given!r:.80} is not a function that a runtime can run. Take one from "
+            "model.signatures, model.subgraph() or model.library, or use @scheduler.function."
+        )
+    return given

@@ -1,0 +1,45 @@
+"""Call into a runtime's thread from blocking code."""
+
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from contextlib import contextmanager, suppress
+from functools import partial
+from threading import current_thread
+from typing import Any
+
+from devices.errors import Code, Error
+from scheduler.runtime.process import ProcessRuntime
+from scheduler.runtime.trio_thread import TIMEOUT_AFTER_CTRL_C, Opener, TrioThread
+
+
+@contextmanager
+def open_for_blocking_code(opener: Opener) -> Iterator[tuple[ProcessRuntime, Callable[..., Any]]]:
+    """Give what was opened, and a function that calls an async function there and waits for it."""
+    thread = TrioThread(opener)
+    timeout = None
+    try:
+        yield thread.opened.result(), partial(_block, thread)
+    except KeyboardInterrupt:
+        timeout = TIMEOUT_AFTER_CTRL_C
+        raise
+    finally:
+        with suppress(futures.TimeoutError):
+            thread.stop().result(timeout)
+
+
+def _block(thread: TrioThread, work: Callable[..., Any], *args: Any) -> Any:
+    here = current_thread()
+    if thread.is_current or any(here is d.thread for d in thread.opened.result().devices):
+        raise Error(
+            Code.FAILED_PRECONDITION,
+            "An op can't make a blocking call to its own runtime, which would wait for ever. "
+            "Use open_runtime() and an async op.",
+        )
+    future, start, cancel = thread.prepare(partial(work, *args))
+    try:
+        start()  # In here, as the work may be well under way before this returns.
+        return future.result()
+    finally:
+        if not future.done():  # Ctrl-C.
+            cancel()
+            futures.wait([future], TIMEOUT_AFTER_CTRL_C)
