@@ -29,7 +29,7 @@ def checked_seconds(what: str, value: Any) -> float:
 
 @frozen
 class Link:
-    """The way from one device to another."""
+    """The connection from one device to another: its latency in seconds, and its bandwidth."""
 
     latency: float = field(default=0.0)
     bandwidth: float = field(default=math.inf)  # Bytes a second.
@@ -120,7 +120,7 @@ def _arithmetic(op: str, tensors: Shapes) -> float:
 
 
 def _multiply_adds(tensors: Shapes) -> float:
-    """Each of m, k and n is in two of a product's tensors, however those are transposed."""
+    """Count a product's multiply-adds. Each of m, k and n is in two of its three tensors."""
     leading = zip(*(shape[:-2] for shape in tensors), strict=False)
     batch = math.prod(sizes[0] for sizes in leading if len(set(sizes)) == 1)
     return math.sqrt(math.prod(map(math.prod, tensors)) / max(batch, 1))

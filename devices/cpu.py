@@ -33,7 +33,7 @@ class Cpu(Device):
 
 
 class ThreadedCpu(Cpu):
-    """Any thread may submit to it. Its trio task only owns its thread."""
+    """A CPU with a thread, to which any thread may submit work. Its trio task owns the thread."""
 
     takes_turns = False
 
@@ -59,7 +59,7 @@ class ThreadedCpu(Cpu):
             self.queue.discard(job)
 
     def attach(self, timeslice: Timeslice) -> None:
-        """The thread starts here, as a first call may need it before any other task has run."""
+        """Start the thread now, as a first call may need it before any other task has run."""
         super().attach(timeslice)
         self._is_stopping, self._ended = False, trio.Event()
         token = trio.lowlevel.current_trio_token()
@@ -78,7 +78,7 @@ class ThreadedCpu(Cpu):
         """Once cancelled, wait for the kernel in progress to end."""
         try:
             await self._ended.wait()
-            raise self._failures.pop()  # As a plain device's task would, or its callers would hang.
+            raise self._failures.pop()  # Unless the runtime fails too, callers would hang.
         finally:
             self._stop()
             with trio.CancelScope(shield=True):

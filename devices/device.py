@@ -35,7 +35,7 @@ class DeviceStatistics:
 
 
 class Device:
-    """What every kind of device shares. It serves one runtime at a time."""
+    """A queue of work, and the trio task that drains it. It serves one runtime at a time."""
 
     takes_turns = True  # On the event loop's thread, and so never beside another that does.
     is_remote = False  # In another process, so that work for it is a message.
@@ -106,7 +106,7 @@ class Device:
                     self._take_turn(lane, fresh)
 
     def _own_turn(self, guard: AbstractContextManager[Any] = _UNGUARDED) -> Iterator[None]:
-        """For a device that shares its time with no other: a slice of each kind of work.
+        """Give a slice to each kind of work, on a device that shares its time with no other.
 
         It yields after each job.
         """

@@ -83,5 +83,5 @@ def device_named(name: str, *, threaded: bool = False) -> Device:
 
 
 def spec_of(device: str | Device) -> DeviceSpec:
-    """What the user asks for, by a device or by any form of its name."""
+    """Give the name that the user means by a device, or by any form of its name."""
     return device.name if isinstance(device, Device) else DeviceSpec.parse_any(device)

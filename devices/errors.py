@@ -67,12 +67,12 @@ class Error(Exception):
 
 
 def invalid(message: str) -> Error:
-    """The commonest failure: INVALID_ARGUMENT."""
+    """Make an INVALID_ARGUMENT error."""
     return Error(Code.INVALID_ARGUMENT, message)
 
 
 def missing_extra(needer: str, extra: str, missing: ModuleNotFoundError) -> Error:
-    """`needer` starts the sentence, as in "A cluster needs"."""
+    """Make the error for an extra that is not installed. `needer` is like "A cluster needs"."""
     return Error(
         Code.FAILED_PRECONDITION,
         f'{needer} the package {missing.name!r}. Install it with: pip install ".[{extra}]"',

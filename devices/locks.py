@@ -16,7 +16,7 @@ _LOCKS = [threading.RLock() for _ in range(1021)]
 
 
 def _renew() -> None:
-    """In a forked child, which has none of the threads that held them."""
+    """Replace the locks in a forked child, which has none of the threads that held them."""
     _LOCKS[:] = [threading.RLock() for _ in _LOCKS]
 
 

@@ -14,7 +14,7 @@ Undo = Callable[[], None]
 SWITCH_INTERVAL = 1e-4
 
 STINT_SECONDS = 0.004
-PAUSE_SECONDS = 1e-5  # Which the system rounds up to about the time that a thread takes to wake.
+PAUSE_SECONDS = 1e-5  # The system rounds this up to about the time that a thread takes to wake.
 
 
 class Stint:
@@ -42,7 +42,7 @@ def pause() -> None:
 
 
 class Setting:
-    """One for the process, in force while anybody holds it. It is undone only if still ours."""
+    """A setting of the whole process, in force while held. It is undone only if still ours."""
 
     def __init__(self, apply: Callable[[int], Undo]) -> None:
         """`apply` is given the number of holders."""
@@ -64,7 +64,7 @@ class Setting:
         self.hold(-count)
 
     def _forget_holders(self) -> None:
-        """In a forked child, which has none of their threads."""
+        """Let go of the setting in a forked child, which has none of its holders' threads."""
         self._lock = threading.Lock()
         self.release(self._holders)
 

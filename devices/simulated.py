@@ -26,12 +26,11 @@ MAX_BOOKINGS_KEPT = 1_024
 
 
 class Simulated(Device):
-    """`cost` is in seconds: one figure, one for each of some ops, or a function of a `Kernel`.
+    """A device that computes real results, and takes the virtual time that its costs say.
 
-    Other kernels cost what NumPy is estimated to take. `link` leads to every other device but
-    those that `links` names.
-
-    Within a slice, the device's own time runs ahead of trio's. It then sleeps until the two agree.
+    `cost` is in seconds: one figure, one for each of some ops, or a function of a `Kernel`. Other
+    kernels cost what NumPy is estimated to take. `link` leads to every other device but those that
+    `links` names.
     """
 
     takes_turns = False
@@ -65,7 +64,7 @@ class Simulated(Device):
         return next(link for to, link in self._links if to.admits(other.name))
 
     def check_costs(self, *, is_early: bool = False) -> None:
-        """While it `is_early`, the user may yet declare an op, so only a near miss is an error."""
+        """Refuse a cost for an op that doesn't exist. While it `is_early`, only a near miss."""
         for name in (op for op in self._priced_ops if op not in users_ops and not find_op(op)):
             known = {op.lower(): op for op in (*all_ops(), *users_ops)}
             near = [known[op] for op in get_close_matches(str(name).lower(), known, 1, 0.85)]
@@ -99,7 +98,7 @@ class Simulated(Device):
         return self.now
 
     def arrival(self, target: Device, size: int, sent_at: float) -> float:
-        """When so many bytes reach another device. A link carries one transfer at a time."""
+        """Give the time at which a transfer arrives. A link carries one transfer at a time."""
         link, booked = self.link_to(target), self._bookings.setdefault(target, [])
         start, length = sent_at, size / link.bandwidth
         if length:

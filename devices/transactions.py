@@ -24,7 +24,7 @@ _BYTES_PER_UNDO = 512  # What one costs, besides the values that it holds.
 
 
 class Transaction:
-    """One call's dealings with the resources of this process."""
+    """One call's reads and writes of the resources of this process."""
 
     is_over = False
 
@@ -101,7 +101,7 @@ class Versioned(Resource):
         raise NotImplementedError
 
     def copy(self) -> Self:
-        """One with the latest value, and with no past. Writing to it leaves this one alone."""
+        """Copy the latest value, without its past. Writing to the copy leaves this one alone."""
         raise NotImplementedError
 
     def take_value(self, copy: Self) -> None:
@@ -116,7 +116,7 @@ class Versioned(Resource):
         return seen
 
     def history(self) -> tuple[Self, list[Undo]]:
-        """`seen` without its copying: a newer value, and what to undo in it, in that order."""
+        """Give a newer value than the current call sees, and the writes to undo in it, in order."""
         undos: list[Undo] = []
         if self.pasts and not (reader := current.get()) is self._writer is not None:
             for past in filter(None, map(self.pasts.get, (reader, None) if reader else (None,))):
@@ -133,7 +133,7 @@ class Versioned(Resource):
             past.copy = self.copy()
 
     def before_changing(self, save: Callable[[], tuple[Undo, int]]) -> None:
-        """Ahead of a write to a part. `save` gives a way to undo it, and the bytes that holds."""
+        """Record a coming write to a part. `save` gives a way to undo it, and its size in bytes."""
         if past := self._unfinished_past():
             undo, nbytes = save()
             past.undos.append(undo)

@@ -32,7 +32,7 @@ class Layout(Protocol):
 
 
 class Weight:
-    """Any thread may use it. Its value never changes: a write to a variable makes another."""
+    """A tensor that never changes, with its packed forms. Any thread may use it."""
 
     __slots__ = (
         *("__weakref__", "_is_kept", "_original", "_owned", "dtype", "forms", "is_lent"),
@@ -42,7 +42,7 @@ class Weight:
     def __init__(self, array: Any, *, owns: bool = True) -> None:
         self.dtype, self.shape = array.dtype, array.shape
         self.size, self.nbytes = array.size, array.size * array.dtype.itemsize
-        self.serial_number = next(_serial_numbers)  # Which, unlike an id, is never used again.
+        self.serial_number = next(_serial_numbers)  # Unlike an id, it is never used again.
         self.forms: dict[Layout, Any] = {}
         self.is_lent = False  # NumPy code has had the original, and may still hold a view of it.
         self._owned = array if owns else None
@@ -50,7 +50,7 @@ class Weight:
         self._is_kept = not owns or self.nbytes < MIN_BYTES_FREED
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process packs it for its own kernels."""
+        """Pickle the plain array, since another process packs it for its own kernels."""
         return Weight, (self.lend(keep=False),)
 
     @property
@@ -82,7 +82,7 @@ class Weight:
         return array
 
     def add_form(self, layout: Layout) -> None:
-        """Threads that do this at once may each pack it, and one of their copies stays."""
+        """Pack it in a layout. If threads do this at once, one of their copies stays."""
         if layout not in self.forms:
             self.forms.setdefault(layout, layout.pack(self))
             if not self._is_kept and layout.can_unpack(self.size):
@@ -92,7 +92,7 @@ class Weight:
 
 
 def as_weight(value: Any) -> Weight:
-    """An array that nobody writes to has one weight, which lasts as long as the array does."""
+    """Give the one weight of an array that nobody writes to. It lasts as long as the array."""
     if type(value) is Weight:
         return value
     if (weight := _of_arrays.get(id(value))) is None:

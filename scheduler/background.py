@@ -27,14 +27,14 @@ R = TypeVar("R")
 
 # Seconds. A step that takes longer is in the user's own code, such as a placement function, and may
 # be waiting for the very thread that would wait for it.
-PATIENCE = 1.0
-PATIENCE_WITH_IMPORTS = 60
+TIMEOUT = 1.0
+TIMEOUT_WITH_IMPORTS = 60
 
 _OURS = ("devices.", "scheduler.")
 
 
 class _Stopped(BaseException):
-    """It ends a job whose runtime has closed. No `except Exception` may catch it."""
+    """The exception that ends a job whose runtime has closed. No `except Exception` catches it."""
 
 
 class _ThisThread(threading.local):
@@ -67,8 +67,8 @@ class _Forks:
         with self.changed:
             self.pending += 1
             own = {threading.get_ident()}
-            self.changed.wait_for(lambda: self.holders <= own, PATIENCE)
-        deadline = time.monotonic() + PATIENCE_WITH_IMPORTS
+            self.changed.wait_for(lambda: self.holders <= own, TIMEOUT)
+        deadline = time.monotonic() + TIMEOUT_WITH_IMPORTS
         while _is_importing_elsewhere() and time.monotonic() < deadline:
             time.sleep(0.001)
 
@@ -113,7 +113,7 @@ def holding_off_forks() -> Iterator[None]:
 
 
 def checkpoint() -> None:
-    """Call this where the thread holds no lock. Outside a job it does nothing."""
+    """End or pause the current job, if it must. Call this where the thread holds no lock."""
     if background := _this_thread.background:
         if background.is_closed:
             raise _Stopped
@@ -134,7 +134,7 @@ class Job(Generic[R]):
         return self._outcome is not None
 
     async def wait(self) -> None:
-        if self.is_done:  # As one that was done on the spot is.
+        if self.is_done:  # A job that was done on the spot needs no wait.
             self._done.set()
         await self._done.wait()
 
@@ -200,14 +200,14 @@ class Background:
     async def close(self) -> None:
         """Stop every job at its next checkpoint, and wait for that."""
         self.is_closed = True
-        with trio.move_on_after(PATIENCE_WITH_IMPORTS, shield=True), self._undo:
+        with trio.move_on_after(TIMEOUT_WITH_IMPORTS, shield=True), self._undo:
             while not await self._end_soon():
                 if not _is_importing_elsewhere():
                     await self._end_soon()  # An import may only just have ended.
                     return
 
     async def _end_soon(self) -> bool:
-        with trio.move_on_after(PATIENCE / 2):
+        with trio.move_on_after(TIMEOUT / 2):
             while self._threads:
                 await next(iter(self._threads.copy())).wait()
         return self.is_idle
@@ -220,13 +220,13 @@ class Background:
             self._token.run_sync_soon(self._finish, job)
 
     def _finish(self, job: Job[Any]) -> None:
-        self._threads.pop(job).join()  # Which has nothing left to do but to end.
+        self._threads.pop(job).join()  # The thread has nothing left to do but to end.
         self.jobs_ended += 1
         job._done.set()
 
 
 def capture(work: Callable[[], R]) -> outcome.Outcome[R]:
-    """Within a job, what some work returns or raises. The order to stop passes."""
+    """Call some work within a job, and give what it returns or raises, but for an order to stop."""
     captured = outcome.capture(work)
     if isinstance(captured, outcome.Error) and isinstance(captured.error, _Stopped):
         raise captured.error

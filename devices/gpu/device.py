@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Gpu(Device):
-    """The number in its name is CUDA's number for the card."""
+    """A CUDA card, driven through CuPy. The number in its name is CUDA's number for it."""
 
     stream: "Stream"  # While its runtime is open.
 

@@ -41,7 +41,7 @@ Kernel = Callable[..., Any]
 def can_compute(
     op: Op, attrs: Mapping[str, Any], inputs: Sequence[DType], outputs: Sequence[DType]
 ) -> bool:
-    """`inputs` are the dtypes of those that are not in host memory."""
+    """Whether a GPU has a kernel for this op, where `inputs` are the dtypes of its operands."""
     if not (op.gpu_dtypes and op.gpu_dtypes.issuperset(inputs)):
         return False
     if not all(dtype in DTYPES or dtype == VARIANT for dtype in (*inputs, *outputs)):

@@ -33,7 +33,7 @@ class _Mark(NamedTuple):
 
 
 class Stream:
-    """Nothing here blocks. A value is an array, or a list or container of values."""
+    """A card's stream, whose methods never block. A value is an array, or a container of them."""
 
     def __init__(self, name: DeviceSpec) -> None:
         self._cupy = _cupy_for(name)
@@ -110,7 +110,7 @@ class Stream:
         self._drop_passed_marks()
 
     def _block_on(self, event_or_stream: Any) -> None:
-        with self._cuda.Device(self._device.id):  # Or this thread would start up card 0.
+        with self._cuda.Device(self._device.id):  # This thread would otherwise start up card 0.
             event_or_stream.synchronize()
 
     def _mark(self) -> Any:

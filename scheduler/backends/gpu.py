@@ -142,7 +142,7 @@ class GpuBackend(Backend):
 
 
 def _enter(entry: Callable[..., Steps], gpu: Gpu | None, run: Run, *args: Any) -> Steps:
-    """Callers may change their arrays, so those are never the ones whose copies are kept."""
+    """Call a program on views of its arguments, since a GPU caches its copy of each array."""
     results = yield from entry(run, *map(_alias, args))
     if gpu:
         results = yield from _fetched(gpu.stream, results)
@@ -165,7 +165,7 @@ def _computes(node: Node, graph: Graph) -> bool:
 
 
 def _operand_dtypes(node: Node, dtypes: Sequence[DType]) -> list[DType]:
-    """Those of the inputs that a GPU kernel would read on the card."""
+    """Give the dtypes of the inputs that a GPU kernel would read on the card."""
     op = node.schema
     if not op.gpu_dtypes:
         return []

@@ -44,7 +44,7 @@ class SimulatedRun(Run):
         self.hands_off = False
         self.send, self._take = self._post, self._collect
         self._trio_clock = trio.lowlevel.current_clock()
-        self._last_slices: dict[Device, tuple[Strand, float]] = {}  # Whose each is, and its end.
+        self._last_slices: dict[Device, tuple[Strand, float]] = {}  # Each device's strand and end.
 
     def is_driving(self, strand: Strand) -> bool:
         latest, end = self._last_slices.get(strand.device, (None, 0.0))
@@ -59,7 +59,7 @@ class SimulatedRun(Run):
             results = await super().execute(args)
         finally:
             self.rendezvous.clear()
-            del self.send, self._take  # They would tie the run into a cycle.
+            del self.send, self._take  # Bound methods would tie the run into a cycle.
             end = max((end for _, end in self._last_slices.values()), default=0.0)
             if end > trio.current_time():  # As on a real device, the kernels in progress must end.
                 with trio.CancelScope(shield=True):

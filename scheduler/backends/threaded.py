@@ -42,7 +42,7 @@ class ThreadedRun(Run):
     def __init__(self, program: Program, timeslice: Timeslice, watcher: Watcher | None = None):
         super().__init__(program, timeslice, watcher)
         self.hands_off = False
-        self._callers_channel = Rendezvous()  # Which only the loop touches.
+        self._callers_channel = Rendezvous()  # Only the loop touches this one.
         self.send, self._take = self._send_locked, self._take_locked
         self._lock = RLock()
         self._token, self._loop = trio.lowlevel.current_trio_token(), get_ident()
@@ -63,11 +63,12 @@ class ThreadedRun(Run):
         finally:
             with self._lock:
                 self._kernels_ended = trio.Event() if self._driven else None
-            if self._kernels_ended is not None:  # They can't be stopped, and have the arguments.
+            # Kernels can't be stopped, and they hold the arguments.
+            if self._kernels_ended is not None:
                 with trio.CancelScope(shield=True):
                     await self._kernels_ended.wait()
             self.rendezvous.clear()
-            self.send, self._take = _ignore, _ignore  # They would tie the run into a cycle.
+            self.send, self._take = _ignore, _ignore  # Bound methods would form a cycle.
 
     def activate(self, edges: int) -> int:
         with self._lock:
@@ -193,7 +194,7 @@ class ThreadedRun(Run):
             super()._cancel()
 
     def _drop_strands(self) -> None:
-        """Only on the loop. Those that are being driven are dropped by their drivers."""
+        """Drop the idle strands, from the loop. Each driver drops the one that it has."""
         with self._lock:
             self.strands.difference_update(self._driven.values())
             super()._drop_strands()

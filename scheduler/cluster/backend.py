@@ -13,13 +13,13 @@ from devices.dtypes import RESOURCE
 from devices.errors import Error
 from devices.kernels import Context, Op
 from devices.names import LOCALHOST, DeviceSpec
-from scheduler.cluster import errands, results
+from scheduler.cluster import results, rpc
 from scheduler.cluster.deployment import Deployment
 from scheduler.cluster.handles import RemoteHandle, remote_handles
-from scheduler.cluster.parcels import OnArrival
 from scheduler.cluster.part import Entry, Part
 from scheduler.cluster.remote import CALLER, Address, RemoteDevice, address_of, process_of
-from scheduler.cluster.tenancies import Tenancy
+from scheduler.cluster.resources import RemoteResource
+from scheduler.cluster.serialization import OnArrival
 from scheduler.cluster.transfers import transfer_stubs
 from scheduler.compiler.backend import Backend, TransferStubs
 from scheduler.compiler.module import Module
@@ -43,12 +43,12 @@ _READ_FILES = frozenset({"ReadFile", "RestoreV2"})
 
 
 class ClusterBackend(Backend):
-    """A model's setup runs in the caller's process, but settles where each resource is to live."""
+    """The backend of remote devices. A model's setup still runs in the caller's process."""
 
     def __init__(self, devices: Sequence[RemoteDevice], environment: Environment) -> None:
         super().__init__(devices, environment)
         self._caller, self._all = devices[0].caller, environment.devices
-        self._environment = weakref.proxy(environment)  # It holds this backend.
+        self._environment = weakref.proxy(environment)  # The environment holds this backend.
         self._cpu = next(d.name for d in self._all if d.name.type == "CPU" and not d.is_remote)
         self._number = next(self._caller.numbers)
         self._deployment = Deployment(self._caller)
@@ -57,7 +57,7 @@ class ClusterBackend(Backend):
         self._roots: dict[Module, dict[int, set[str]]] = defaultdict(partial(defaultdict, set))
         self._entries: dict[Module, Entry] = {}
         self._callees: list[tuple[Body, DeviceSpec]] = []  # Of each RemoteCall, with its device.
-        self._changed: set[Tenancy] = set()  # What a call may change, and none has yet.
+        self._changed: set[RemoteResource] = set()  # What a call may change, and none has yet.
         self._changes_any = False
 
     def _process(self, device: DeviceSpec) -> int:
@@ -76,8 +76,8 @@ class ClusterBackend(Backend):
             for value in resource_inputs(node):
                 if (handle := _handle_behind(value, graph)) is None:
                     self._changes_any = True
-                elif tenancy := self._tenancy(handle):
-                    self._changed.add(tenancy)
+                elif resource := self._resource(handle):
+                    self._changed.add(resource)
         return graph
 
     def _at_home(self, node: Node) -> Node:
@@ -91,7 +91,7 @@ class ClusterBackend(Backend):
             home = self._all.require(wish, self._all.default.name)
             home = self._all.host_of(home) if home.type == "GPU" else home
         elif _is_seeded(node):
-            home = self._caller.tenancies.home_of_stream(self._environment.state_of(node), node)
+            home = self._caller.resources.home_of_stream(self._environment.state_of(node), node)
         else:
             return node
         is_there = not node.device or self._process(node.device) == self._process(home)
@@ -118,18 +118,18 @@ class ClusterBackend(Backend):
         self._roots[module][address.process].add(name)
         return Entry(address, self._numbers[module], name)
 
-    def _tenancy(self, node: Node) -> Tenancy | None:
+    def _resource(self, node: Node) -> RemoteResource | None:
         if (process := self._process(node.device)) == CALLER:
             return None
-        tenancy = self._caller.tenancies.of(self._environment.state_of(node), node, process)
-        self._deployment.tenancies.add(tenancy)
-        return tenancy
+        resource = self._caller.resources.of(self._environment.state_of(node), node, process)
+        self._deployment.resources.add(resource)
+        return resource
 
     def context(self, node: Node, context: Context) -> Context:
-        if (is_handle(node) or _is_seeded(node)) and (tenancy := self._tenancy(node)):
+        if (is_handle(node) or _is_seeded(node)) and (resource := self._resource(node)):
             if _is_seeded(node):
-                self._changed.add(tenancy)
-            return cast(Context, tenancy.context)
+                self._changed.add(resource)
+            return cast(Context, resource.context)
         return evolve(context, store={}) if node.device in self.devices else context
 
     def native(self, region: Graph, device: DeviceSpec) -> NativeCode | None:
@@ -146,16 +146,16 @@ class ClusterBackend(Backend):
         module, name = program.module, program.entry.__name__
         entry = self._entries[module] = self._entry(module, name, program.device.name)
         if self._changes_any:
-            self._changed |= self._deployment.tenancies
+            self._changed |= self._deployment.resources
         self._deployment.add(entry.module, module, self._roots[module])
         try:
             await self._deployment.make_ready()
         except Error:
-            self._deployment.remove(entry.module)  # Or other targets would fail for its sake.
+            self._deployment.remove(entry.module)  # Its failure must not fail other targets.
             raise
         workers = self._deployment.workers
         if RESOURCE in body.input_dtypes:
-            workers = set(self._caller.roster.workers)  # A handle may lead to any of them.
+            workers = set(self._caller.spec.workers)  # A handle may lead to any of them.
         return evolve(
             program,
             entry=partial(self._call, entry, body),
@@ -169,25 +169,25 @@ class ClusterBackend(Backend):
         while not self._deployment.is_ready:
             yield Await(self._deployment.make_ready)
         self._note_changes(args)
-        returned = yield from errands.call(run.part, entry, *args)
+        returned = yield from rpc.call(run.part, entry, *args)
         return (yield from results.collect(run.part, returned, body.output_dtypes))
 
     def _note_changes(self, args: Sequence[Any] = ()) -> None:
         given = {handle.process for handle in remote_handles(args)} if self._changes_any else ()
-        for tenancy in self._changed.union(*map(self._caller.tenancies.on, given)):
-            if tenancy.installed_after == self._caller.replacements[tenancy.process]:
-                tenancy.note_change()
-                self._changed.discard(tenancy)
+        for resource in self._changed.union(*map(self._caller.resources.on, given)):
+            if resource.installed_after == self._caller.replacements[resource.process]:
+                resource.note_change()
+                self._changed.discard(resource)
 
     async def instantiate_callee(self, index: int, name: str) -> Entry | Error:
-        """A name such as `/cpu:1` that a worker lacks is still the device that it was at home."""
+        """Instantiate a RemoteCall's function. A device that a worker lacks is the caller's."""
         body, caller = self._callees[index]
         try:
             near, at_home = (DeviceSpec.parse_any(name).filled_from(x) for x in (caller, self._cpu))
             target = at_home if near not in self._all and at_home in self._all else near
             program = await self._environment.instantiate(body, caller, target)
         except Error as error:
-            return error.at()  # To be raised where its node is known.
+            return error.at()  # The node that made the call raises it.
         self._note_changes()
         return self._entries[program.module]
 
@@ -196,12 +196,12 @@ def _is_seeded(node: Node) -> bool:
     return node.schema.takes_context and bool(node.attrs.get("seed") or node.attrs.get("seed2"))
 
 
-def _native(host: Any, region: Graph, device: DeviceSpec) -> NativeRegion:
-    return NativeRegion(region, Setting(device, host.devices, host.runtime.background))
+def _native(peer: Any, region: Graph, device: DeviceSpec) -> NativeRegion:
+    return NativeRegion(region, Setting(device, peer.devices, peer.runtime.background))
 
 
 def _near_target(devices: DeviceSet, target: DeviceSpec, placement: Any, node: Node) -> Any:
-    """A file that names no job, or `/job:localhost`, means the process that runs the model."""
+    """Place a file's node on the target's process, if it names no job or `localhost`."""
     if placement and (named := placement(node)) is not None:
         return named
     wish, is_from_a_file = node.device, node.origin and node.origin.model and not node.origin.source
@@ -236,7 +236,7 @@ def _forwarding(op: Op) -> Op:
 
     def forward(*inputs: Any, run: Any, **attrs: Any) -> Steps:
         if RemoteHandle in map(type, inputs):
-            return (yield from errands.run_at_home(run.part, name, inputs, attrs))
+            return (yield from rpc.run_at_home(run.part, name, inputs, attrs))
         outputs = kernel(*inputs, **attrs)
         return (yield from outputs) if waits else outputs
 
@@ -261,9 +261,9 @@ class _RemoteCallee:
             if isinstance(answer, Error):
                 raise answer
             self._entries[target] = answer
-        return (yield from errands.call(run.part, self._entries[target], *args))
+        return (yield from rpc.call(run.part, self._entries[target], *args))
 
 
 def _instantiate(part: Part, backend: int, index: int, target: str) -> Steps:
-    caller = cast("Caller", part.host)
+    caller = cast("Caller", part.peer)
     return (yield Await(caller.backends[backend].instantiate_callee, (index, target)))

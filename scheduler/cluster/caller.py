@@ -17,18 +17,18 @@ from devices.dtypes import Resource
 from devices.errors import Code, Error
 from devices.timeslice import Timeslice
 from scheduler.background import closed_runtime
-from scheduler.cluster import errands
+from scheduler.cluster import rpc
 from scheduler.cluster.backend import ClusterBackend
 from scheduler.cluster.callers_part import CallersPart
 from scheduler.cluster.handles import remote_handles
-from scheduler.cluster.host import Host
-from scheduler.cluster.keeper import PATIENCE_AFTER_KILL, Keeper
-from scheduler.cluster.mail import Census, Courier, Ticket
 from scheduler.cluster.part import Part
-from scheduler.cluster.remote import CALLER, Address, RemoteDevice, Roster, devices_of
+from scheduler.cluster.peer import Peer
+from scheduler.cluster.remote import CALLER, Address, ClusterSpec, RemoteDevice, devices_of
+from scheduler.cluster.resources import RemoteResources
 from scheduler.cluster.session import using_ray
-from scheduler.cluster.tenancies import Tenancies
+from scheduler.cluster.supervisor import TIMEOUT_AFTER_KILL, WorkerSupervisor
 from scheduler.cluster.transactions import RemoteTransactions
+from scheduler.cluster.transport import ClusterState, RunId, Sender
 from scheduler.ops.protocol import Steps
 from scheduler.ops.user import on_callers_loop
 from scheduler.runtime.backends import BACKENDS
@@ -41,61 +41,65 @@ if TYPE_CHECKING:
 BACKENDS[RemoteDevice] = ClusterBackend
 
 
-class Caller(Host):
+class Caller(Peer):
     def __init__(
         self, cluster: "RayCluster", devices: DeviceSet, timeslice: Timeslice, services: Services
     ) -> None:
-        super().__init__(CALLER, Roster(secrets.token_hex(8), cluster.tasks), devices, timeslice)
+        super().__init__(
+            CALLER, ClusterSpec(secrets.token_hex(8), cluster.tasks), devices, timeslice
+        )
         self.cluster = cluster
         self.services = services
         self.modules = WeakValueDictionary()
         self.backends: WeakValueDictionary[int, ClusterBackend] = WeakValueDictionary()
         self.numbers = itertools.count()  # For modules, slots and backends.
-        self.tenancies = Tenancies(self)
-        self.keepers = {process: Keeper(self, process) for process in self.roster.workers}
-        self.replacements = (0,) * (len(self.keepers) + 1)
+        self.resources = RemoteResources(self)
+        self.supervisors = {
+            process: WorkerSupervisor(self, process) for process in self.spec.workers
+        }
+        self.replacements = (0,) * (len(self.supervisors) + 1)
         self.remote_devices: Sequence[Device] = [
-            device for p in self.roster.workers for device in devices_of(self, p)
+            device for p in self.spec.workers for device in devices_of(self, p)
         ]
         self.parts: dict[int, CallersPart] = {}
         self._runs_begun = self._version = 0
         self._held: set[int] = set()
         self.transactions = RemoteTransactions(self)
-        self._burials: list[threading.Thread] = []
+        self._killers: list[threading.Thread] = []
 
     # For the runtime.
 
     async def copies(self, resources: Sequence[Resource]) -> Sequence[Resource]:
         workers = {handle.process for handle in remote_handles(resources)}
-        return cast(list[Any], await self._run_errand(workers, errands.with_copies, resources))
+        return cast(list[Any], await self._call(workers, rpc.with_copies, resources))
 
     # Runs.
 
     def begin(self, workers: Collection[int], may_stall: bool, run: Run) -> CallersPart:
         transaction = self.transactions.join(workers)
-        ticket = Ticket(
-            self._runs_begun, on_callers_loop.get() is not None, may_stall, *transaction
-        )
-        part = CallersPart(workers, self, ticket, run)
-        self.parts[ticket.number] = part
-        self._runs_begun += 1  # Only now, or a courier could take the run for one that is over.
+        run_id = RunId(self._runs_begun, on_callers_loop.get() is not None, may_stall, *transaction)
+        part = CallersPart(workers, self, run_id, run)
+        self.parts[run_id.number] = part
+        self._runs_begun += 1  # A sender must find the part before it sees this count.
         return part
 
     def end(self, part: CallersPart, *, has_results: bool) -> None:
-        """A run that has its results left nothing running, so its news can wait for a beat."""
-        del self.parts[part.ticket.number]
+        """Note a run's end. If it has results, nothing is left running, so workers can hear later."""
+        del self.parts[part.run_id.number]
         self._version += 1
         for process in () if has_results else part.workers:
             if outbox := self._outboxes.get(process):
                 outbox.flush()
 
     @property
-    def census(self) -> Census:
+    def state(self) -> ClusterState:
         version, begun = self._version, self._runs_begun
-        return Census(version, begun, frozenset([*self.parts, *self._held]), self.replacements)
+        return ClusterState(
+            version, begun, frozenset([*self.parts, *self._held]), self.replacements
+        )
 
     def hold_number(self) -> int:
-        """A run's number, for something else that workers keep until `release_number`."""
+        """Reserve a run's number for a transaction, which workers keep until `release_number`."""
         self._held.add(self._runs_begun)
         self._runs_begun += 1
         return self._runs_begun - 1
@@ -107,14 +111,14 @@ class Caller(Host):
     def is_over(self, run: int) -> bool:
         return run not in self.parts
 
-    def tickets_on(self, process: int) -> list[Ticket]:
-        return [part.ticket for part in list(self.parts.values()) if process in part.workers]
+    def runs_on(self, process: int) -> list[RunId]:
+        return [part.run_id for part in list(self.parts.values()) if process in part.workers]
 
     async def ask(self, process: int, function: Callable[..., Steps], *args: Any) -> Any:
         """Have a worker do something, as a run that takes no slot."""
-        return await self._run_errand({process}, Part.ask, Address(process), function, *args)
+        return await self._call({process}, Part.ask, Address(process), function, *args)
 
-    async def _run_errand(
+    async def _call(
         self, workers: Collection[int], function: Callable[..., Steps], *args: Any
     ) -> Any:
         def entry(run: Run) -> Steps:
@@ -124,29 +128,29 @@ class Caller(Host):
         part = self.begin(workers, False, self._new_run(entry))
         return (await part.execute(()))[0]
 
-    # For the keepers.
+    # For the supervisors.
 
     def lose(self, process: int, error: Error) -> None:
         self.replacements = tuple(n + (p == process) for p, n in enumerate(self.replacements))
         self._version += 1
-        self._abort([ticket.number for ticket in self.tickets_on(process)], error)
+        self._abort([run_id.number for run_id in self.runs_on(process)], error)
 
-    def have_forgotten(self, process: int, numbers: Sequence[int]) -> None:
+    def release_on(self, process: int, numbers: Sequence[int]) -> None:
         async def forget() -> None:
             with suppress(Error):  # A worker that is lost has forgotten all.
-                await self.ask(process, errands.forget, numbers)
+                await self.ask(process, rpc.forget, numbers)
 
         self.services.start(forget)
 
-    def bury(self, actor: Any, listener: threading.Thread) -> None:
+    def kill_actor(self, actor: Any, listener: threading.Thread) -> None:
         def kill() -> None:
-            if ray.is_initialized():  # Or this would start it again.
+            if ray.is_initialized():  # Otherwise this would start Ray again.
                 ray.kill(actor)
-                listener.join(PATIENCE_AFTER_KILL)
+                listener.join(TIMEOUT_AFTER_KILL)
 
-        self._burials = [thread for thread in self._burials if thread.is_alive()]
-        self._burials.append(threading.Thread(target=kill, name="trioflow-burial", daemon=True))
-        self._burials[-1].start()
+        self._killers = [thread for thread in self._killers if thread.is_alive()]
+        self._killers.append(threading.Thread(target=kill, name="trioflow-kill", daemon=True))
+        self._killers[-1].start()
 
     # Closing.
 
@@ -161,10 +165,10 @@ class Caller(Host):
         """Wait for the threads that use Ray, which may be shut down next."""
         for outbox in self._outboxes.values():
             outbox.close()
-        couriers = [x.thread for x in self._outboxes.values() if isinstance(x, Courier)]
-        for thread in (*self._burials, *couriers):
-            thread.join(PATIENCE_AFTER_KILL)
-        self.tenancies.clear()
+        senders = [x.thread for x in self._outboxes.values() if isinstance(x, Sender)]
+        for thread in (*self._killers, *senders):
+            thread.join(TIMEOUT_AFTER_KILL)
+        self.resources.clear()
 
 
 @asynccontextmanager
@@ -176,11 +180,11 @@ async def open_caller(
         try:
             async with open_services() as services:
                 caller = Caller(cluster, devices, timeslice, services)
-                for keeper in caller.keepers.values():
-                    services.start(keeper.keep)
+                for supervisor in caller.supervisors.values():
+                    services.start(supervisor.supervise)
                 try:
-                    for keeper in caller.keepers.values():
-                        await keeper.wait_until_up()
+                    for supervisor in caller.supervisors.values():
+                        await supervisor.wait_until_up()
                     yield caller
                 finally:
                     begin_closing()

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class CallersPart(Part):
-    host: "Caller"
+    peer: "Caller"
 
     def __init__(self, workers: Collection[int], *args: Any) -> None:
         super().__init__(*args)
@@ -30,9 +30,9 @@ class CallersPart(Part):
             return results
         finally:
             self.close()
-            self.host.end(self, has_results=has_results)
+            self.peer.end(self, has_results=has_results)
 
-    def hear_of_stall(
+    def note_stall(
         self, worker: int, counts: Mapping[Channel, int], waiting: list[Node | None]
     ) -> None:
         with self._counting:
@@ -40,7 +40,7 @@ class CallersPart(Part):
             self._waiting_on[worker] = waiting
 
     def stalled(self) -> None:
-        if self.ticket.may_stall:
+        if self.run_id.may_stall:
             with self._counting:
                 is_stuck = not any(self._in_transit.values())
                 elsewhere = [node for nodes in self._waiting_on.values() for node in nodes]

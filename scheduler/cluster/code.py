@@ -1,4 +1,4 @@
-"""Pack the part of a generated module that one worker runs, with all that it is bound to."""
+"""Serialize the part of a generated module that one worker runs, with all that it is bound to."""
 
 import operator
 import pkgutil
@@ -14,7 +14,7 @@ from devices.device import Device
 from devices.device_set import DeviceSet
 from devices.errors import invalid
 from devices.kernels import Op, find_op
-from scheduler.cluster.parcels import OnArrival, Packer, Parcel
+from scheduler.cluster.serialization import OnArrival, Payload, Serializer
 from scheduler.compiler.module import Excerpt, Module
 from scheduler.graph.definitions import ModelDef
 from scheduler.graph.graph import Body, Graph
@@ -24,7 +24,7 @@ from scheduler.ops.user import UserCode
 _ATTRS_IN_MESSAGES = ("tensor_name", "send_device")
 
 
-def pack_code(module: Module, roots: Iterable[str], device: str) -> Parcel:
+def serialize_code(module: Module, roots: Iterable[str], device: str) -> Payload:
     excerpt = module.excerpt(roots)
     nodes = {node for *_, lines in excerpt.functions for _, node in lines if node}
     labels = {node: _label(node) for node in nodes}
@@ -33,8 +33,8 @@ def pack_code(module: Module, roots: Iterable[str], device: str) -> Parcel:
         for name, parameters, lines in excerpt.functions
     ]
     try:
-        packer = _CodePacker({node.schema for node in nodes})
-        return packer.pack(Excerpt(functions, excerpt.globals))
+        serializer = _CodeSerializer({node.schema for node in nodes})
+        return serializer.serialize(Excerpt(functions, excerpt.globals))
     except Exception:
         for node in nodes:
             _require_portable(node, device)
@@ -42,7 +42,7 @@ def pack_code(module: Module, roots: Iterable[str], device: str) -> Parcel:
 
 
 def _label(node: Node) -> Node:
-    """As much of a node as an error tells."""
+    """Strip a node down to what an error message needs."""
     attrs = {name: node.attrs[name] for name in _ATTRS_IN_MESSAGES if name in node.attrs}
     origin = node.origin and node.origin._replace(model=None)
     return Node(node.name, node.op, device=node.device, attrs=attrs, origin=origin)
@@ -51,7 +51,7 @@ def _label(node: Node) -> Node:
 def _require_portable(node: Node, device: str) -> None:
     if isinstance(code := node.attrs.get("code"), UserCode):
         try:
-            Packer().pack(code)
+            Serializer().serialize(code)
         except Exception as why:
             raise node.blamed_for(
                 invalid(
@@ -61,7 +61,7 @@ def _require_portable(node: Node, device: str) -> None:
             ) from why
 
 
-class _CodePacker(Packer):
+class _CodeSerializer(Serializer):
     def __init__(self, ops: Iterable[Op]) -> None:
         super().__init__()
         # Many kernels are closures, or have their op's name, so pickle could not name them.
@@ -75,7 +75,7 @@ class _CodePacker(Packer):
                 return np.copy, (view,)
             case Op():
                 return _recipe(value) or NotImplemented
-            case Body():  # A region's, which is finished and calls nothing that waits.
+            case Body():  # Only a region's body is sent, and that needs no more passes.
                 return Body.of, (value.graph,)
             case Graph():
                 return Graph, (value.name, value.nodes, value.parameters)
@@ -88,7 +88,7 @@ class _CodePacker(Packer):
             case ModelDef():
                 return type(None), ()
             case Device():
-                return OnArrival(lambda host, name: host.devices[name], value.name).__reduce__()
+                return OnArrival(lambda peer, name: peer.devices[name], value.name).__reduce__()
             case DeviceSet():
                 return OnArrival(operator.attrgetter("devices")).__reduce__()
         if op := self._ops_by_kernel.get(id(value)):

@@ -8,12 +8,12 @@ import trio
 from attrs import define, field
 
 from devices.errors import Code, Error
-from scheduler.cluster import errands
-from scheduler.cluster.code import pack_code
-from scheduler.cluster.host import gist
-from scheduler.cluster.parcels import Parcel
+from scheduler.cluster import rpc
+from scheduler.cluster.code import serialize_code
+from scheduler.cluster.peer import summary_of
 from scheduler.cluster.remote import CALLER
-from scheduler.cluster.tenancies import Tenancy
+from scheduler.cluster.resources import RemoteResource
+from scheduler.cluster.serialization import Payload
 from scheduler.compiler.module import Module
 
 if TYPE_CHECKING:
@@ -22,13 +22,13 @@ if TYPE_CHECKING:
 
 @define(eq=False)
 class _Share:
-    """What one worker has of one module. It forgets the module when this is collected."""
+    """The part of a module that one worker has. The worker drops it when this is collected."""
 
     process: int
     number: int
     module: Module
     roots: Collection[str]
-    installed_after: int | None = None  # So many replacements of the worker.
+    installed_after: int | None = None  # The worker's count of replacements, at that time.
 
 
 @define(eq=False)
@@ -44,13 +44,13 @@ class Deployment:
         self._ready_for: tuple[int, ...] | None = None  # The caller's `replacements` at the time.
         self._attempt: _Attempt | None = None
         self.workers: set[int] = set()
-        self.tenancies: set[Tenancy] = set()
+        self.resources: set[RemoteResource] = set()
 
     def add(self, number: int, module: Module, roots: Mapping[int, Collection[str]]) -> None:
         self._caller.modules[number] = module
         for process in roots.keys() - {CALLER}:
             self._shares.append(share := _Share(process, number, module, roots[process]))
-            weakref.finalize(share, self._caller.keepers[process].unwanted.append, number)
+            weakref.finalize(share, self._caller.supervisors[process].unwanted.append, number)
             self.workers.add(process)
             self._ready_for = None
 
@@ -64,7 +64,7 @@ class Deployment:
         return self._ready_for is self._caller.replacements
 
     async def make_ready(self) -> None:
-        """A cancelled wait leaves the work for the next, or short deadlines could never pass."""
+        """Install what is missing. If cancelled, the work goes on, so short deadlines can pass."""
         while not self.is_ready:
             if (attempt := self._attempt) is None:
                 self._caller.require_open()
@@ -99,25 +99,25 @@ class Deployment:
 
     async def _install(self, share: _Share) -> None:
         caller, process = self._caller, share.process
-        tenancies = [tenancy for tenancy in self.tenancies if tenancy.process == process]
+        resources = [resource for resource in self.resources if resource.process == process]
 
-        def pack() -> tuple[Parcel, dict[int, Parcel | None]]:
-            code = pack_code(share.module, share.roots, caller.roster.device_of(process))
-            return code, {tenancy.number: tenancy.first_contents() for tenancy in tenancies}
+        def pack() -> tuple[Payload, dict[int, Payload | None]]:
+            code = serialize_code(share.module, share.roots, caller.spec.device_of(process))
+            return code, {resource.number: resource.first_contents() for resource in resources}
 
         code, slots = await trio.to_thread.run_sync(pack)
-        await caller.keepers[process].wait_until_up()
+        await caller.supervisors[process].wait_until_up()
         replacements = caller.replacements[process]
-        for tenancy in tenancies:
-            tenancy.require_intact(replacements)
-        await caller.ask(process, errands.install, share.number, code, slots)
+        for resource in resources:
+            resource.require_intact(replacements)
+        await caller.ask(process, rpc.install, share.number, code, slots)
         share.installed_after = replacements
-        for tenancy in tenancies:
-            tenancy.installed_after = replacements
+        for resource in resources:
+            resource.installed_after = replacements
 
     def _explained(self, failure: Exception, process: int) -> Error:
-        device = self._caller.roster.device_of(process)
+        device = self._caller.spec.device_of(process)
         if isinstance(failure, Error):
-            return failure.at(device=device)  # Whose traceback would keep this alive.
-        message = f"The function could not be sent to its worker: {gist(failure)}"
+            return failure.at(device=device)  # A copy, whose traceback does not hold this object.
+        message = f"The function could not be sent to its worker: {summary_of(failure)}"
         return Error(Code.INTERNAL, message, device=device)

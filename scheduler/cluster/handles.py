@@ -10,10 +10,10 @@ from attrs import frozen
 
 from devices.dtypes import Resource
 from devices.errors import Code, Error
-from scheduler.cluster.parcels import OnArrival
+from scheduler.cluster.serialization import OnArrival
 
 if TYPE_CHECKING:
-    from scheduler.cluster.host import Host
+    from scheduler.cluster.peer import Peer
 
 
 @frozen
@@ -52,8 +52,8 @@ class Exports:
         return resource
 
 
-def _find(host: "Host", process: int, token: str) -> Resource:
-    return host.exports.find(process, token)
+def _find(peer: "Peer", process: int, token: str) -> Resource:
+    return peer.exports.find(process, token)
 
 
 def remote_handles(values: Sequence[Any]) -> list[RemoteHandle]:

@@ -92,7 +92,7 @@ class RayCluster:
 def _tasks_of(name: str, job: int | Mapping[str, Any]) -> list[Task]:
     if not isinstance(name, str) or not _JOB_NAME.fullmatch(name) or name == LOCALHOST.job:
         raise invalid(
-            f"{name!r:.80} can't name a job. Begin with a letter, go on with letters, digits and "
+            f"{name!r:.80} can't name a job. Begin with a message, go on with messages, digits and "
             f"underscores, and leave {LOCALHOST.job!r} to the caller."
         )
     given = dict(job) if isinstance(job, Mapping) else {"tasks": job}

@@ -9,8 +9,8 @@ from devices.costs import Link
 from devices.device import Device
 from devices.device_set import device_named
 from devices.names import DeviceSpec
-from scheduler.cluster.mail import Census
-from scheduler.cluster.parcels import OnArrival
+from scheduler.cluster.serialization import OnArrival
+from scheduler.cluster.transport import ClusterState
 
 if TYPE_CHECKING:
     from scheduler.cluster.caller import Caller
@@ -27,8 +27,8 @@ class Address(NamedTuple):
 
 
 @frozen
-class Roster:
-    """One runtime's workers."""
+class ClusterSpec:
+    """The workers of one runtime, and their names."""
 
     name: str
     tasks: Sequence["Task"]
@@ -44,13 +44,13 @@ class Roster:
         """The name by which errors speak of a worker."""
         return str(self.task_of(process).devices[0])
 
-    def actor_name(self, process: int, census: Census) -> str:
+    def actor_name(self, process: int, state: ClusterState) -> str:
         task = self.task_of(process)
-        return f"trioflow-{self.name}-{task.job}-{task.index}-{census.replacements[process]}"
+        return f"trioflow-{self.name}-{task.job}-{task.index}-{state.replacements[process]}"
 
 
 class RemoteDevice(Device):
-    """A name to place nodes on. Its queue and its task are in its own process."""
+    """A device of another process. Nodes are placed on it here, and its queue is there."""
 
     is_remote = True
     takes_turns = False
@@ -58,9 +58,9 @@ class RemoteDevice(Device):
     def __init__(self, name: DeviceSpec, caller: "Caller", process: int) -> None:
         super().__init__(str(name))
         self.caller, self.process = caller, process
-        self._there = device_named(str(name), threaded=caller.roster.task_of(process).is_threaded)
+        self._there = device_named(str(name), threaded=caller.spec.task_of(process).is_threaded)
         # Code for a GPU is bound to its stream, which only its own process has.
-        self.stream = OnArrival(lambda host: host.devices[name].stream)
+        self.stream = OnArrival(lambda peer: peer.devices[name].stream)
 
     def is_a(self, kind: type[Device]) -> bool:
         return super().is_a(kind) or self._there.is_a(kind)
@@ -72,7 +72,7 @@ class RemoteDevice(Device):
 
 
 def devices_of(caller: "Caller", process: int) -> list[RemoteDevice]:
-    return [RemoteDevice(name, caller, process) for name in caller.roster.task_of(process).devices]
+    return [RemoteDevice(name, caller, process) for name in caller.spec.task_of(process).devices]
 
 
 def process_of(device: Device) -> int:

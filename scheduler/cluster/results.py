@@ -7,7 +7,7 @@ import numpy as np
 import trio
 
 from devices.dtypes import RESOURCE, DType
-from scheduler.cluster import errands
+from scheduler.cluster import rpc
 from scheduler.cluster.handles import RemoteHandle, remote_handles
 from scheduler.cluster.part import Part
 from scheduler.ops.protocol import Await, Steps
@@ -29,7 +29,7 @@ def _takes_long_to_copy(value: Any) -> bool:
 
 
 async def _as_callers_own(results: Sequence[Any]) -> list[Any]:
-    """Results must leave the object store. A thread does it, so that the loop is not held up."""
+    """Copy large results out of the object store, on a thread so that the loop stays free."""
 
     def copy() -> list[Any]:
         return [np.array(x, order="C") if _takes_long_to_copy(x) else x for x in results]
@@ -38,7 +38,7 @@ async def _as_callers_own(results: Sequence[Any]) -> list[Any]:
 
 
 def _with_references_read(part: Part, results: Sequence[Any], dtypes: Sequence[DType]) -> Steps:
-    """A reference shows the value that the whole run left, so it is copied last."""
+    """Fetch the references among the results last, to show what the whole run left in them."""
     is_reference = [
         type(value) is RemoteHandle and dtype != RESOURCE
         for value, dtype in zip(results, dtypes, strict=True)
@@ -46,5 +46,5 @@ def _with_references_read(part: Part, results: Sequence[Any], dtypes: Sequence[D
     references = [
         value if is_one else None for value, is_one in zip(results, is_reference, strict=True)
     ]
-    copies = yield from errands.with_copies(part, references)
+    copies = yield from rpc.with_copies(part, references)
     return [copy or value for copy, value in zip(copies, results, strict=True)]

@@ -24,7 +24,7 @@ class RemoteTransactions:
         self._workers: dict[Call, set[int]] = {}
 
     def join(self, workers: Collection[int]) -> tuple[int | None, bool]:
-        """For the ticket of a run that may reach these workers: the current transaction."""
+        """Note that the current transaction reaches these workers, and give it for the run's id."""
         call = transactions.current.get()
         if not (workers and isinstance(call, Call)) or call.is_over:
             return None, False
@@ -68,7 +68,7 @@ class RemoteTransactions:
 def _settle(
     part: Part, number: int, is_over: bool, readers: Sequence[tuple[int, bool]] | None
 ) -> Steps:
-    worker = cast("Worker", part.host)
+    worker = cast("Worker", part.peer)
     step = worker.transaction(number, is_step=True)
     step.is_over = is_over
     if readers is None:
@@ -79,6 +79,6 @@ def _settle(
 
 
 def _catch_up(part: Part, number: int) -> Steps:
-    if transaction := cast("Worker", part.host).transactions.get(number):
+    if transaction := cast("Worker", part.peer).transactions.get(number):
         transaction.catch_up()
     yield from ()

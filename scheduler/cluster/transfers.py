@@ -19,7 +19,7 @@ def transfer_stubs(
 ) -> TransferStubs:
     """A strand that begins by waiting for a value is started by that value's sender.
 
-    So a chain of workers costs one letter for each link, and none from the caller to the rest.
+    So a chain of workers costs one message for each link, and none from the caller to the rest.
     """
     nodes = [node for strand in strands.values() for node in strand]
     tails = {route: ", is_last=True" for strand in strands.values() for route in _last_sent(strand)}

@@ -19,69 +19,69 @@ from devices.device import Device
 from devices.device_set import device_named
 from devices.timeslice import Timeslice
 from devices.transactions import Transaction, current
-from scheduler.cluster.host import Host
-from scheduler.cluster.mail import Census, Envelope, Outbox, Ticket
 from scheduler.cluster.part import Part
-from scheduler.cluster.remote import CALLER, Roster
+from scheduler.cluster.peer import Peer
+from scheduler.cluster.remote import CALLER, ClusterSpec
+from scheduler.cluster.transport import ClusterState, MessageBatch, Outbox, RunId
 from scheduler.cluster.workers_part import Over, WorkersPart
 from scheduler.ops.user import on_callers_loop
 from scheduler.runtime.process import ProcessRuntime, open_process_runtime
 from scheduler.runtime.resources import Slot
 from scheduler.runtime.under_asyncio import await_on
 
-ENVELOPES_PER_STREAM = 1_000  # Ray remembers something of each item until its stream ends.
+BATCHES_PER_STREAM = 1_000  # Ray remembers something of each item until its stream ends.
 
 
-class Worker(Host):
+class Worker(Peer):
     def __init__(
         self,
         process: int,
-        roster: Roster,
-        census: Census,
+        spec: ClusterSpec,
+        state: ClusterState,
         runtime: ProcessRuntime,
         timeslice: Timeslice,
         nursery: trio.Nursery,
     ) -> None:
-        super().__init__(process, roster, runtime.devices, timeslice)
+        super().__init__(process, spec, runtime.devices, timeslice)
         self.runtime = runtime
         self.modules = {}
         self.slots: dict[int, Slot] = {}
         self.to_caller = self._outboxes[CALLER] = Outbox()
-        self._census, self.replacements = census, census.replacements
+        self._state, self.replacements = state, state.replacements
         self._nursery = nursery
         self.parts: dict[int, Part] = {}
         self.transactions: dict[int, Transaction] = {}
 
     @property
-    def census(self) -> Census:
-        return self._census
+    def state(self) -> ClusterState:
+        return self._state
 
     def is_over(self, run: int) -> bool:
-        return self._census.is_over(run)
+        return self._state.is_over(run)
 
-    def read(self, envelope: Envelope) -> None:
-        if envelope.census and envelope.census.version > self._census.version:
-            self._census, self.replacements = envelope.census, envelope.census.replacements
+    def read(self, batch: MessageBatch) -> None:
+        if batch.state and batch.state.version > self._state.version:
+            self._state, self.replacements = batch.state, batch.state.replacements
             for run in [*filter(self.is_over, self.parts)]:
                 self.parts.pop(run).abort(Over())
             for number in [*filter(self.is_over, self.transactions)]:
                 (ended := self.transactions.pop(number)).is_over = True
                 ended.roll_back()  # A step has committed by now, unless that order was lost.
                 ended.catch_up()
-        super().read(envelope)
+        super().read(batch)
 
-    def _part_for(self, ticket: Ticket) -> Part | None:
-        if ticket.number not in self.parts and not self.is_over(ticket.number):
-            context = self._for_asyncio.copy() if ticket.under_asyncio else Context()
-            if (number := ticket.transaction) is not None:
-                context.run(current.set, self.transaction(number, is_step=ticket.is_step))
+    def _part_for(self, run_id: RunId) -> Part | None:
+        if run_id.number not in self.parts and not self.is_over(run_id.number):
+            context = self._for_asyncio.copy() if run_id.under_asyncio else Context()
+            if (number := run_id.transaction) is not None:
+                context.run(current.set, self.transaction(number, is_step=run_id.is_step))
             run = context.run(self._new_run, lambda run: run.part.begin())
-            part = self.parts[ticket.number] = WorkersPart(self, ticket, run)
+            part = self.parts[run_id.number] = WorkersPart(self, run_id, run)
             context.run(self._nursery.start_soon, part.serve)
-        return self.parts.get(ticket.number)
+        return self.parts.get(run_id.number)
 
     def transaction(self, number: int, *, is_step: bool) -> Transaction:
-        """Its part here. A step that commits may need a reader's before the reader has come."""
+        """Give a transaction's part here. A commit may need a reader's before the reader comes."""
         if self.is_over(number):
             (ended := Transaction(is_step)).is_over = True
             return ended
@@ -89,7 +89,7 @@ class Worker(Host):
 
     @cached_property
     def _for_asyncio(self) -> Context:
-        """The async ops of a caller that is under asyncio are written for asyncio."""
+        """A context in which async ops run under asyncio, for callers that do."""
         loop, context = asyncio.new_event_loop(), Context()
         threading.Thread(target=loop.run_forever, name="trioflow-asyncio", daemon=True).start()
         context.run(on_callers_loop.set, partial(await_on, loop))
@@ -97,12 +97,14 @@ class Worker(Host):
 
 
 class TrioflowWorker:
-    """The actor. It only passes mail, so that a long kernel holds up no call of Ray's."""
+    """The Ray actor. It only passes messages, so that a long kernel holds up no call of Ray's."""
 
-    def __init__(self, process: int, roster: Roster, census: Census, path: list[str]) -> None:
+    def __init__(
+        self, process: int, spec: ClusterSpec, state: ClusterState, path: list[str]
+    ) -> None:
         sys.path += [folder for folder in path if folder not in sys.path]  # For the user's ops.
         opened: Future[Worker] = Future()
-        work = partial(_work, opened, process, roster, census)
+        work = partial(_work, opened, process, spec, state)
         threading.Thread(target=work, name="trioflow", daemon=True).start()
         self._worker = opened.result()
         self._delivered: Counter[int] = Counter()
@@ -111,34 +113,34 @@ class TrioflowWorker:
         return ray.get_runtime_context().get_node_id(), os.getpid()
 
     @ray.method(num_returns=0)  # A reply to each would cost a fifth as much again.
-    def deliver(self, *sealed: Any) -> None:
-        envelope = Envelope.opened(sealed)
-        self._delivered[envelope.sender] += 1
-        self._worker.soon(self._worker.read, envelope)
+    def deliver(self, *encoded: Any) -> None:
+        batch = MessageBatch.decoded(encoded)
+        self._delivered[batch.sender] += 1
+        self._worker.soon(self._worker.read, batch)
 
     def count_from(self, sender: int) -> int:
-        """The envelopes that have come since this was last asked."""
+        """The batches that have come since this was last asked."""
         return self._delivered.pop(sender, 0)
 
     @ray.method(concurrency_group="outbox")
-    def mail(self) -> Iterator[Any]:
-        """The caller is no actor, so it listens. An empty envelope is a sign of life."""
-        for _ in range(ENVELOPES_PER_STREAM):
-            yield self._next_envelope()
+    def outgoing(self) -> Iterator[Any]:
+        """Stream batches to the caller, which is no actor. An empty batch is a sign of life."""
+        for _ in range(BATCHES_PER_STREAM):
+            yield self._next_batch()
 
-    def _next_envelope(self) -> Any:
-        sealed = Envelope(self._worker.process, None, self._worker.to_caller.take()).sealed()
-        return sealed if sealed[1:] else sealed[0]  # Ray takes plain bytes as they are.
+    def _next_batch(self) -> Any:
+        encoded = MessageBatch(self._worker.process, None, self._worker.to_caller.take()).encoded()
+        return encoded if encoded[1:] else encoded[0]  # Ray takes plain bytes as they are.
 
 
-def _work(opened: Future[Worker], process: int, roster: Roster, census: Census) -> None:
+def _work(opened: Future[Worker], process: int, spec: ClusterSpec, state: ClusterState) -> None:
     async def serve() -> None:
         timeslice = Timeslice()
         async with (
-            open_process_runtime(_devices(roster, process), 1, None, timeslice) as runtime,
+            open_process_runtime(_devices(spec, process), 1, None, timeslice) as runtime,
             trio.open_nursery() as nursery,
         ):
-            worker = Worker(process, roster, census, runtime, timeslice, nursery)
+            worker = Worker(process, spec, state, runtime, timeslice, nursery)
             opened.set_result(worker)
             await trio.sleep_forever()
 
@@ -151,6 +153,6 @@ def _work(opened: Future[Worker], process: int, roster: Roster, census: Census) 
         opened.set_exception(failure)
 
 
-def _devices(roster: Roster, process: int) -> Sequence[Device]:
-    task = roster.task_of(process)
+def _devices(spec: ClusterSpec, process: int) -> Sequence[Device]:
+    task = spec.task_of(process)
     return [device_named(str(name), threaded=task.is_threaded) for name in task.devices]

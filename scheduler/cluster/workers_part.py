@@ -7,10 +7,10 @@ from typing import Any
 import trio
 
 from devices.errors import Code, Error
-from scheduler.cluster.mail import Letter
-from scheduler.cluster.parcels import Packer, Parcel
 from scheduler.cluster.part import Part
 from scheduler.cluster.remote import CALLER, Address
+from scheduler.cluster.serialization import Payload, Serializer
+from scheduler.cluster.transport import Message
 from scheduler.ops.protocol import Steps
 
 _NEVER_SENT = -2
@@ -33,7 +33,7 @@ class WorkersPart(Part):
         except Over:
             pass
         except BaseException as failure:  # SystemExit too, which is the caller's to act on.
-            self.host.post(CALLER, Letter(self.ticket, self._news_of(failure)))
+            self.peer.post(CALLER, Message(self.run_id, self._report_of(failure)))
         finally:
             self.close()
 
@@ -41,35 +41,37 @@ class WorkersPart(Part):
         super().feed(deliver) if self._early is None else self._early.append(deliver)
 
     def begin(self) -> Steps:
-        """Act on the early letters, and give the run a main strand that only keeps it open."""
+        """Act on the early messages, and give the run a main strand that only keeps it open."""
         early, self._early = self._early, None
         for deliver in early or ():
             deliver()
         return (key for key in [_NEVER_SENT])
 
     def poll(self, is_waiting: bool) -> Steps:
-        """Only the caller knows of other calls."""
+        """Pass a loop's poll to the caller, which alone knows of other calls."""
         return self.ask(Address(CALLER), Part.poll, is_waiting)
 
     def stalled(self) -> None:
-        if self.ticket.may_stall:
-            process = self.host.process
-            self._count((process, CALLER), 1)  # This very report.
+        if self.run_id.may_stall:
+            process = self.peer.process
+            self._count((process, CALLER), 1)  # The report is a message too.
             with self._counting:
                 counts = dict(self._in_transit)
                 self._in_transit.clear()
-            report = Packer().pack(("hear_of_stall", process, counts, self.run.waiting_recvs()))
-            self.host.post(CALLER, Letter(self.ticket, report))
+            report = Serializer().serialize(
+                ("note_stall", process, counts, self.run.waiting_recvs())
+            )
+            self.peer.post(CALLER, Message(self.run_id, report))
 
-    def _news_of(self, failure: BaseException) -> Parcel:
-        device = self.host.roster.device_of(self.host.process)
+    def _report_of(self, failure: BaseException) -> Payload:
+        device = self.peer.spec.device_of(self.peer.process)
         if not isinstance(failure, Error):
             frames = "".join(traceback.format_tb(failure.__traceback__))
             failure.add_note(f"Traceback on {device}:\n{frames}".rstrip())
         try:
-            parcel = Packer().pack(("abort", failure))
-            parcel.unpack(self.host)
+            payload = Serializer().serialize(("abort", failure))
+            payload.deserialize(self.peer)
         except Exception as why:
             message = f"An op raised {failure!r:.500}, which can't leave its process: {why!s:.200}"
-            parcel = Packer().pack(("abort", Error(Code.UNKNOWN, message, device=device)))
-        return parcel
+            payload = Serializer().serialize(("abort", Error(Code.UNKNOWN, message, device=device)))
+        return payload

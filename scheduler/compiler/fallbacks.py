@@ -35,6 +35,6 @@ class LastCall:
 
 
 def fallbacks_of(nodes: Iterable[Node], reason: Callable[[Node], str]) -> Fallbacks:
-    """Of those nodes that do any work."""
+    """Record those of these nodes that do any work, each with its reason."""
     work = (n for n in nodes if n.schema not in (ARG, RETURN) and n.schema.name not in INSTANT)
     return Fallbacks(tuple(Fallback(node.name, node.op, reason(node)) for node in work))

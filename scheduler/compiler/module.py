@@ -44,7 +44,7 @@ class Excerpt(NamedTuple):
 
 
 class Module:
-    """Whoever runs its functions must keep it alive meanwhile.
+    """Generated functions and their globals. Whoever runs one must keep the module alive.
 
     Globals begin with a capital and locals don't, so neither can hide the other.
     """
@@ -99,11 +99,11 @@ class Module:
         self._nodes += [None, *(node for _, node in body), None]
 
     def excerpt(self, roots: Iterable[str]) -> Excerpt:
-        """All that these functions need."""
+        """Collect these functions, and all that they need."""
         functions, values = [], {}
         names = list(roots)
         seen = {"DEAD", *names}
-        for name in names:  # Which grows.
+        for name in names:  # The list grows as the loop goes.
             if name not in self._bodies:
                 values[name] = self.globals[name]
                 continue

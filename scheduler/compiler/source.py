@@ -90,7 +90,7 @@ class StrandWriter:
             yield from ((text, None) for text in self._return(last))
 
     def _work(self, nodes: Iterable[Node]) -> Iterator[Line]:
-        """A slice may end after a kernel, but not before its results are on their way."""
+        """Write the nodes' lines. A slice may end after a kernel, once its results are sent."""
         for node in nodes:
             if node.schema is not SEND_EDGE:
                 yield from self._put_off
@@ -156,7 +156,7 @@ class StrandWriter:
             outputs = (*node.outputs, Output(node.name, _RAN))
             skipped = [self.local(value) for value in outputs if value in self._last_reader]
             yield f"if {' or '.join(f'{name} is DEAD' for name in doubts)}:"
-            if op.name in SENDS:  # Or its Recv would wait for ever.
+            if op.name in SENDS:  # Its Recv would otherwise wait for ever.
                 yield f"    yield from {self._call(node, ['DEAD'])}"
             yield f"    {' = '.join([*skipped, 'DEAD']) if skipped else 'pass'}"
             yield "else:"
@@ -237,7 +237,7 @@ class StrandWriter:
 
 
 def _without_identities(nodes: Sequence[Node], dead: Set[str]) -> Iterator[Node]:
-    """Within a strand the order is fixed, so an Identity kept for its control edges can go."""
+    """Drop the Identities that control edges have kept, since a strand's order is fixed."""
     same: dict[Output, Output] = {}
     for node in nodes:
         if not same.keys().isdisjoint(node.inputs):

@@ -51,7 +51,7 @@ class Call(NamedTuple):
         return Call([arg.shape for arg in args], elements)
 
     def find(self, place: tuple[Callable[..., Any], int, int]) -> Any:
-        """A place is one of the two methods below, with its arguments."""
+        """Look a size up. `place` names one of the two methods below, with its arguments."""
         method, position, index = place
         return method(self, position, index)
 
@@ -59,7 +59,7 @@ class Call(NamedTuple):
         return self.shapes[position][axis]
 
     def element(self, position: int, index: int) -> Any:
-        """Zero if there is none, and then a guard on the argument's shape fails."""
+        """Give an integer of an argument, or zero if there is none, in which case a guard fails."""
         elements = self.elements[position]
         return elements[index] if index < len(elements) else 0
 
@@ -103,7 +103,7 @@ class NativeRegion:
     @property
     def plans(self) -> Iterator["Plan"]:
         stages = [self._first]
-        for stage in stages:  # Which grows.
+        for stage in stages:  # The list grows as the loop goes.
             yield from stage.plans
             stages += (plan.rest for plan in stage.plans if plan.rest)
 
@@ -140,7 +140,7 @@ class Stage:
         self._job: Job[Any] | None = None
 
     def with_weights(self, args: Sequence[Any]) -> list[Any]:
-        """With a `Weight` for each steady array. Whoever uses those must hold `args` meanwhile."""
+        """Wrap each steady array in a `Weight`. Whoever uses those must hold `args` meanwhile."""
         values = list(args)
         for position in self.weight_positions:
             if type(value := values[position]) is not Weight:
@@ -178,7 +178,7 @@ class Stage:
         return plan, binding
 
     def pack(self, plan: "Plan", args: Sequence[Any], originals: Any) -> Waits[None]:
-        """The job holds the `originals`, which some of the weights may only borrow."""
+        """Pack a plan's weights. The job holds the `originals`, which a weight may only borrow."""
         from scheduler.compiler.native.packing import pack_all
 
         assert plan.program is not None
@@ -221,7 +221,7 @@ class Stage:
         return sum(len(graph.nodes) for graph in reachable(self.graph))
 
     def _off_the_loop(self, work: Callable[[], None]) -> Waits[None]:
-        """Do it, or else wait for the job in progress, which may make it needless."""
+        """Do some work on a thread, or else wait for the job in progress, which may do it too."""
         if self._job is None or self._job.is_done:
             self._job = self.setting.background.start(work)
         if not (job := self._job).is_done:
@@ -229,7 +229,7 @@ class Stage:
         job.result()
 
     def _keep(self, key: Hashable, plan: "Plan", binding: "Binding | None") -> None:
-        """Bindings are quick to make, so they are all dropped when there are too many."""
+        """Cache a binding. They are quick to make, so all are dropped when there are too many."""
         size = binding.nbytes if binding else 0
         if len(self.bindings) >= MAX_BINDINGS or self._bound_bytes + size > MAX_BOUND_BYTES:
             self.bindings, self._bound_bytes = {}, 0

@@ -1,4 +1,4 @@
-"""What a process runtime asks of its cluster parent, which has the other processes' devices."""
+"""What a process runtime asks of its cluster, which has the devices of other processes."""
 
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
@@ -15,7 +15,7 @@ class Workers(Protocol):
 
     @property
     def remote_devices(self) -> Sequence[Device]:
-        """They join the runtime's own, and nodes are placed on them as on any other."""
+        """The devices that join the runtime's own. Nodes are placed on them as on any other."""
 
     @property
     def transactions(self) -> RemoteState: ...

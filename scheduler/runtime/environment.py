@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class Environment:
-    """One instantiation's `Bindings`. It keeps the state that it has met, even past an unload."""
+    """The `Bindings` of one instantiation. It keeps the state that it has met, past an unload too."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class Environment:
         is_setup: bool = False,
         jit: bool = False,
     ) -> None:
-        """A model's setup gives each resource a device that its first function may yet change."""
+        """With `is_setup`, each resource gets a device that its first function may yet change."""
         self.devices, self.is_setup, self.jit = process.devices, is_setup, jit
         self._process = process
         self._state_of = state_of

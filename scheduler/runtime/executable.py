@@ -43,7 +43,7 @@ class Executable:
     execute: Callable[[Sequence[Any]], Awaitable[Sequence[Any]]]  # Flat tensors, in and out.
     models: frozenset[ModelDef]  # Unloading any of these removes it.
     program: Program | None = None  # The device-less function runtime compiles none.
-    environment: "Environment | None" = None  # Unless it shares its caller's.
+    environment: "Environment | None" = None  # A RemoteCall's function has none of its own.
 
     @property
     def latest(self) -> "Executable":

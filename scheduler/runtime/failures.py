@@ -26,7 +26,7 @@ _CODES: dict[type[BaseException], Code] = {
 
 
 def explain(failure: BaseException, steps: Steps, device: Device) -> BaseException:
-    """A kernel's exception as an Error that names the node. The user's own gets a note."""
+    """Turn a kernel's exception into an Error that names the node. The user's own gets a note."""
     frames = traceback.walk_tb(failure.__traceback__)
     nodes = [node for frame, line in frames if (node := node_at(frame, line))]
     node = nodes[-1] if nodes else waiting_node(steps)
@@ -75,6 +75,6 @@ def never_finishes(recvs: Iterable[Node | None]) -> Error:
 
 
 def sole_exception(group: BaseExceptionGroup[BaseException]) -> BaseException:
-    """What a nursery's group stands for: a failure if it has one, or else the cancellation."""
+    """Pick the exception that a nursery's group stands for: a failure, or else the cancellation."""
     failures = (e for e in group.exceptions if not isinstance(e, trio.Cancelled))
     return next(failures, group.exceptions[0])

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class DeviceRuntime:
-    """The one with no device takes every target for its own, and can't run what it instantiates."""
+    """The function runtime of a device. The one with none takes every target, and can't run."""
 
     def __init__(self, process: "ProcessRuntime", device: Device | None) -> None:
         self._process = process

@@ -19,7 +19,7 @@ class _Entry(Generic[V]):
 
 
 class HandleTable(Generic[V]):
-    """Key to handle to value, with a count of references. A handle is never used again."""
+    """A map from keys to handles to values, which counts references. No handle is used twice."""
 
     def __init__(self) -> None:
         self._numbers = itertools.count()

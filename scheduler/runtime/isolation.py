@@ -34,8 +34,8 @@ class Call(Transaction):
     has_stale_tests = False  # That includes a flag or a limit of its loops.
     is_awaited = False  # Another call may be waiting for it: for its turn, or for its writes.
     is_waiting = False  # A loop of it has waited for another call.
-    is_ending = False  # Or committing so far, to let another call go on.
-    keeps_turn = False  # Through that commit.
+    is_ending = False  # It is being committed or rolled back on a cluster.
+    keeps_turn = False  # Its commit only shows its writes so far to other calls.
     turn: trio.Event
     arrival: int
 
@@ -62,7 +62,7 @@ class Call(Transaction):
         await self._isolation.poll(self, is_waiting)
 
     def with_references_read(self, results: Sequence[Any]) -> Sequence[Any]:
-        """A reference shows the value that the whole run left."""
+        """Read the references among a run's results, so that they show what the whole run left."""
         if self.access.references:
             results = list(results)
             for position in self.access.references:
@@ -72,9 +72,10 @@ class Call(Transaction):
 
 
 class Receipt:
-    """For a caller on another thread, who may be cancelled while its result is on the way there.
+    """A promise to say whether a caller on another thread has had its result.
 
-    A step that it makes keeps its turn, and can be undone, until the caller has had the result.
+    Such a caller may be cancelled while the result is on its way. So its step keeps its turn, and
+    can be undone, until then.
     """
 
     def __init__(self, isolation: "Isolation") -> None:
@@ -102,7 +103,7 @@ class RemoteState(Protocol):
 
 
 class Isolation:
-    """One runtime's calls that use variables or tables. It lives on the loop."""
+    """The calls of one runtime that use variables or tables. Only the loop may use it."""
 
     def __init__(self) -> None:
         self.remote: RemoteState | None = None
@@ -134,7 +135,7 @@ class Isolation:
         self._open.add(call)
 
     def end(self, call: Call, *, is_kept: bool) -> None:
-        """Also for a call that has not begun."""
+        """Commit or undo a call, and let the next have its turn. The call need not have begun."""
         current.reset(call.token)
         call.is_over = True
         self._open.discard(call)
@@ -179,7 +180,7 @@ class Isolation:
                 self._changed.unpark_all()
 
     async def _let_others_go_on(self, step: Call) -> None:
-        """It waits for another call. Its writes so far stand, if that may be waiting for it."""
+        """Commit a polling step's writes so far, if another call may be waiting for it."""
         must_yield = any(_waits_for(step, waiter) for waiter in self._first_in_line())
         step.is_awaited = any(call.is_waiting and _waits_for(call, step) for call in self._open)
         if must_yield or step.is_awaited:
@@ -224,15 +225,15 @@ class Isolation:
             else:
                 self._leave_line(step if is_nested else step.access, step)
                 self._steps.add(step)
-                step.is_awaited = True  # Which its next poll looks into.
+                step.is_awaited = True  # Its next poll looks at who is waiting.
                 step.turn.set()
         for step in self._steps if passed else ():
             step.is_awaited |= any(_waits_for(step, waiter) for waiter in passed)
 
     def _refuse_deadlock(self, step: Call) -> None:
-        """A step waits for the calls that its ops make, and those may be waiting for turns."""
+        """Refuse an op's call that would wait, however indirectly, for that op's own step."""
         enclosing, waiters = set(step.enclosing), [step]
-        for waiter in waiters if enclosing else ():  # Which grows.
+        for waiter in waiters if enclosing else ():  # The list grows as the loop goes.
             holders = {other for other in self._steps if other.access.excludes(waiter.access)}
             if holders & enclosing:
                 raise Error(
@@ -282,7 +283,7 @@ class Isolation:
             self._changed.unpark_all()
 
     def _readers_of(self, step: Call) -> list[Call]:
-        """As in Python, a call sees what its own op has done, if it has missed nothing else."""
+        """List the calls that keep their view. A call sees its own op's step, if it missed none."""
         if self._open <= {step}:
             return []
         spared = {step, *(call for call in step.enclosing if not call.is_behind)}

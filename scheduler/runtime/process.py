@@ -84,7 +84,7 @@ class ProcessRuntime:
                     self.handles.add(key, await build(request))
             finally:
                 self._building.pop(key).set()
-            if self.runs.is_closed:  # Meanwhile, so that this handle was missed.
+            if self.runs.is_closed:  # It closed during the build, and missed this handle.
                 await self._remove(self.handles)
         self.handles.retain(handle)
         return handle

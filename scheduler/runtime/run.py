@@ -34,7 +34,7 @@ enclosing_runs = contextvars.ContextVar[tuple["Run", ...]]("enclosing_runs", def
 
 
 def _quiet_numpy() -> list[tuple[contextvars.ContextVar[Any], Any]]:
-    """What `np.seterr` sets, which takes a tenth as long to set again."""
+    """Find the context variables that `np.seterr` sets, which are ten times as quick to set."""
     context = contextvars.Context()
     context.run(np.seterr, all="ignore")
     return list(context.items())
@@ -44,7 +44,7 @@ _QUIET_NUMPY = _quiet_numpy()
 
 
 def never_swap(sent: Key, wanted: Key, waiter: Waiter) -> None:
-    """In place of the table's `swap`, where no strand may be handed off to."""
+    """Refuse the direct swap of two strands, for a run in which none may be handed off to."""
 
 
 class ClusterPart(Protocol):
@@ -57,7 +57,7 @@ class ClusterPart(Protocol):
 
 
 class Run:
-    """For devices that take turns on the loop. Two backends add threads, and virtual time."""
+    """One call in progress. It drives strands on the loop; two backends add threads and costs."""
 
     # The first values, most of which a short run never changes.
     state = RUNNING
@@ -85,7 +85,7 @@ class Run:
             self._table = WatchedTable(self.rendezvous, watcher)
         self.send: Callable[[Key, Any], None] = self._table.send
         self._take: Callable[[Key, Strand], Any] = self._table.take
-        self._context = contextvars.copy_context()  # So that no kernel changes the caller's.
+        self._context = contextvars.copy_context()  # A copy, so that kernels can't change it.
         for variable, value in _QUIET_NUMPY:
             self._context.run(variable.set, value)
         self.ready: list[Strand] = []  # Runnable, and neither handed off to nor queued yet.
@@ -99,7 +99,7 @@ class Run:
 
     @property
     def keeps_its_turn(self) -> bool:
-        """Calls that took turns would all end a stage together, and leave the next one idle."""
+        """Whether it goes before other runs. If all took turns, the next stage would stand idle."""
         return self.program.has_stages and self._used < MAX_SLICES_KEPT * self._timeslice.length
 
     def is_driving(self, strand: Strand) -> bool:
@@ -159,7 +159,7 @@ class Run:
         self._end(partial(self._fail, failure))
 
     def feed(self, deliver: Callable[[], None]) -> None:
-        """From the loop, outside any strand: send or spawn, and start what that makes ready."""
+        """Send or spawn from the loop, outside any strand, and start what that makes ready."""
         deliver()
         self._used = 0.0
         if self.ready:
@@ -216,7 +216,7 @@ class Run:
         self._main = None
 
     def _start(self, strand: Strand) -> None:
-        """In the caller's task, or an async op's: drive at once if the loop can spare the time."""
+        """Drive a strand at once in this task, if the loop can spare the time, or else queue it."""
         if strand.device.takes_turns and self._timeslice.admits_caller():
             self._active += 1
             self._timeslice.fresh.charge(self.drive(strand))
@@ -292,7 +292,7 @@ class Run:
             strand = ready.pop()
 
     def _serve(self, strand: Strand, request: Await | Steps) -> Any:
-        """What to send the strand next, or NOTHING_YET if it must wait."""
+        """Serve a strand's request. Return what to send it next, or NOTHING_YET if it must wait."""
         if isinstance(request, Await):
             self._active += 1
             self._start_awaiting(strand, request)
@@ -305,7 +305,7 @@ class Run:
         return None
 
     def _pop(self, strand: Strand, returned: Any) -> Any:
-        """As `_serve`, when the strand's innermost generator has returned."""
+        """Go back to a strand's outer generator, or end the strand. The result is as for `_serve`."""
         if strand.callers:
             strand.steps = strand.callers.pop()
             strand.depth -= 1

@@ -10,7 +10,7 @@ from scheduler.runtime.failures import sole_exception
 
 
 class Services:
-    """Each is shielded, so that clean-up code in a block that was cancelled can still use it."""
+    """A set of shielded tasks, which clean-up code can still use after a cancellation."""
 
     def __init__(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
@@ -36,7 +36,7 @@ class Services:
 
 @asynccontextmanager
 async def open_services() -> AsyncIterator[Services]:
-    """An exception of the block's comes out as itself, not in a group."""
+    """Open a nursery of services. The block's exception comes out as itself, not in a group."""
     try:
         async with trio.open_nursery() as nursery:
             services = Services(nursery)

@@ -23,7 +23,7 @@ MAX_SPECIALIZATIONS = 64
 
 
 class HandleCache:
-    """Keeps a reference to the handles that it made and used last. State outlives any handle."""
+    """References to the handles that it has made and used last. State outlives any handle."""
 
     def __init__(self, process: "ProcessRuntime", limit: int) -> None:
         self._process = process
@@ -42,7 +42,7 @@ class HandleCache:
         await trio.lowlevel.checkpoint_if_cancelled()
         handle = await self._process.delegate(request)
         executable = self._process.handles[handle]
-        if handle in self._held or self._is_freed:  # By another task, meanwhile.
+        if handle in self._held or self._is_freed:  # Another task got there first.
             await self._process.drop(handle)
         else:
             self._held[handle] = None
@@ -85,7 +85,7 @@ class Specializations:
 
     @property
     def models(self) -> frozenset[ModelDef]:
-        """Unloading one of these removes it. Without examples, its next call starts afresh."""
+        """The models whose unloading removes it. Without examples it stays, and starts afresh."""
         return frozenset(self._used if self.function.has_examples else ())
 
     def forget(self, model: ModelDef) -> bool:
@@ -112,7 +112,7 @@ class Specializations:
     async def _select(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Function, list[Any]]:
-        """On a thread, and one at a time. A cancelled wait leaves its trace for later calls."""
+        """Trace on a thread, one call at a time. A cancelled wait leaves its trace for later."""
         await trio.lowlevel.checkpoint_if_cancelled()
         while (job := self._selecting) and not job.is_done:
             await job.wait()
@@ -122,7 +122,7 @@ class Specializations:
         # Not the job's own result, which would keep this call's tensors if it were cancelled.
         outcomes: list[Outcome[tuple[Function, list[Any]]]] = []
         job = self._background.start(lambda: outcomes.append(capture(select)))
-        if not job.is_done:  # Under virtual time it is, and tracing must not change the schedule.
+        if not job.is_done:  # Under virtual time it is done, and must not change the schedule.
             self._selecting = job
             await job.wait()
         job.result()

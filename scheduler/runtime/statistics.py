@@ -77,7 +77,7 @@ class RuntimeStatistics:
 
 
 def describe(run: Run, seconds: float) -> RunStatistics:
-    """Any thread may ask, so this reads copies, and bears a strand that ends meanwhile."""
+    """Describe a run. Any thread may ask, so this reads copies, and strands may end meanwhile."""
     receiving = {waiter for _, waiter in run.rendezvous.waiting()}
     activities = [_activity(run, strand, strand in receiving) for strand in list(run.strands)]
     order = ["running", "awaiting", "queued", "receiving"]
@@ -106,7 +106,7 @@ def _activity(run: Run, strand: Strand, is_receiving: bool) -> Activity:
 
 
 def _running_node(strand: Strand) -> Node | None:
-    """A generator that is running hides its callees, so they are read from its thread's stack."""
+    """Find a running strand's node on its thread's stack, since the generator hides its callees."""
     own = getattr(strand.steps, "gi_frame", None)
     for innermost in sys._current_frames().values():
         stack = list(traceback.walk_stack(innermost))

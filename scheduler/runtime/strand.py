@@ -1,4 +1,4 @@
-"""What a run schedules."""
+"""A strand: the unit of work that a run schedules."""
 
 from typing import TYPE_CHECKING, Any, cast
 
@@ -20,7 +20,7 @@ class Strand:
         self.run: Run | None = run
         self.make_ready = run.ready.append if run.hands_off else run.enqueue
         self.device = device
-        self.fresh_work = device.queue.fresh  # Which it may not pass by hand-off.
+        self.fresh_work = device.queue.fresh  # No hand-off may pass the work in this queue.
         self.steps = steps
         self.callers: list[Steps] = []
         self.depth = depth  # Of calls, counting those of the strands that started this one.

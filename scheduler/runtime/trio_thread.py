@@ -24,7 +24,7 @@ TIMEOUT_AFTER_CTRL_C = 0.25
 
 
 class TrioThread:
-    """Keeps a runtime open, and runs other threads' calls as its tasks."""
+    """A thread that keeps a runtime open, and runs other threads' calls as its tasks."""
 
     def __init__(self, opener: Opener) -> None:
         self.opened: futures.Future[ProcessRuntime] = _uncancellable_future()
@@ -97,7 +97,7 @@ class TrioThread:
         return future, start, partial(self.call_soon, scope.cancel)
 
     def call_soon(self, function: Callable[..., None], *args: Any) -> None:
-        """On the thread, ahead of any work that is started later, unless the thread has ended."""
+        """Call a function on the thread, ahead of any later work, unless the thread has ended."""
         with suppress(trio.RunFinishedError):
             self._token.run_sync_soon(function, *args)
 
@@ -122,7 +122,7 @@ class TrioThread:
 
 
 def _uncancellable_future() -> futures.Future[Any]:
-    """asyncio would mark a future as cancelled while its work goes on. A running one refuses."""
+    """Make a future that asyncio can't mark as cancelled while its work goes on."""
     future: futures.Future[Any] = futures.Future()
     future.set_running_or_notify_cancel()
     return future

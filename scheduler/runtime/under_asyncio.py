@@ -41,7 +41,7 @@ async def open_for_asyncio(opener: Opener) -> AsyncIterator[tuple[Any, Callable[
 
 @contextmanager
 def _counting(ctrl_c: _Presses) -> Iterator[None]:
-    """asyncio makes Ctrl-C a cancellation like any other, so only a handler can tell them apart."""
+    """Count Ctrl-Cs, which asyncio turns into cancellations like any other."""
     usual = signal.getsignal(signal.SIGINT)
     if not callable(usual) or threading.current_thread() is not threading.main_thread():
         yield
@@ -121,7 +121,7 @@ async def await_on(loop: asyncio.AbstractEventLoop, work: Work) -> Any:
         tasks.append(asyncio.ensure_future(work()))
         tasks[0].add_done_callback(report)
 
-    loop.call_soon_threadsafe(start)  # Which carries this task's contextvars along.
+    loop.call_soon_threadsafe(start)  # The callback gets this task's context variables.
     try:
         await done.wait()
     finally:

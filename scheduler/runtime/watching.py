@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Watcher(Protocol):
-    """One for each run, made before it waits for a slot. Devices' threads call it too.
+    """The observer of one run, made before it waits for a slot. Devices' threads call it too.
 
     `run.current` is the strand that the calling thread drives, and `run.now()` its time.
     """
@@ -25,7 +25,7 @@ class Watcher(Protocol):
     def started(self, run: "Run") -> None: ...
 
     def queued(self, strand: "Strand") -> None:
-        """It has joined its device's queue. One that is handed off to never does."""
+        """Note that a strand has joined its device's queue. One that is handed off to never does."""
 
     def drive(self, advance: Callable[[], None]) -> None:
         """Call `advance`, which is one slice, and let what it raises pass."""
@@ -33,13 +33,13 @@ class Watcher(Protocol):
     def sent(self, key: Key, value: Any) -> None: ...
 
     def asked(self, key: Key, strand: "Strand") -> None:
-        """It will be given the key's next value, now or later."""
+        """Note that a strand will be given the key's next value, now or later."""
 
     def arrives(self, strand: "Strand", time: float) -> None:
-        """What it last asked for is off its simulated link at this time."""
+        """Note when the value that a strand asked for comes off its simulated link."""
 
     def ended(self) -> None:
-        """However the call ended, even if it never started. No kernel of it is running."""
+        """Note that the call has ended, even if it never started. No kernel of it is running."""
 
 
 MakeWatcher = Callable[["Program"], Watcher | None]
@@ -60,4 +60,4 @@ class WatchedTable:
         return self._table.take(key, waiter)
 
     def swap(self, sent: Key, wanted: Key, waiter: Waiter) -> None:
-        """Never, so that both halves are seen."""
+        """Refuse the direct swap, so that the trace records both the Send and the Recv."""

@@ -51,7 +51,8 @@ def run(
     if not isinstance(seed, int):
         raise invalid(f"A seed is a whole number, not {seed!r:.80}.")
     patience = checked_seconds("patience", patience)
-    random, clock = Random(str(seed)), MockClock(autojump_threshold=0)  # Or -1 would be 1.
+    # As numbers, the seeds -1 and 1 would be the same.
+    random, clock = Random(str(seed)), MockClock(autojump_threshold=0)
     saboteur = Saboteur(random, delays, failures, cancellations)
 
     async def main() -> tuple[Ending, Any]:
@@ -94,7 +95,7 @@ def _task_order(random: Random) -> Iterator[None]:
 
 @frozen(eq=False)
 class _WaitForThreads(trio.abc.Instrument):
-    """Holds time still while `trio.to_thread` works, or every timeout would strike at once."""
+    """An instrument that holds time still while a thread works, lest every timeout strike at once."""
 
     _clock: MockClock
 

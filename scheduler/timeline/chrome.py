@@ -18,7 +18,7 @@ _CALLS = "calls"  # No device has this name.
 
 
 def chrome_json(timeline: Timeline) -> str:
-    """ASCII, with an event on each line."""
+    """Write a timeline as ASCII JSON, with an event on each line."""
     about = {"is_virtual": timeline.is_virtual, "cut_at": timeline.cut_at}
     events = ",\n".join(map(json.dumps, _Writer(timeline).events()))
     return (
@@ -59,7 +59,7 @@ class _Writer:
         return self._rows.setdefault((process, kind, number), place)
 
     def _flow(self, transfer: Transfer, number: int) -> Iterator[Json]:
-        """An arrow must start and end on a span, so each end gets one of no length."""
+        """Write a transfer's arrow. It must start and end on spans, so each end gets an empty one."""
         args = {"from": transfer.source, "to": transfer.target, "bytes": transfer.size}
         ends: list[tuple[str, str, float, Json]] = [
             ("Send", transfer.source, transfer.start, {"ph": "s"}),

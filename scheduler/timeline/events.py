@@ -81,7 +81,7 @@ class Summary:
 
 @frozen(repr=False)
 class Timeline:
-    """Each kind of event is in the order in which they started."""
+    """The events of a trace, by kind, each in the order in which they started."""
 
     devices: tuple[str, ...]
     calls: tuple[Call, ...]

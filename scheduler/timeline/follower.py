@@ -31,7 +31,7 @@ _SETTING = threading.Lock()
 
 
 class Label(NamedTuple):
-    """Of a kernel. It is not the node, which may hold weights."""
+    """What a trace shows of a kernel. It is not the node, which may hold weights."""
 
     node: str
     op: str
@@ -39,7 +39,7 @@ class Label(NamedTuple):
 
 
 class Listener(Protocol):
-    """Each of these is about the strand that is being driven."""
+    """The receiver of a follower's reports, each of which is about the strand being driven."""
 
     def goes_on(self) -> None: ...
 
@@ -56,7 +56,7 @@ class Follower:
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
         self._is_in_kernel = False
-        self._is_suspended = True  # Or it has returned: the next frame may be another strand's.
+        self._is_suspended = True  # The frame may have returned, and the next be another strand's.
 
     def follow(self, advance: Callable[[], None]) -> None:
         earlier, own = sys.gettrace(), self._on_call
@@ -71,7 +71,7 @@ class Follower:
             self._leave_kernel()
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
-        """Any Python function starts, or any generator goes on."""
+        """Handle the start of any Python function, or the resumption of any generator."""
         if self._is_in_kernel:
             return None
         if "__nodes__" in frame.f_globals:
@@ -100,7 +100,7 @@ class Follower:
         if event == "line":
             self._leave_kernel()
             self._enter_kernel(frame, again=False)
-        elif event == "return":  # Which a yield is too, in each frame from the innermost out.
+        elif event == "return":  # A yield is a return too, in each frame from the innermost out.
             self._leave_kernel()
             if type(value) is Await:
                 self._listener.awaits(node_at(frame, frame.f_lineno))

@@ -25,7 +25,7 @@ E = TypeVar("E", bound=Event)
 
 @define
 class _Sums:
-    """Each maps a name to a count and an amount."""
+    """The totals of a trace. Each field maps a name to a count and an amount."""
 
     calls: dict[str, list[Any]] = field(factory=dict)
     ops: dict[str, list[Any]] = field(factory=dict)
@@ -35,7 +35,7 @@ class _Sums:
 
 
 class Log:
-    """Events come as they end. Past the limit only those that were under way then are kept."""
+    """The events of a trace, as they end. Past the limit, only those under way then are kept."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit

@@ -224,7 +224,7 @@ class _Drawing:
 
 
 def _brief(device: str) -> str:
-    """So that there is room for a remote device's job."""
+    """Measure the column of devices' names, which must have room for a remote device's job."""
     return device.replace("/replica:0/", "/").replace("/device:", "/")
 
 
@@ -238,7 +238,7 @@ def _few_rows(events: Sequence[Span]) -> list[_Row]:
 
 
 def _describe(event: Span) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Its labels, the longest first, and what a tooltip adds."""
+    """Give an event's labels, the longest first, and what its tooltip adds."""
     match event:
         case Call():
             return (call_title(event),), (f"call {event.number}",)
@@ -250,7 +250,7 @@ def _describe(event: Span) -> tuple[tuple[str, ...], tuple[str, ...]]:
 
 
 def _label(choices: Sequence[str], width: float) -> str:
-    """The first that fits whole, or else the end of the last, unless that would say nothing."""
+    """Pick the first label that fits, or else the end of the last, unless that says nothing."""
     if whole := [label for label in choices if text_width(label) <= width]:
         return whole[0]
     part = fitted(choices[-1], width) if choices else ""

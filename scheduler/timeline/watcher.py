@@ -185,7 +185,7 @@ class CallWatcher:
         return self._read() - self._clock.origin
 
     def _wait(self, strand: Strand | None, reason: Reason, start: float, node: str = "") -> None:
-        """The first report stands."""
+        """Record how the call ended. Only the first report counts."""
         device = _short(strand.device.name) if strand else self._device
         with self._lock:
             self._waits.setdefault(strand, Wait(start, start, self._number, device, reason, node))

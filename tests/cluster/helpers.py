@@ -55,9 +55,9 @@ class Holdings(NamedTuple):
 
 def _holdings(part):
     yield from ()
-    host = part.host
-    others = len(host.parts) - 1
-    return Holdings(others, frozenset(host.modules), frozenset(host.slots), os.getpid())
+    peer = part.peer
+    others = len(peer.parts) - 1
+    return Holdings(others, frozenset(peer.modules), frozenset(peer.slots), os.getpid())
 
 
 async def holdings(runtime, device):
@@ -66,7 +66,7 @@ async def holdings(runtime, device):
 
 def open_transactions(part):
     yield from ()
-    return len(part.host.transactions)
+    return len(part.peer.transactions)
 
 
 def allocated_blocks(part):

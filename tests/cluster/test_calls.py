@@ -85,12 +85,12 @@ async def test_a_chain_of_workers_does_not_pass_through_the_caller(runtime, monk
     await runtime.run(chain, x)
     caller, sent, heard = process_of(runtime).workers, [], []
     post, read = caller.post, caller.read
-    monkeypatch.setattr(caller, "post", lambda to, *letter: (sent.append(to), post(to, *letter)))
-    monkeypatch.setattr(caller, "read", lambda envelope: (heard.append(envelope), read(envelope)))
+    monkeypatch.setattr(caller, "post", lambda to, *message: (sent.append(to), post(to, *message)))
+    monkeypatch.setattr(caller, "read", lambda batch: (heard.append(batch), read(batch)))
     result = await runtime.run(chain, x)
     assert np.array_equal(result, (x + 1) * 2)
     assert result.flags.writeable
-    large = [e.sender for e in heard for letter in e.letters if letter.parcel.parts[1:]]
+    large = [e.sender for e in heard for message in e.messages if message.payload.parts[1:]]
     assert large == [2]
     assert sent[0] == 1
 
@@ -120,7 +120,7 @@ async def test_a_target_is_instantiated_once_and_released_with_its_handle(runtim
 
 @on_shared_runtime
 async def test_a_worker_is_sent_only_its_own_weights(runtime):
-    from scheduler.cluster.code import pack_code
+    from scheduler.cluster.code import serialize_code
 
     weights = np.random.default_rng(0).integers(0, 99, (400, 400)).astype(np.float32)  # Exact sums.
     weights.flags.writeable = False
@@ -136,7 +136,7 @@ async def test_a_worker_is_sent_only_its_own_weights(runtime):
     assert bits([await call(weights[:2])]) == bits([weights[:2] @ weights * 2])
     module = process_of(runtime).handles[call.handle].program.module
     names = [name for name in module.globals if name.startswith("Layers_on")]
-    sizes = [sum(map(len, pack_code(module, [name], A).parts)) for name in names]
+    sizes = [sum(map(len, serialize_code(module, [name], A).parts)) for name in names]
     assert min(sizes) < weights.nbytes / 10 < weights.nbytes < max(sizes)
 
 
@@ -153,12 +153,12 @@ async def test_a_transfer_keeps_strides(runtime):
 def test_a_variable_that_native_code_has_read_can_be_sent():
     pytest.importorskip("ray")
     from devices.kernels.variables import Variable
-    from scheduler.cluster.parcels import Packer
+    from scheduler.cluster.serialization import Serializer
 
     variable = Variable()
     variable.assign(ONE)
     variable.read_weight(ONE.dtype, scheduler.Code.NOT_FOUND)
-    copy = Packer().pack(variable).unpack(None)
+    copy = Serializer().serialize(variable).deserialize(None)
     copy.writable(...)[...] += 1
     assert (variable.read(), copy.read()) == (ONE, ONE + 1)
 
@@ -401,7 +401,7 @@ async def test_jit_compiles_on_the_worker(runtime):
 
     def uses_native_code(part):
         yield from ()
-        values = [v for m in part.host.modules.values() for v in m.globals.values()]
+        values = [v for m in part.peer.modules.values() for v in m.globals.values()]
         return any(plan.program for v in values if isinstance(v, NativeRegion) for plan in v.plans)
 
     assert await process_of(runtime).workers.ask(1, uses_native_code)

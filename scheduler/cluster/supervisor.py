@@ -14,16 +14,16 @@ from attrs import define, field
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from devices.errors import Code, Error
-from scheduler.cluster.host import gist
-from scheduler.cluster.mail import BEAT, Envelope
+from scheduler.cluster.peer import summary_of
 from scheduler.cluster.session import require_ray
+from scheduler.cluster.transport import HEARTBEAT, MessageBatch
 from scheduler.cluster.worker import TrioflowWorker
 
 if TYPE_CHECKING:
     from scheduler.cluster.caller import Caller
 
 PAUSE_AFTER_FAILED_START = 1.0  # Seconds.
-PATIENCE_AFTER_KILL = 10.0  # Ray gives a process five seconds to go, and then makes it.
+TIMEOUT_AFTER_KILL = 10.0  # Ray gives a process five seconds to exit, and then kills it.
 BUSY_PERCENT = 5  # Of a core. Ray's own threads take about one.
 
 _OPTIONS: dict[str, Any] = {"concurrency_groups": {"outbox": 1}, "enable_task_events": False}
@@ -37,19 +37,19 @@ def _is_computing(pid: int) -> bool:
     process = psutil.Process(pid)
 
     def runnable() -> set[int]:
-        """Its threads that have a core, or on a crowded machine wait for one. For Linux."""
+        """List the process's threads that have a core or are waiting for one, on Linux."""
         with suppress(psutil.Error):
             threads = (psutil.Process(thread.id) for thread in process.threads())
             return {thread.pid for thread in threads if thread.status() == psutil.STATUS_RUNNING}
         return set()
 
     before = runnable()
-    return bool(process.cpu_percent(BEAT) > BUSY_PERCENT or before & runnable())
+    return bool(process.cpu_percent(HEARTBEAT) > BUSY_PERCENT or before & runnable())
 
 
 @define(eq=False)
-class _Life:
-    """One actor's. Its listening thread writes here too."""
+class _Incarnation:
+    """The life of one actor of a worker. Its listening thread writes here too."""
 
     settled: trio.Event = field(factory=trio.Event)  # It is up, or never will be.
     ended: trio.Event = field(factory=trio.Event)
@@ -60,12 +60,12 @@ class _Life:
     loss: Error | None = None
 
 
-class Keeper:
+class WorkerSupervisor:
     def __init__(self, caller: "Caller", process: int) -> None:
         self._caller = caller
         self._process = process
-        self._device = caller.roster.device_of(process)
-        self._life = _Life()
+        self._device = caller.spec.device_of(process)
+        self._life = _Incarnation()
         self.unwanted: deque[int] = deque()  # Modules and slots, as any thread lets go of them.
 
     async def wait_until_up(self) -> None:
@@ -74,7 +74,7 @@ class Keeper:
         if life.loss:
             raise life.loss.at()
 
-    async def keep(self) -> None:
+    async def supervise(self) -> None:
         while True:
             life = self._life
             try:
@@ -85,11 +85,11 @@ class Keeper:
             if life.whereabouts is None:
                 await trio.sleep(PAUSE_AFTER_FAILED_START)
 
-    async def _live(self, life: _Life) -> None:
+    async def _live(self, life: _Incarnation) -> None:
         try:
             actor = await trio.to_thread.run_sync(self._create)
         except Exception as failure:
-            self._lose(life, f"could not start: {gist(failure)}")
+            self._lose(life, f"could not start: {summary_of(failure)}")
             return
         listener = threading.Thread(
             target=self._listen, args=(actor, life), name="trioflow-listener", daemon=True
@@ -97,59 +97,59 @@ class Keeper:
         listener.start()
         try:
             while not life.loss:
-                with trio.move_on_after(BEAT):
+                with trio.move_on_after(HEARTBEAT):
                     await life.ended.wait()
                 self._check(life)
         finally:
-            self._caller.bury(actor, listener)
+            self._caller.kill_actor(actor, listener)
 
     def _create(self) -> Any:
         require_ray()
-        roster, census = self._caller.roster, self._caller.census
-        task = roster.task_of(self._process)
+        spec, state = self._caller.spec, self._caller.state
+        task = spec.task_of(self._process)
         return _Actor.options(
-            name=roster.actor_name(self._process, census),
+            name=spec.actor_name(self._process, state),
             num_cpus=task.cpus,
             num_gpus=task.gpus,
             resources=dict(task.resources),
             scheduling_strategy="SPREAD",
-        ).remote(self._process, roster, census, sys.path)
+        ).remote(self._process, spec, state, sys.path)
 
-    def _listen(self, actor: Any, life: _Life) -> None:
+    def _listen(self, actor: Any, life: _Incarnation) -> None:
         caller = self._caller
         try:
             life.whereabouts, life.silence = ray.get(actor.whereabouts.remote()), 0.0
             caller.soon(life.settled.set)
             while True:
-                self._pass_mail_on(actor, life)
+                self._receive_all(actor, life)
         except Exception as failure:
             what = "died" if life.whereabouts else "could not start"
-            caller.soon(self._lose, life, f"{what}: {gist(failure)}")
+            caller.soon(self._lose, life, f"{what}: {summary_of(failure)}")
 
-    def _pass_mail_on(self, actor: Any, life: _Life) -> None:
+    def _receive_all(self, actor: Any, life: _Incarnation) -> None:
         try:
             require_ray()
-            for item in actor.mail.remote():
+            for item in actor.outgoing.remote():
                 life.silence = 0.0
                 self._pass_on(ray.get(item))
-                del item  # Or its arrays would stay in the object store until the next.
+                del item  # Its arrays would otherwise stay in the object store until the next.
         except ray.exceptions.RayActorError:
             raise
         except (
             ray.exceptions.RayError
         ) as failure:  # Such as a full object store. Its state is safe.
-            self._caller.undelivered(self._caller.tickets_on(self._process), self._process, failure)
-            time.sleep(BEAT)
+            self._caller.undelivered(self._caller.runs_on(self._process), self._process, failure)
+            time.sleep(HEARTBEAT)
 
-    def _pass_on(self, sealed: Any) -> None:
-        envelope = Envelope.opened([sealed] if isinstance(sealed, bytes) else sealed)
-        if envelope.letters:
-            self._caller.soon(self._caller.read, envelope)
+    def _pass_on(self, encoded: Any) -> None:
+        batch = MessageBatch.decoded([encoded] if isinstance(encoded, bytes) else encoded)
+        if batch.messages:
+            self._caller.soon(self._caller.read, batch)
 
-    def _check(self, life: _Life) -> None:
-        """Time is counted in beats, so that the caller's own stalls are not held against it."""
+    def _check(self, life: _Incarnation) -> None:
+        """Look for a silent worker. Time is counted in heartbeats, so our own stalls don't count."""
         cluster = self._caller.cluster
-        life.silence += BEAT
+        life.silence += HEARTBEAT
         if life.whereabouts is None:
             if life.silence > cluster.start_timeout:
                 self._lose(
@@ -163,14 +163,14 @@ class Keeper:
         else:
             life.probe, life.seen_idle = None, False
         # A crowded machine is slow to start the probe, and one that is cut off never does.
-        if life.silence > (patience := cluster.timeout * (1 if life.seen_idle else 2)):
-            self._lose(life, f"gave no sign of life for {patience:g} s")
+        if life.silence > (timeout := cluster.timeout * (1 if life.seen_idle else 2)):
+            self._lose(life, f"gave no sign of life for {timeout:g} s")
         elif self.unwanted and not life.loss:
             numbers = [self.unwanted.popleft() for _ in range(len(self.unwanted))]
-            self._caller.have_forgotten(self._process, numbers)
+            self._caller.release_on(self._process, numbers)
 
-    def _probe(self, life: _Life, node: str, pid: int) -> None:
-        """A kernel that holds the GIL silences a worker too, so look at it from outside."""
+    def _probe(self, life: _Incarnation, node: str, pid: int) -> None:
+        """Ask whether the worker is computing, since a kernel that holds the GIL silences it too."""
         if life.probe is None and ray.is_initialized():
             beside_it = NodeAffinitySchedulingStrategy(node, soft=False)
             life.probe = _is_computing.options(scheduling_strategy=beside_it).remote(pid).future()
@@ -179,11 +179,11 @@ class Keeper:
                 life.silence = 0.0
             life.probe, life.seen_idle = None, life.silence > 0
 
-    def _lose(self, life: _Life, what: str) -> None:
+    def _lose(self, life: _Incarnation, what: str) -> None:
         if life.loss is None:
             message = f"The worker of {self._device} {what.rstrip('.')}."
             life.loss = Error(Code.UNAVAILABLE, message, device=self._device)
             life.settled.set()
             life.ended.set()
-            self._life = _Life()
+            self._life = _Incarnation()
             self._caller.lose(self._process, life.loss)

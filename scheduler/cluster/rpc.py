@@ -1,4 +1,4 @@
-"""What one process asks of another, besides generated code. Each is a strand's function."""
+"""RPC handlers: what one process asks of another, besides generated code. Each is a strand."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
@@ -12,9 +12,9 @@ from devices.kernels.variables import Variable
 from devices.locks import with_locks
 from devices.transactions import Versioned
 from scheduler.cluster.handles import RemoteHandle, remote_handles
-from scheduler.cluster.parcels import Packer, Parcel
 from scheduler.cluster.part import Entry, Part
 from scheduler.cluster.remote import Address
+from scheduler.cluster.serialization import Payload, Serializer
 from scheduler.compiler.module import Module
 from scheduler.ops.protocol import Await, Steps
 
@@ -22,19 +22,19 @@ if TYPE_CHECKING:
     from scheduler.cluster.worker import Worker
 
 
-def install(part: Part, number: int, code: Parcel, slots: Mapping[int, Parcel | None]) -> Steps:
+def install(part: Part, number: int, code: Payload, slots: Mapping[int, Payload | None]) -> Steps:
     """Take in a module, and those of its resources that are not here yet."""
-    worker = cast("Worker", part.host)
+    worker = cast("Worker", part.peer)
     for slot, contents in slots.items():
         if slot not in worker.slots:
-            first = {} if contents is None else (yield _on_a_thread(contents.unpack, worker))
+            first = {} if contents is None else (yield _on_a_thread(contents.deserialize, worker))
             worker.slots.setdefault(slot, first)
     worker.modules[number] = yield _on_a_thread(_load, code, worker)
 
 
-def _load(code: Parcel, worker: "Worker") -> Module:
+def _load(code: Payload, worker: "Worker") -> Module:
     try:
-        return Module.from_excerpt(code.unpack(worker))
+        return Module.from_excerpt(code.deserialize(worker))
     except ImportError as failure:
         raise Error(
             Code.FAILED_PRECONDITION,
@@ -48,7 +48,7 @@ def _on_a_thread(*call: Any) -> Await:
 
 
 def forget(part: Part, numbers: Sequence[int]) -> Steps:
-    worker = cast("Worker", part.host)
+    worker = cast("Worker", part.peer)
     for number in numbers:
         worker.modules.pop(number, None)
         worker.slots.pop(number, None)
@@ -58,13 +58,13 @@ def forget(part: Part, numbers: Sequence[int]) -> Steps:
 def call(part: Part, entry: Entry, *args: Any) -> Steps:
     """Call a program, in whichever process its site is."""
     assert part.run.current is not None
-    if entry.address == (part.host.process, str(part.run.current.device.name)):
+    if entry.address == (part.peer.process, str(part.run.current.device.name)):
         return (yield from _enter(part, entry.module, entry.name, *args))
     return (yield from part.ask(entry.address, _enter, entry.module, entry.name, *args))
 
 
 def _enter(part: Part, module: int, name: str, *args: Any) -> Steps:
-    return (yield part.host.modules[module].globals[name](part.run, *args))
+    return (yield part.peer.modules[module].globals[name](part.run, *args))
 
 
 def with_copies(part: Part, values: Sequence[Any]) -> Steps:
@@ -73,18 +73,18 @@ def with_copies(part: Part, values: Sequence[Any]) -> Steps:
     handles = remote_handles(values)
     for process in {handle.process for handle in handles}:
         own = [handle for handle in handles if handle.process == process]
-        parcel = yield from part.ask(Address(process), _copy, own)
-        copies.update(zip(own, parcel.unpack(part.host), strict=True))
+        payload = yield from part.ask(Address(process), _copy, own)
+        copies.update(zip(own, payload.deserialize(part.peer), strict=True))
     return [copies[value] if type(value) is RemoteHandle else value for value in values]
 
 
 def _copy(part: Part, resources: Sequence[Resource]) -> Steps:
     yield from ()
-    return with_locks(resources, lambda: Packer().pack([*map(_as_seen, resources)]))
+    return with_locks(resources, lambda: Serializer().serialize([*map(_as_seen, resources)]))
 
 
 def _as_seen(resource: Resource) -> Resource:
-    """A copy of a variable has its array, which the next write in place must then leave alone."""
+    """Copy a resource as the current call sees it. A later write leaves the copy alone."""
     if isinstance(resource, Variable) and resource.is_initialized:
         resource.read(keep=False)
     return resource.seen().copy() if isinstance(resource, Versioned) else resource
@@ -93,7 +93,7 @@ def _as_seen(resource: Resource) -> Resource:
 def run_at_home(part: Part, op: str, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Steps:
     """Run a kernel in the process that has its resources, which placement could not tell."""
     resources = [value for value in inputs if isinstance(value, Resource)]
-    homes = {r.process if isinstance(r, RemoteHandle) else part.host.process for r in resources}
+    homes = {r.process if isinstance(r, RemoteHandle) else part.peer.process for r in resources}
     if len(homes) > 1:
         raise invalid(
             "One op can't use resources that live in different processes. "
@@ -113,4 +113,4 @@ def _run_kernel(part: Part, name: str, inputs: Sequence[Any], attrs: Mapping[str
     try:
         return with_locks(resources, op.run, *inputs, **attrs)
     except Error as error:
-        return error  # To be raised where its node is known.
+        return error  # The node that asked raises it.

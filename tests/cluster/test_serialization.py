@@ -1,4 +1,4 @@
-"""Values come out of a parcel as they went in. Nothing here starts Ray."""
+"""Values come out of a payload as they went in. Nothing here starts Ray."""
 
 import numpy as np
 import pytest
@@ -14,11 +14,11 @@ from tests.cluster.helpers import Refusal
 from tests.simulation import bits
 
 pytest.importorskip("ray")
-from scheduler.cluster.parcels import LARGE, Packer, pack_items
+from scheduler.cluster.serialization import LARGE, Serializer, serialize_items
 
 
 def sent(value):
-    return pack_items([value], None).unpack(None)[0]
+    return serialize_items([value], None).deserialize(None)[0]
 
 
 @st.composite
@@ -40,9 +40,9 @@ def test_a_view_keeps_its_strides(view):
 
 @given(views(st.integers(90, 130), st.sampled_from([1, 7, -1, -20])))
 def test_a_sparse_view_is_sent_without_its_gaps_and_sums_to_the_same_bits(view):
-    parcel = Packer().pack(view)
-    assert sum(map(len, parcel.parts)) <= max(4 * view.nbytes, 1 << 16) + 1000
-    copy = parcel.unpack(None)
+    payload = Serializer().serialize(view)
+    assert sum(map(len, payload.parts)) <= max(4 * view.nbytes, 1 << 16) + 1000
+    copy = payload.deserialize(None)
     for axis in (None, *range(view.ndim)):
         assert bits([copy, copy.sum(axis)]) == bits([view, view.sum(axis)])
 
@@ -64,7 +64,7 @@ def test_strings_and_dead_values():
 
 def test_a_large_array_travels_beside_the_pickle_and_is_not_copied():
     array = np.zeros((LARGE, 2), np.uint8).T
-    pickled, beside = Packer().pack([array, array]).parts
+    pickled, beside = Serializer().serialize([array, array]).parts
     assert len(pickled) < 1000
     assert np.shares_memory(beside, array)
 

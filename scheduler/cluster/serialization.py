@@ -1,4 +1,4 @@
-"""Values as they travel: a pickle, and beside it the large arrays, for Ray's object store."""
+"""Serialize values for other processes: a pickle, and large arrays for Ray's object store."""
 
 import io
 import pickle
@@ -18,29 +18,29 @@ from rendezvous.table import Marker
 from scheduler.cluster.arrays import array_in, memory_of
 
 if TYPE_CHECKING:
-    from scheduler.cluster.host import Host
+    from scheduler.cluster.peer import Peer
 
 LARGE = 100 << 10  # Bytes. Ray itself sends what is smaller inside its messages.
 
 _PLAIN_TYPES = frozenset({int, str, type(None), Marker})
-_Pickler: Any = ray.cloudpickle.CloudPickler  # Which takes a script's own functions too.
+_Pickler: Any = ray.cloudpickle.CloudPickler  # It can pickle a script's own functions.
 
-_arrival = ContextVar[tuple["Host", Sequence[Any]]]("arrival")
+_arrival = ContextVar[tuple["Peer", Sequence[Any]]]("arrival")
 
 
 @frozen(eq=False)
-class Parcel:
-    """Each part is bytes, an array of bytes, or a reference to either, which Ray resolves."""
+class Payload:
+    """A serialized value. Each part is bytes, an array of bytes, or Ray's reference to either."""
 
     parts: Sequence[Any]  # The pickle comes first.
 
-    def stored(self) -> "Parcel":
-        """The same, with its large parts in the object store for as long as it is kept."""
-        return Parcel([ray.put(part) if _is_large(part) else part for part in self.parts])
+    def stored(self) -> "Payload":
+        """Give an equal payload whose large parts are in the object store, while it is kept."""
+        return Payload([ray.put(part) if _is_large(part) else part for part in self.parts])
 
-    def unpack(self, host: "Host") -> Any:
-        """Its arrays are read-only, and the large ones are views of the object store."""
-        token = _arrival.set((host, self.parts))
+    def deserialize(self, peer: "Peer") -> Any:
+        """Rebuild the value. Its arrays are read-only, and large ones are views of the store."""
+        token = _arrival.set((peer, self.parts))
         try:
             return pickle.loads(self.parts[0])
         finally:
@@ -48,7 +48,7 @@ class Parcel:
 
 
 class OnArrival:
-    """Stands for what only the receiver has. It is unpacked as `function(host, *args)`."""
+    """A placeholder for what only the receiver has. It arrives as `function(peer, *args)`."""
 
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:
         self._call = (function, *args)
@@ -57,8 +57,8 @@ class OnArrival:
         return _arrive, self._call
 
 
-class Packer(_Pickler):  # type: ignore[misc]
-    """Packs one value. With `export`, a resource stays where it is, and a handle goes."""
+class Serializer(_Pickler):  # type: ignore[misc]
+    """A pickler for one value. With `export`, a resource stays where it is, and a handle goes."""
 
     def __init__(self, export: Callable[[Resource], OnArrival] | None = None) -> None:
         self._file = io.BytesIO()
@@ -66,9 +66,9 @@ class Packer(_Pickler):  # type: ignore[misc]
         self._export = export
         super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
 
-    def pack(self, value: Any) -> Parcel:
+    def serialize(self, value: Any) -> Payload:
         self.dump(value)
-        return Parcel([self._file.getvalue(), *self._beside])
+        return Payload([self._file.getvalue(), *self._beside])
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray and value.size and _holds_numbers(value):
@@ -76,12 +76,12 @@ class Packer(_Pickler):  # type: ignore[misc]
             return array_in, (self._part(memory), value.dtype, value.shape, strides)
         if isinstance(value, np.dtype) and value in ARRAYS:
             return np.dtype, (value.type,)  # NumPy's one instance, which is quicker to compare.
-        if isinstance(value, Parcel):
-            return Parcel, ([*map(self._part, value.parts)],)
+        if isinstance(value, Payload):
+            return Payload, ([*map(self._part, value.parts)],)
         if isinstance(value, Resource) and self._export:
             return self._export(value).__reduce__()
         if isinstance(value, Variable) and value.is_initialized:
-            value.read()  # So that it, and its copy, will not write to this array.
+            value.read()  # A later write then copies the array.
         if isinstance(value, BaseException) and _has_only_its_own_init(type(value)):
             return _exception, (type(value), value.args), vars(value)
         return super().reducer_override(value)
@@ -93,8 +93,8 @@ class Packer(_Pickler):  # type: ignore[misc]
         return _Beside(len(self._beside))
 
 
-def pack_items(items: Sequence[Any], export: Callable[[Resource], OnArrival]) -> Parcel:
-    """As a Packer would, but quicker for the usual letter: some names, and a small array."""
+def serialize_items(items: Sequence[Any], export: Callable[[Resource], OnArrival]) -> Payload:
+    """Serialize a message, quickly if it is the usual kind: some names, and a small array."""
     plain = []
     for item in items:
         if type(item) in _PLAIN_TYPES:
@@ -102,8 +102,8 @@ def pack_items(items: Sequence[Any], export: Callable[[Resource], OnArrival]) ->
         elif type(item) is np.ndarray and _is_plain_and_small(item):
             plain.append(_SmallArray(item))
         else:
-            return Packer(export).pack(items)
-    return Parcel([pickle.dumps(plain, pickle.HIGHEST_PROTOCOL)])
+            return Serializer(export).serialize(items)
+    return Payload([pickle.dumps(plain, pickle.HIGHEST_PROTOCOL)])
 
 
 def _is_plain_and_small(array: Any) -> bool:
@@ -144,7 +144,7 @@ def _holds_numbers(array: Any) -> bool:
 
 
 def _has_only_its_own_init(kind: type[BaseException]) -> bool:
-    """Pickle would call that `__init__` with the exception's `args`, which need not suit it."""
+    """Whether pickle would call a custom `__init__` with `args`, which need not suit it."""
     init, reduce = (isinstance(f, FunctionType) for f in (kind.__init__, kind.__reduce__))
     return init and not reduce
 
