@@ -62,7 +62,7 @@ _MOVABLE = DTYPES | {VARIANT}
 
 
 @internal("Download")
-def DOWNLOAD(tensor: Tensor[T], /, *, gpu: Gpu) -> Waits[Tensor[T]]:
+def DOWNLOAD(tensor: Tensor[T], /, *, gpu: Any) -> Waits[Tensor[T]]:
     return (yield from _fetched(gpu.stream, tensor))
 
 

@@ -84,7 +84,7 @@ class Caller(Peer):
         return part
 
     def end(self, part: CallersPart, *, has_results: bool) -> None:
-        """Note a run's end. If it has results, nothing is left running, so workers can hear later."""
+        """Note a run's end. With results, it left nothing running, so workers can hear later."""
         del self.parts[part.run_id.number]
         self._version += 1
         for process in () if has_results else part.workers:

@@ -73,7 +73,7 @@ class Part:
     # For strands.
 
     def send_to(self, process: int, key: Key, value: Any, is_last: bool = False) -> None:
-        """Send a value. `is_last` says that the strand sends nothing more before it waits or ends."""
+        """Send a value. With `is_last`, the strand sends nothing more before it waits or ends."""
         self._post(process, "send", key, value, is_last=is_last)
 
     def start(self, entry: Entry, *args: Any) -> None:

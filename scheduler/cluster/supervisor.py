@@ -147,7 +147,7 @@ class WorkerSupervisor:
             self._caller.soon(self._caller.read, batch)
 
     def _check(self, life: _Incarnation) -> None:
-        """Look for a silent worker. Time is counted in heartbeats, so our own stalls don't count."""
+        """Look for a silent worker. Counting in heartbeats leaves out our own stalls."""
         cluster = self._caller.cluster
         life.silence += HEARTBEAT
         if life.whereabouts is None:
@@ -170,7 +170,7 @@ class WorkerSupervisor:
             self._caller.release_on(self._process, numbers)
 
     def _probe(self, life: _Incarnation, node: str, pid: int) -> None:
-        """Ask whether the worker is computing, since a kernel that holds the GIL silences it too."""
+        """Ask whether the worker is computing, as a kernel that holds the GIL silences it."""
         if life.probe is None and ray.is_initialized():
             beside_it = NodeAffinitySchedulingStrategy(node, soft=False)
             life.probe = _is_computing.options(scheduling_strategy=beside_it).remote(pid).future()

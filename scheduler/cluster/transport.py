@@ -77,7 +77,7 @@ class MessageBatch(NamedTuple):
 
 
 class Outbox:
-    """A queue of messages for one process. Any thread puts, and one takes all that have gathered."""
+    """A queue of messages for one process. Any thread puts, and one takes them in batches."""
 
     def __init__(self) -> None:
         self._queue: SimpleQueue[Message | None] = SimpleQueue()

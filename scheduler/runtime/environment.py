@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class Environment:
-    """The `Bindings` of one instantiation. It keeps the state that it has met, past an unload too."""
+    """The `Bindings` of one instantiation. It keeps the state that it has met, past an unload."""
 
     def __init__(
         self,

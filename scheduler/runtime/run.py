@@ -305,7 +305,7 @@ class Run:
         return None
 
     def _pop(self, strand: Strand, returned: Any) -> Any:
-        """Go back to a strand's outer generator, or end the strand. The result is as for `_serve`."""
+        """Go back to a strand's outer generator, or end it. The result is as for `_serve`."""
         if strand.callers:
             strand.steps = strand.callers.pop()
             strand.depth -= 1

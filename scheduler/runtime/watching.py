@@ -25,7 +25,7 @@ class Watcher(Protocol):
     def started(self, run: "Run") -> None: ...
 
     def queued(self, strand: "Strand") -> None:
-        """Note that a strand has joined its device's queue. One that is handed off to never does."""
+        """Note that a strand has joined its device's queue, as none does in a hand-off."""
 
     def drive(self, advance: Callable[[], None]) -> None:
         """Call `advance`, which is one slice, and let what it raises pass."""

@@ -95,7 +95,7 @@ def _task_order(random: Random) -> Iterator[None]:
 
 @frozen(eq=False)
 class _WaitForThreads(trio.abc.Instrument):
-    """An instrument that holds time still while a thread works, lest every timeout strike at once."""
+    """An instrument that stops time while a thread works, or all timeouts would strike."""
 
     _clock: MockClock
 

@@ -59,7 +59,7 @@ class _Writer:
         return self._rows.setdefault((process, kind, number), place)
 
     def _flow(self, transfer: Transfer, number: int) -> Iterator[Json]:
-        """Write a transfer's arrow. It must start and end on spans, so each end gets an empty one."""
+        """Write a transfer's arrow. It must join two spans, so each end gets an empty one."""
         args = {"from": transfer.source, "to": transfer.target, "bytes": transfer.size}
         ends: list[tuple[str, str, float, Json]] = [
             ("Send", transfer.source, transfer.start, {"ph": "s"}),

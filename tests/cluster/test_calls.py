@@ -134,7 +134,7 @@ async def test_a_worker_is_sent_only_its_own_weights(runtime):
 
     call = await runtime.instantiate(layers)
     assert bits([await call(weights[:2])]) == bits([weights[:2] @ weights * 2])
-    module = process_of(runtime).handles[call.handle].program.module
+    module = process_of(runtime).handles[call.handle].latest.program.module
     names = [name for name in module.globals if name.startswith("Layers_on")]
     sizes = [sum(map(len, serialize_code(module, [name], A).parts)) for name in names]
     assert min(sizes) < weights.nbytes / 10 < weights.nbytes < max(sizes)
