@@ -9,10 +9,10 @@ from typing import Any, TypeAlias, cast
 import trio
 
 from devices.errors import Code, Error, invalid
+from scheduler.api.opening import open_runtime
+from scheduler.api.runtime import Runtime
 from scheduler.formats.serving import messages
 from scheduler.runtime.failures import sole_exception
-from scheduler.api.opening import open_runtime
-from scheduler.api.runtime import Runtime, process_of
 from scheduler.serving.loading import open_threaded_runtime, version_of_functions
 from scheduler.serving.manager import VersionManager, Versions
 from scheduler.serving.metrics import Metrics

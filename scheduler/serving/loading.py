@@ -14,6 +14,8 @@ from devices.device_set import device_named
 from devices.dtypes import STRING
 from devices.errors import Code, Error, invalid
 from devices.shapes import checked_shape
+from scheduler.api.opening import open_runtime
+from scheduler.api.runtime import Runtime, process_of
 from scheduler.formats.files import quoted
 from scheduler.formats.reading import read_meta_graph
 from scheduler.formats.saved_models import VARIABLE_OPS
@@ -24,8 +26,6 @@ from scheduler.functions.model import Model, load
 from scheduler.functions.values import Spec
 from scheduler.graph.definitions import SignatureDef, TensorInfo
 from scheduler.graph.nodes import Output
-from scheduler.api.opening import open_runtime
-from scheduler.api.runtime import Runtime, process_of
 from scheduler.serving.admission import AdmissionControl
 from scheduler.serving.exchange import TooLarge
 from scheduler.serving.methods import METHODS

@@ -12,7 +12,7 @@ from attrs import frozen
 from devices.errors import Code, Error
 from devices.shapes import max_tensor_bytes
 from scheduler.api.instance import Instance
-from scheduler.api.runtime import Runtime, process_of
+from scheduler.api.runtime import Runtime
 from scheduler.serving.admission import AdmissionControl
 from scheduler.serving.batching import Batcher, can_batch
 from scheduler.serving.metrics import Metrics

@@ -27,6 +27,8 @@ _innermost = ContextVar[trio.CancelScope | None]("cancellable", default=None)
 
 @frozen
 class Fault:
+    """A delay, a failure or a cancellation that a seed has injected."""
+
     kind: Literal["delay", "failure", "cancellation"]
     time: float  # Since the start.
     device: str

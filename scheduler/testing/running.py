@@ -25,6 +25,8 @@ PATIENCE = 1e7  # Virtual seconds, or some four months.
 
 @frozen(eq=False)  # The value may hold arrays.
 class Outcome:
+    """How a scenario ended under one seed."""
+
     seed: int
     ending: Ending  # Unless it returned, an injected fault went uncaught.
     value: Any

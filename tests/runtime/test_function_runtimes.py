@@ -243,3 +243,16 @@ async def test_a_device_serves_one_open_runtime_at_a_time(model):
                 async with scheduler.open_runtime(["CPU:0", device]):
                     pass
             assert await runtime.run(model.library["Double"], 1.0) == (2,)
+
+
+async def test_a_remote_call_holds_a_handle_for_each_target_until_its_caller_is_released(runtime):
+    g = Graph()
+    target, x = g.placeholder("target", STRING), g.placeholder("x")
+    negate = g.function(FLOAT32, name="negate")(lambda f, x: f.Neg(x))
+    y = g.call(negate, target, x, op="RemoteCall")
+    call = await runtime.instantiate(g.model().subgraph([target, x], [y]))
+    for name, handles in ("/cpu:1", 2), ("/cpu:2", 3), ("CPU:1", 3):
+        assert await call(name, 1.0) == (-1,)
+        assert runtime.statistics().handles == handles
+    await call.release()
+    assert runtime.statistics().handles == 0
