@@ -83,7 +83,8 @@ class Observer:
 
     def _on_call(self, frame: FrameType) -> None:
         package = package_of(frame)
-        if package in _UNSEEN or frame.f_code.co_name == "__del__":
+        # In a notebook, `print` runs Python code that uses sockets and locks.
+        if package in _UNSEEN or self._builtin is print or frame.f_code.co_name == "__del__":
             self._skipped = frame
             self._captures.leaves.is_doubtful |= package == "importlib" and _is_of_draws(frame)
         elif package in EVENT_LOOPS:

@@ -10,6 +10,7 @@ import functools
 import json
 import logging
 import operator
+import threading
 from collections.abc import Hashable, Iterable
 from types import MappingProxyType, SimpleNamespace
 from typing import NamedTuple
@@ -283,3 +284,15 @@ def test_it_gives_what_python_gives(program):
         traced = program(lambda f: functools.partial(runtime.run, scheduler.function(f)))
         for ours, pythons in zip(traced, program(lambda f: f), strict=True):
             assert_same(ours, pythons)
+
+
+async def test_printing_to_a_stream_that_is_written_in_python(runtime):
+    class Stream:
+        def write(self, text):
+            with lock:
+                lines.append(text)
+
+    lock, lines = threading.Lock(), []
+    with contextlib.redirect_stdout(Stream()):
+        assert await runtime.run(scheduler.function(lambda x: print("seen") or x), 1) == 1
+    assert lines == ["seen", "\n"]
