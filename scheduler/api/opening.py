@@ -25,11 +25,8 @@ async def open_runtime(
 ) -> AsyncIterator[Runtime]:
     """Start a task for each device, one CPU by default. Works under trio and under asyncio.
 
-    Args:
-        devices: Names such as `"CPU:1"`, or `devices.Device` objects.
-        max_runs: Past so many calls in flight, callers wait in order.
-        cluster: A `RayCluster`, which adds devices in other processes.
-        timeslice: For tests, how long a device works before the event loop has a turn.
+    `devices` has names such as `"CPU:1"`, or `devices.Device` objects, and a `RayCluster` adds some
+    in other processes. Past `max_runs` calls in flight, callers wait in order.
     """
     opener = partial(open_process_runtime, devices, max_runs, cluster, timeslice)
     if trio.lowlevel.in_trio_task():

@@ -46,13 +46,10 @@ class FunctionRuntime:
     ) -> Instance[P, R]:
         """Compile a function, unless that is done, and restore the state that it needs.
 
-        Args:
-            function: A model's signature, subgraph or library function, or a traced function.
-            *examples: Arguments or `Spec`s that fix a traced function's types. So do keywords.
-            target: The device that takes the call, read relative to this one.
-            attrs: The values of a library function's placeholders.
-            placement: A function from a node to a device or None, or `"auto"`.
-            jit: Whether to compile to native code. If not, every op runs on NumPy.
+        Examples, or `Spec`s in their place, fix a traced function's types. `target` is the device
+        that takes the call, read relative to this one. `attrs` binds a library function's
+        placeholders. `placement` is `"auto"`, or a function from a node to a device or None.
+        Without `jit`, every op runs on NumPy.
         """
         options = target, attrs, placement, jit
         handle = await self._bridge(self._instantiate, function, examples, named_examples, *options)

@@ -247,7 +247,7 @@ async def test_a_device_serves_one_open_runtime_at_a_time(model):
 
 async def test_a_remote_call_holds_a_handle_for_each_target_until_its_caller_is_released(runtime):
     g = Graph()
-    target, x = g.placeholder("target", STRING), g.placeholder("x")
+    target, x = g.placeholder("target", np.dtype(object)), g.placeholder("x")
     negate = g.function(FLOAT32, name="negate")(lambda f, x: f.Neg(x))
     y = g.call(negate, target, x, op="RemoteCall")
     call = await runtime.instantiate(g.model().subgraph([target, x], [y]))
