@@ -1,13 +1,14 @@
 """What a runtime needs of anything that it can instantiate."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Any, ClassVar, Generic
 
 from attrs import field, frozen
 from typing_extensions import ParamSpec, TypeVar
 
-from devices.errors import invalid
+from devices.errors import Code, Error, invalid
 from devices.names import DeviceSpec
 from devices.shapes import Shape
 from scheduler.functions.values import Spec
@@ -45,6 +46,8 @@ class Function(ABC, Generic[P, R]):
     # Whether the resources that it names are its target's own, as a RemoteCall's are.
     runs_at_target = False
     is_retired = False  # No call will select it again, so its handles may go.
+    # How a trace records a call. `scheduler.tracing` builds on this module, and sets it.
+    _call_in_trace: ClassVar[Callable[..., Any] | None] = None
 
     @property
     @abstractmethod
@@ -74,9 +77,10 @@ class Function(ABC, Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Call it from a traced function. Elsewhere, use `runtime.run`."""
-        from scheduler.tracing.models import call_loaded  # Which builds on this module.
-
-        result: R = call_loaded(self, args, kwargs)
+        if Function._call_in_trace is None:  # Nothing has been traced.
+            error, caller = needs_a_runtime(f"The loaded function {self.name!r}"), sys._getframe(1)
+            raise error.at(source=f"{caller.f_code.co_filename}:{caller.f_lineno}")
+        result: R = Function._call_in_trace(self, args, kwargs)
         return result
 
     def __repr__(self) -> str:
@@ -117,6 +121,14 @@ class Polymorphic(Function[P, R]):
 
     def concrete(self, attrs: Attrs) -> Concrete:
         raise invalid(f"{self.name!r} has no graph until it is given example arguments.")
+
+
+def needs_a_runtime(what: str) -> Error:
+    return Error(
+        Code.FAILED_PRECONDITION,
+        f"{what} needs a runtime, so it can't run as plain NumPy. Use it in a "
+        "@scheduler.function, and call that with `await runtime.run(function, ...)`.",
+    )
 
 
 def by_position(function: str, specs: Sequence[tuple[str, Spec]]) -> Flatten:

@@ -13,7 +13,7 @@ import pickle
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from attrs import frozen
 
@@ -21,6 +21,7 @@ from devices.errors import Error, invalid
 from scheduler.functions.values import Spec
 from scheduler.graph.attributes import fingerprint
 from scheduler.graph.nodes import Node, Output
+from scheduler.ops.user import UserCode
 from scheduler.tracing import trees
 from scheduler.tracing.arguments import Snapshot, containers_in, lost_write
 from scheduler.tracing.captures import Captures
@@ -67,6 +68,9 @@ class Subject:
 @contextmanager
 def traced_faithfully(subject: Subject) -> Iterator["Attempt"]:
     """The attempt that stands. All that were made are taken apart after the block."""
+    # These register themselves. A program that never traces need not wait for them to load.
+    from scheduler.tracing import lowering, models  # noqa: F401
+
     attempts: list[Attempt] = []
     until_it_works = partial(_until_it_works, subject, attempts)
     final = first = until_it_works(set(), is_strict=False)
@@ -157,12 +161,11 @@ class Attempt:
 
     def _end_with(self, error: Exception) -> None:
         """Have this one call do what it has traced, and then raise."""
-        from scheduler.tracing.op import UserOp
 
-        def raises() -> None:
+        def raises(*_: Any) -> NoReturn:
             raise error
 
-        UserOp(raises, None, None)()
+        self.scope.add_user_op(UserCode("raises", False, raises, raises), [], ())
         self.results, self.outputs = trees.flatten(None)[1], []
         self._root.require("False")
 

@@ -11,8 +11,6 @@ from scheduler.graph.graph import reachable
 from scheduler.ops.deadness import RECVS, SENDS
 from scheduler.ops.transfers import key_of
 from scheduler.passes.check import UnknownOps
-from scheduler.passes.facts import Fact
-from scheduler.passes.sizes import Sizer
 from scheduler.tracing.scope import Trace, current_scope, located
 from scheduler.tracing.tensors import as_tracer, has_tracer, tracers_of
 from scheduler.tracing.tracer import Dims, Tracer
@@ -38,6 +36,9 @@ def call_loaded(function: Function, args: Sequence[Any], kwargs: Mapping[str, An
     )
     scope.targets.append(node.name)
     return concrete.unflatten(tracers_of(node, dims))
+
+
+Function._call_in_trace = call_loaded
 
 
 def _own_transfers(concrete: Concrete) -> set[Hashable]:
@@ -68,6 +69,9 @@ def _concrete(function: Function, args: Sequence[Any], trace: Trace) -> Concrete
 
 def _output_dims(function: Function, concrete: Concrete, inputs: Sequence[Tracer]) -> list[Dims]:
     """What follows from the inputs' shapes, or else what a signature declares."""
+    from scheduler.passes.facts import Fact
+    from scheduler.passes.sizes import Sizer  # It is slow to load, and few traces need it.
+
     given = [Fact.of(tracer.shape if tracer.is_static else None, tracer.dtype) for tracer in inputs]
     inferred = [fact.shape for fact in Sizer().size(concrete.body.graph, given).results]
     declared: list[Dims] = [None] * len(inferred)

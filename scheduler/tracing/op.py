@@ -16,9 +16,9 @@ from devices.dtypes import ARRAYS, FLOAT32, DType
 from devices.errors import Error, invalid
 from devices.kernels import find_op
 from devices.simulated import users_ops
-from scheduler.functions.function import P
+from scheduler.functions.function import P, needs_a_runtime
 from scheduler.functions.values import Spec
-from scheduler.ops.user import ASYNC_OP, POSITION, SYNC_OP, UserCode, supplied_ops
+from scheduler.ops.user import UserCode, supplied_ops
 from scheduler.tracing import scalars, trees
 from scheduler.tracing.arguments import Snapshot, containers_in
 from scheduler.tracing.function import Q, name_of_callable
@@ -26,7 +26,6 @@ from scheduler.tracing.proxies import Proxy
 from scheduler.tracing.scope import (
     current_scope,
     located,
-    needs_a_runtime,
     ops_of,
     refusal,
     this_thread,
@@ -107,7 +106,7 @@ class UserOp(Generic[P]):
         except Error as error:
             raise located(error) from None
         if self.is_async:
-            raise needs_a_runtime(f"The async op {self.name!r}")
+            raise located(needs_a_runtime(f"The async op {self.name!r}"))
         inputs = [as_tensor(leaf, f"An argument of {self.name!r}") for leaf in leaves]
         structure, _ = use.results(_specs_of(inputs))
         returned = use.call(leaves)
@@ -151,17 +150,9 @@ class UserOp(Generic[P]):
         use.kinds = scalars.Kinds.of(leaves, specs)
         dynamic = [leaf.kind for leaf in leaves if type(leaf) is Tracer and leaf.kind is not None]
         added = (scalars.KIND,) * len(use.kinds.reported)
-        position: dict[str, Any] = {} if self.is_async else {POSITION: scope.trace.size}
-        node = scope.add(
-            ASYNC_OP if self.is_async else SYNC_OP,
-            [*map(output_of, (*inputs, *dynamic))],
-            name=self.name,
-            code=use.code(),
-            Tout=(*use.promise(specs), *added),
-            **position,
-        )
+        outputs_of_inputs = [*map(output_of, (*inputs, *dynamic))]
+        node = scope.add_user_op(use.code(), outputs_of_inputs, (*use.promise(specs), *added))
         scope.nodes[node.name] = evolve(node, op=self._given_name or node.op)
-        scope.targets.append(node.name)
         ops_of(scope).add(self.name, use.function, node.name)
         outputs = tracers_of(node, [*(spec.shape for spec in specs), *(() for _ in added)])
         for number, kind in zip(use.kinds.reported, outputs[len(specs) :], strict=True):

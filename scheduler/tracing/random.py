@@ -73,7 +73,7 @@ class Generator:
         """`like` is the parameters, which give the shape if `size` doesn't."""
         if size is None:
             size = _common_size(*like)
-        shape, dims = lowering().as_shape(size)
+        shape, dims = lowering.as_shape(size)
         return emit(op, shape, self._next_seed(), *inputs, dims=dims, **attrs)
 
     def _open_fractions(self, size: Any, *like: Any) -> Any:
@@ -268,7 +268,7 @@ def _population(x: Any) -> Any:
         return x
     if x.dtype.kind not in "iu":
         raise invalid(f"Items are an array or their number, not {x.spec}.")
-    known = lowering().known_value(x)
+    known = lowering.known_value(x)
     return np.arange(x) if known is None else as_tracer(np.arange(known))
 
 
@@ -279,7 +279,7 @@ def _not_negative(value: Any, name: str) -> Any:
 
 
 def _required(condition: Any, message: str, x: Tracer) -> Any:
-    return lowering().required(as_tracer(condition), message, x)
+    return lowering.required(as_tracer(condition), message, x)
 
 
 random = Generator()

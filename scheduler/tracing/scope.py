@@ -14,13 +14,14 @@ from devices.dtypes import DType
 from devices.errors import Code, Error
 from devices.kernels import Op
 from devices.names import ANYWHERE, DeviceSpec
-from scheduler.functions.function import Concrete
+from scheduler.functions.function import Concrete, needs_a_runtime
 from scheduler.functions.model import Model
 from scheduler.graph.graph import Body, Graph
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Origin, Output
 from scheduler.graph.order import stable_order
 from scheduler.ops.structure import make_arg, make_node, make_return
+from scheduler.ops.user import ASYNC_OP, POSITION, SYNC_OP, UserCode
 from scheduler.tracing.effects import in_written_order
 from scheduler.tracing.holders import LIBRARIES
 
@@ -129,6 +130,16 @@ class Scope:
         self.trace.models |= {thing: None for thing in used if isinstance(thing, Model)}
         return node
 
+    def add_user_op(
+        self, code: UserCode, inputs: Sequence[Output], dtypes: tuple[DType, ...]
+    ) -> Node:
+        """Add a node that calls Python code, and runs even if its results are unused."""
+        op = ASYNC_OP if code.is_async else SYNC_OP
+        position: dict[str, Any] = {} if code.is_async else {POSITION: self.trace.size}
+        node = self.add(op, inputs, name=code.name, code=code, Tout=dtypes, **position)
+        self.targets.append(node.name)
+        return node
+
     def is_within(self, other: "Scope") -> bool:
         return self is other or (self.parent is not None and self.parent.is_within(other))
 
@@ -182,7 +193,7 @@ def entered(scope: Scope) -> Iterator[Scope]:
 def current_scope(what: str | None = None) -> Scope:
     """Outside any trace, `what` is the user's request. With none, only a tracer can lead here."""
     if this_thread.scope is None:
-        raise needs_a_runtime(what) if what else outlived("its function")
+        raise located(needs_a_runtime(what)) if what else outlived("its function")
     return this_thread.scope
 
 
@@ -191,14 +202,6 @@ def outlived(function: str) -> Error:
         f"This traced array was kept past the trace of {function}, or passed to another thread. "
         "Return it from that function in place of storing it; for state that lasts between "
         "calls, use scheduler.Variable.",
-        Code.FAILED_PRECONDITION,
-    )
-
-
-def needs_a_runtime(what: str) -> Error:
-    return refusal(
-        f"{what} needs a runtime, so it can't run as plain NumPy. Use it in a "
-        "@scheduler.function, and call that with `await runtime.run(function, ...)`.",
         Code.FAILED_PRECONDITION,
     )
 

@@ -3,8 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
-from functools import cache
-from importlib import import_module
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -23,6 +22,9 @@ if TYPE_CHECKING:
 
 # None stands for a size that depends on data, or for an unknown rank.
 Dims: TypeAlias = tuple[int | None, ...] | None
+
+# What tracers call in the package `lowering`, which adds its functions here as it is imported.
+lowering = SimpleNamespace()
 
 _PYTHON_CLASSES: dict[str, type] = {"b": bool, "i": int, "f": float, "c": complex, "O": str}
 
@@ -43,21 +45,16 @@ class NoLength(Error, TypeError):
     """Both, so that `np.iterable` works on a tracer."""
 
 
-@cache
-def lowering() -> Any:
-    return import_module("scheduler.tracing.lowering")
-
-
 def lowered(name: str, /, *args: Any) -> Any:
     """Call a function of `lowering`. If it fails, the tracers that it was given are suspects."""
     if this_thread.is_lowering or (scope := this_thread.scope) is None:
-        return getattr(lowering(), name)(*args)
+        return getattr(lowering, name)(*args)
     hook = sys.getprofile()
     sys.setprofile(None)  # The observer would make this three times as slow, and ignore it all.
     this_thread.is_lowering = True
     try:
         checkpoint()
-        return getattr(lowering(), name)(*args)
+        return getattr(lowering, name)(*args)
     except Error:
         scope.trace.suspects += _tracers_in(args)
         raise
@@ -210,7 +207,7 @@ class Tracer(Symbolic, metaclass=_TracerType):
 
     def __getattr__(self, name: str) -> Any:
         is_real = not name.startswith("_") and hasattr(self.python_class, name)
-        if self.python_class is not str and (found := lowering().ATTRIBUTES.get(name)):
+        if self.python_class is not str and (found := lowering.ATTRIBUTES.get(name)):
             return found(self)
         message = (
             f"A traced array has no `{name}`. To use the array's value in Python, do so in a "

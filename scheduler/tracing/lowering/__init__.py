@@ -1,13 +1,19 @@
 """NumPy's functions as TensorFlow's ops, with NumPy 2's values, dtypes and shapes.
 
-Importing this package declares them. What it exports is what a `Tracer` calls.
+Importing this package declares them, and registers the functions that a `Tracer` calls.
 """
 
-from scheduler.tracing.lowering import (
+from scheduler.tracing.lowering import (  # noqa: F401
+    attributes,
+    casts,
     creation,
+    dispatch,
+    indexing,
     joining,
     matrices,
+    operators,
     pointwise,
+    primitives,
     reductions,
     series,
     shapes,
@@ -15,38 +21,14 @@ from scheduler.tracing.lowering import (
     sorting,
     statistics,
     taking,
+    ufunc_methods,
 )
-from scheduler.tracing.lowering.attributes import ATTRIBUTES
-from scheduler.tracing.lowering.casts import accepted, convert
-from scheduler.tracing.lowering.dispatch import call
-from scheduler.tracing.lowering.indexing import get_item, set_item
-from scheduler.tracing.lowering.operators import operate, operate_in_place
-from scheduler.tracing.lowering.primitives import known_value, required
-from scheduler.tracing.lowering.shapes import as_shape
-from scheduler.tracing.lowering.ufunc_methods import call_ufunc
+from scheduler.tracing.tracer import lowering
 
-__all__ = [
-    "ATTRIBUTES",
-    "accepted",
-    "as_shape",
-    "call",
-    "call_ufunc",
-    "convert",
-    "creation",
-    "get_item",
-    "joining",
-    "known_value",
-    "matrices",
-    "operate",
-    "operate_in_place",
-    "pointwise",
-    "reductions",
-    "required",
-    "series",
-    "set_item",
-    "shapes",
-    "solving",
-    "sorting",
-    "statistics",
-    "taking",
-]
+lowering.ATTRIBUTES = attributes.ATTRIBUTES
+lowering.call, lowering.call_ufunc = dispatch.call, ufunc_methods.call_ufunc
+lowering.get_item, lowering.set_item = indexing.get_item, indexing.set_item
+lowering.operate, lowering.operate_in_place = operators.operate, operators.operate_in_place
+lowering.accepted, lowering.convert = casts.accepted, casts.convert
+lowering.known_value, lowering.required = primitives.known_value, primitives.required
+lowering.as_shape = shapes.as_shape
