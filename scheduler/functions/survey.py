@@ -23,9 +23,9 @@ class Survey:
     @staticmethod
     def of(nodes: Iterable[Node], library: Library) -> "Survey":
         visits = [(node, False) for node in nodes]  # Each with whether it is differentiated.
-        seen: set[_Call] = set()
+        seen: set[_Callee] = set()
         for visit in visits:  # Which grows.
-            for call in _calls(*visit, library):
+            for call in _callees(*visit, library):
                 if call not in seen:
                     seen.add(call)
                     visits += [(node, call.is_differentiated) for node in _run_by(call, library)]
@@ -38,26 +38,26 @@ class Survey:
         return [op for op in self.ops if not is_known(op)]
 
 
-class _Call(NamedTuple):
+class _Callee(NamedTuple):
     name: str
     spans_devices: bool
     is_differentiated: bool
 
 
-def _calls(node: Node, is_differentiated: bool, library: Library) -> Iterator[_Call]:
+def _callees(node: Node, is_differentiated: bool, library: Library) -> Iterator[_Callee]:
     """A node's callees, and the entries of the gradient table that stand for their gradients."""
     table, is_gradient = library.model.gradients, node.op == SYMBOLIC_GRADIENT
     f = getattr(node.attrs.get("f"), "name", None) if is_gradient else None
     for name in (node.op, *_functions_in(tuple(node.attrs.values()))):
         has_entry = name in table and (is_differentiated or is_gradient)
         if has_entry and table[name] in library:
-            yield _Call(table[name], True, is_differentiated)
+            yield _Callee(table[name], True, is_differentiated)
         if (name in library or name == f) and not (has_entry and name == f):
             inside = (is_differentiated or is_gradient) and not has_entry
-            yield _Call(name, is_gradient or spans_devices(node), inside)
+            yield _Callee(name, is_gradient or spans_devices(node), inside)
 
 
-def _run_by(call: _Call, library: Library) -> list[Node]:
+def _run_by(call: _Callee, library: Library) -> list[Node]:
     if call.name in library:
         return needed_in(call.name, call.spans_devices, library)
     return [Node(call.name, call.name)]  # An op, which a SymbolicGradient may name.

@@ -17,21 +17,25 @@ _MUTATORS = frozenset(
     """add append appendleft clear discard extend fill insert pop popitem popleft remove reverse
     setdefault sort update""".split()
 )
-_FILLERS = frozenset({"at", "copyto", "put", "putmask", "shuffle"})  # Of their first argument.
+# These functions mutate their first argument.
+_FILLERS = frozenset({"at", "copyto", "put", "putmask", "shuffle"})
+# These instructions pass on the value that the latest name gave.
 _PASSING = frozenset({"EXTENDED_ARG", "FOR_ITER", "GET_ITER", "PUSH_NULL"})
 _BROAD_ERRORS = frozenset({"AttributeError", "BaseException", "Exception", "TypeError"})
 _WORD = re.compile(r"[^\W\d]\w*")
 
 
 class Names(NamedTuple):
+    """The names that one code object uses, and how."""
+
     globals: frozenset[str]
     attributes: frozenset[str]  # With the words in its strings, which `getattr` may take for names.
     imports: frozenset[str]
     lines: dict[str, int]  # Where each name is first used.
     written: dict[str, int]  # Where each is first rebound, or what it names is changed.
     operations: frozenset[str]
-    # It could tell a traced number or string from a real one, with no error that we would see.
-    needs_real_values: bool
+    # Whether it could tell a traced number or string from a concrete one, and raise no error.
+    needs_concrete_values: bool
 
 
 @lru_cache(1024)
@@ -40,7 +44,7 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
 
 
 def _is_named(instruction: dis.Instruction) -> bool:
-    """Whether it uses a global, an attribute, or a variable of an enclosing function."""
+    """Whether an instruction uses a global, an attribute, or an enclosing function's variable."""
     is_a_cell = instruction.opname.endswith("_DEREF")
     return is_a_cell or instruction.opcode in dis.hasname
 
@@ -54,7 +58,7 @@ def _start(instruction: dis.Instruction) -> tuple[int, int | None]:
 
 
 def names_in(code: CodeType) -> Names:
-    """Not counting the functions inside it."""
+    """The names that a function uses, without those of the functions inside it."""
     return _names_in(code, code.co_filename)  # Equal code may be of two files.
 
 
@@ -75,7 +79,7 @@ def _names_in(code: CodeType, filename: str) -> Names:
 
 
 def _names_in_text(constant: object) -> list[str]:
-    """As in "rate", "optimizer.rate" and "{0.rate}"."""
+    """The words of a string that may name attributes, as "optimizer.rate" and "{0.rate}" do."""
     is_a_path = type(constant) is str and ("{" in constant or " " not in constant)
     return _WORD.findall(str(constant)) if is_a_path else []
 
@@ -86,7 +90,7 @@ def _catches_misuse(instructions: list[dis.Instruction]) -> bool:
     for before, instruction in pairwise(instructions):
         if instruction.opname == "CHECK_EXC_MATCH" and not classes.isdisjoint(_BROAD_ERRORS):
             return True
-        if (before.opname, instruction.opname) == ("PUSH_EXC_INFO", "POP_TOP"):  # It names none.
+        if (before.opname, instruction.opname) == ("PUSH_EXC_INFO", "POP_TOP"):  # A bare `except`.
             return True
         classes = classes | {instruction.argval} if instruction.opname in _GLOBALS else classes
         classes = set() if instruction.opname == "PUSH_EXC_INFO" else classes
@@ -94,7 +98,7 @@ def _catches_misuse(instructions: list[dis.Instruction]) -> bool:
 
 
 def _asks_if_a_result_is_true(code: CodeType) -> bool:
-    """As `(n > 0) is True` does. A bool that is an argument or an attribute is a real one."""
+    """Whether code has a test like `(n > 0) is True`. Arguments and attributes are plain bools."""
     steps, arguments = _instructions(code), code.co_varnames[: code.co_argcount]
     return any(
         test.opname == "IS_OP"
@@ -109,7 +113,10 @@ def _is_local(instruction: dis.Instruction) -> bool:
 
 
 def _written(code: CodeType) -> Iterator[tuple[str, int]]:
-    """With the lines. A local variable stands for the name that it was set from."""
+    """The names that code rebinds or whose objects it mutates, each with the line.
+
+    A write through a local variable counts for the name that the variable was set from.
+    """
     latest: dict[object, str | None] = {}  # In `a.b[c.d]`, `a` and `b` start where it does.
     aliases: dict[str, str | None] = {}
     last: str | None = None  # The name that gave the value on top of the stack.
@@ -156,7 +163,7 @@ def _is_followed(step: dis.Instruction, code: CodeType) -> bool:
 
 
 def names_to_come(frame: FrameType) -> set[str]:
-    """Those that a frame may use after the call that it is making."""
+    """The names that a frame may use after the call that it is making."""
     instructions, start = _instructions(frame.f_code), frame.f_lasti
     for jump in reversed(instructions):
         if "JUMP_BACKWARD" in jump.opname and jump.offset > frame.f_lasti:

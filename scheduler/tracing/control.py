@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from types import CellType
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple, cast
 
 import numpy as np
@@ -17,29 +15,20 @@ from scheduler.functions.values import Spec
 from scheduler.graph.nodes import Node, Output
 from scheduler.passes.polling import polls_of
 from scheduler.tracing import trees
-from scheduler.tracing.direct import by_value
+from scheduler.tracing.eager import by_value
 from scheduler.tracing.function import name_of_callable
-from scheduler.tracing.holders import are_same, contents
-from scheduler.tracing.op_calls import changed_in_a_branch
+from scheduler.tracing.mutations import call_branch
 from scheduler.tracing.scope import (
-    Scope,
-    call_users,
+    TraceScope,
     current_scope,
     entered,
     located,
-    ops_of,
     refusal,
     this_thread,
     users_line,
 )
-from scheduler.tracing.tensors import (
-    NUMERIC,
-    as_tracer,
-    common_dims,
-    may_be_equal,
-    parameter,
-)
-from scheduler.tracing.tracer import Dims, Form, Tracer, lowered
+from scheduler.tracing.tensors import NUMERIC, as_tracer, common_dims, may_be_equal, parameter
+from scheduler.tracing.tracer import Dims, Tracer, ValueForm, lowered
 from scheduler.tracing.views import local_copy, output_of
 
 T = TypeVar("T")
@@ -84,7 +73,7 @@ def cond(pred: Any, if_true: Callable[[*Ts], T], if_false: Callable[[*Ts], T], *
     other_leaves = _leaves_like(structure, other_tree, "cond's if_false", "if_true returns")
     types = []
     for path, a, b in zip(trees.paths(structure), then_leaves, other_leaves, strict=True):
-        if (joined := _Type.of(a).join(_Type.of(b))) is None:
+        if (joined := _AbstractValue.of(a).join(_AbstractValue.of(b))) is None:
             raise refusal(
                 f"cond's branches must return the same dtypes and shapes, but if_true gives "
                 f"{a.spec}{_at(path)} and if_false {b.spec}. Use astype or np.broadcast_to."
@@ -114,10 +103,10 @@ def while_loop(cond: Callable[[T], Any], body: Callable[[T], T], state: T) -> T:
         return state
     leaves, structure = trees.flatten(state)
     initial = [as_tracer(leaf) for leaf in leaves]
-    step, outputs, types = _settled_body(body, structure, list(map(_Type.of, initial)))
+    step, outputs, types = _trace_body(body, structure, list(map(_AbstractValue.of, initial)))
     with entered(_inner_scope(cond)) as test:
         go_on = output_of(
-            _truth(_traced_once(cond, _state(structure, types)), "while_loop's condition")
+            _truth(call_branch(cond, _state(structure, types)), "while_loop's condition")
         )
     captured = step.captures | test.captures
     scope = current_scope()
@@ -133,17 +122,17 @@ def while_loop(cond: Callable[[T], Any], body: Callable[[T], T], state: T) -> T:
     return cast(T, trees.unflatten(structure, _results(node, types)))
 
 
-def _settled_body(
-    body: Callable[[Any], Any], structure: trees.Structure, types: list["_Type"]
-) -> tuple[Scope, list[Output], list["_Type"]]:
+def _trace_body(
+    body: Callable[[Any], Any], structure: trees.Structure, types: list["_AbstractValue"]
+) -> tuple[TraceScope, list[Output], list["_AbstractValue"]]:
     """Trace until the state's types hold: a Python number takes the dtype that the body gives."""
     while True:
         with entered(_inner_scope(body)) as step:
-            returned = trees.map_leaves(_local, _traced_once(body, _state(structure, types)))
+            returned = trees.map_leaves(_local_tracer, call_branch(body, _state(structure, types)))
         leaves = _leaves_like(structure, returned, "while_loop's body", "the state is")
         joined = []
         for path, type_, leaf in zip(trees.paths(structure), types, leaves, strict=True):
-            if (both := type_.join(_Type.of(leaf))) is None:
+            if (both := type_.join(_AbstractValue.of(leaf))) is None:
                 raise refusal(
                     f"while_loop's body must keep the state's dtypes and shapes, but it takes "
                     f"{Spec(type_.dtype, type_.dims)}{_at(path)} and returns {leaf.spec}. "
@@ -155,26 +144,28 @@ def _settled_body(
         types = joined
 
 
-class _Type(NamedTuple):
+class _AbstractValue(NamedTuple):
     dtype: DType
     dims: Dims
-    form: Form | None  # WEAK, or None.
+    form: ValueForm | None  # WEAK, or None.
 
     @staticmethod
-    def of(tracer: Tracer) -> "_Type":
-        return _Type(tracer.dtype, tracer.dims, Form.WEAK if tracer.form is Form.WEAK else None)
+    def of(tracer: Tracer) -> "_AbstractValue":
+        return _AbstractValue(
+            tracer.dtype, tracer.dims, ValueForm.WEAK if tracer.form is ValueForm.WEAK else None
+        )
 
-    def join(self, other: "_Type") -> "_Type | None":
+    def join(self, other: "_AbstractValue") -> "_AbstractValue | None":
         """The type of a value that has one or the other, if they are near enough."""
         if not may_be_equal(self.dims, other.dims):
             return None
         dims, form = common_dims(self.dims, other.dims), self.form and other.form
         for kept, converted in ((other, self), (self, other)):
             if converted.dtype == kept.dtype or converted._adapts_to(kept):
-                return _Type(kept.dtype, dims, form)
+                return _AbstractValue(kept.dtype, dims, form)
         return None
 
-    def _adapts_to(self, other: "_Type") -> bool:
+    def _adapts_to(self, other: "_AbstractValue") -> bool:
         if not self.form or not {self.dtype, other.dtype} <= NUMERIC:
             return False
         kind = {"u": "i", "V": "f"}.get(other.dtype.kind, other.dtype.kind)
@@ -184,7 +175,7 @@ class _Type(NamedTuple):
 
 
 def add_call(
-    ops: tuple[str, str], inputs: Sequence[Output], scopes: Sequence[Scope], /, **attrs: Any
+    ops: tuple[str, str], inputs: Sequence[Output], scopes: Sequence[TraceScope], /, **attrs: Any
 ) -> Node:
     """Add the stateful or the stateless op that calls these bodies, in order with their effects."""
     scope = current_scope()
@@ -198,46 +189,28 @@ def add_call(
 
 def passed_in(leaf: Any) -> Any:
     """An operand as an inner scope gets it: arrays are passed by value."""
-    return _local(leaf) if isinstance(leaf, Tracer | np.ndarray) else leaf
+    return _local_tracer(leaf) if isinstance(leaf, Tracer | np.ndarray) else leaf
 
 
-def _local(leaf: Any) -> Tracer:
+def _local_tracer(leaf: Any) -> Tracer:
     tracer = as_tracer(leaf)
-    return local_copy(tracer, _Type.of(tracer).form)
+    return local_copy(tracer, _AbstractValue.of(tracer).form)
 
 
-def _inner_scope(function: Callable[..., Any]) -> Scope:
+def _inner_scope(function: Callable[..., Any]) -> TraceScope:
     if not callable(function):
         raise refusal(f"Branches, conditions and bodies are functions, not {function!r:.80}.")
     outer = current_scope()
-    return Scope(f"{outer.name}/{name_of_callable(function)}", outer)
+    return TraceScope(f"{outer.name}/{name_of_callable(function)}", outer)
 
 
-def _branch(function: Callable[..., Any], operands: Sequence[Any]) -> tuple[Scope, Any]:
+def _branch(function: Callable[..., Any], operands: Sequence[Any]) -> tuple[TraceScope, Any]:
     with entered(_inner_scope(function)) as scope:
-        returned = _traced_once(function, *trees.map_leaves(passed_in, operands))
-        return scope, trees.map_leaves(_local, returned)
+        returned = call_branch(function, *trees.map_leaves(passed_in, operands))
+        return scope, trees.map_leaves(_local_tracer, returned)
 
 
-def _traced_once(function: Callable[..., Any], *args: Any) -> Any:
-    """Call a branch or a body, whose Python runs once however often the run takes it."""
-    names = getattr(getattr(function, "__code__", None), "co_freevars", ())
-    cells = dict(zip(names, getattr(function, "__closure__", None) or (), strict=False))
-    before = {name: _shallow_state(cell) for name, cell in cells.items()}
-    returned = ops_of(current_scope()).require_no_changes_in(partial(call_users, function, *args))
-    for name, cell in cells.items():
-        now = _shallow_state(cell)
-        if len(now) != len(before[name]) or not all(map(are_same, now, before[name])):
-            raise changed_in_a_branch(name)
-    return returned
-
-
-def _shallow_state(cell: CellType) -> list[Any]:
-    held = contents(cell).get(None)
-    return [held, *(contents(held).values() if type(held) in (list, dict, set) else ())]
-
-
-def _state(structure: trees.Structure, types: Sequence[_Type]) -> Any:
+def _state(structure: trees.Structure, types: Sequence[_AbstractValue]) -> Any:
     return trees.unflatten(structure, [parameter("state", *type_) for type_ in types])
 
 
@@ -263,13 +236,15 @@ def _leaves_like(structure: trees.Structure, tree: Any, who: str, model: str) ->
     return leaves
 
 
-def _outputs(scope: Scope, leaves: Sequence[Tracer], types: Sequence[_Type]) -> list[Output]:
+def _outputs(
+    scope: TraceScope, leaves: Sequence[Tracer], types: Sequence[_AbstractValue]
+) -> list[Output]:
     with entered(scope):
         pairs = zip(leaves, types, strict=True)
         return [output_of(lowered("convert", leaf, type_.dtype)) for leaf, type_ in pairs]
 
 
-def _results(node: Node, types: Sequence[_Type]) -> list[Tracer]:
+def _results(node: Node, types: Sequence[_AbstractValue]) -> list[Tracer]:
     pairs = zip(node.outputs, types, strict=False)  # A loop also returns what it captured.
     return [Tracer(current_scope(), output, *type_) for output, type_ in pairs]
 

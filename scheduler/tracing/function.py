@@ -14,14 +14,14 @@ from devices.errors import Error, invalid
 from scheduler.functions.function import P, Polymorphic, R
 from scheduler.functions.values import Spec
 from scheduler.tracing import trees
-from scheduler.tracing.attempt import Subject, traced_faithfully
-from scheduler.tracing.direct import call_directly
-from scheduler.tracing.holders import Wrapper, is_value
+from scheduler.tracing.eager import call_eagerly
+from scheduler.tracing.objects import Wrapper, is_immutable
 from scheduler.tracing.open_axes import OpenAxes, Types, family_of
+from scheduler.tracing.retracing import TraceRequest, trace_call
 from scheduler.tracing.scope import call_users, this_thread
 from scheduler.tracing.tensors import NUMERIC, WEAK_DTYPES, as_tensor
 from scheduler.tracing.tracer import Tracer
-from scheduler.tracing.traces import MAX_TRACES, Traced, Traces, joined_paths, traces_of
+from scheduler.tracing.traces import MAX_TRACES, TraceCache, Traced, cache_of, joined_paths
 from scheduler.tracing.views import output_of
 
 Q = ParamSpec("Q")  # The parameters of a method, after `self`.
@@ -39,7 +39,7 @@ def function(python_function: Callable[P, R], /) -> "TracedFunction[P, R]":
     if isinstance(python_function, TracedFunction):
         return python_function
     require_synchronous(python_function, "scheduler.function")
-    return TracedFunction(python_function, Traces())
+    return TracedFunction(python_function, TraceCache())
 
 
 def require_synchronous(given: Any, user: str) -> None:
@@ -57,22 +57,30 @@ def name_of_callable(given: Any) -> str:
     return str(getattr(given, "__name__", None) or getattr(given, "name", type(given).__name__))
 
 
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except ValueError:  # A function that is written in C may have none.
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
 class TracedFunction(Polymorphic[P, R], Wrapper):
-    def __init__(self, python_function: Callable[P, R], traces: Traces) -> None:
+    """A function declared with `scheduler.function`, with the cache of its traces."""
+
+    def __init__(self, python_function: Callable[P, R], cache: TraceCache) -> None:
         update_wrapper(self, python_function, updated=())
         self.name = name_of_callable(python_function)
-        self.python_function: Callable[..., Any] = python_function
-        self.traces = traces
+        self._cache = cache
 
     @property
     def identity(self) -> Hashable:
-        return self.traces
+        return self._cache
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, TracedFunction) and other.traces is self.traces
+        return isinstance(other, TracedFunction) and other._cache is self._cache
 
     def __hash__(self) -> int:
-        return hash(self.traces)
+        return hash(self._cache)
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -83,35 +91,35 @@ class TracedFunction(Polymorphic[P, R], Wrapper):
     def __get__(self, instance: Any, owner: type | None = None) -> "TracedFunction":
         if instance is None:
             return self
-        traces = Traces() if this_thread.scope else traces_of(instance, self)
-        return self.around(MethodType(self.python_function, instance), traces)
+        cache = TraceCache() if this_thread.scope else cache_of(instance, self)
+        return self._around(MethodType(self.__wrapped__, instance), cache)
 
-    def around(
-        self, function: Callable[..., Any], traces: Traces | None = None
+    def _around(
+        self, function: Callable[..., Any], cache: TraceCache | None = None
     ) -> "TracedFunction":
-        return TracedFunction(function, traces or Traces())
+        return TracedFunction(function, cache or TraceCache())
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        """In a trace, trace through. Outside any, run as plain NumPy."""
+        """Add the function's operations to the current trace, or outside any run it as NumPy."""
         if this_thread.scope is None:
-            return cast(R, call_directly(partial(self.apply, self.python_function), args, kwargs))
-        return cast(R, self.apply(self.python_function, *args, **kwargs))
+            return cast(R, call_eagerly(partial(self._apply, self.__wrapped__), args, kwargs))
+        return cast(R, self._apply(self.__wrapped__, *args, **kwargs))
 
-    def apply(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if this_thread.scope is None:
             return function(*args, **kwargs)
         return call_users(function, *args, **kwargs)
 
     def fixed_to(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
-        leaves, types = self.described(args, kwargs, takes_specs=True)
+        leaves, types = self._describe(args, kwargs, takes_specs=True)
         traced, tensors = self._trace(types, leaves, is_for_export=True)
         traced.freeze(tensors)
         return traced
 
     def for_examples(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Polymorphic:
-        return _ForExamples(self, *self.described(args, kwargs, takes_specs=True))
+        return _ForExamples(self, *self._describe(args, kwargs, takes_specs=True))
 
-    def flatten(
+    def _flatten(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[list[Any], trees.Structure]:
         if kwargs:  # So that f(x, y) and f(x, y=y) share a trace.
@@ -119,17 +127,17 @@ class TracedFunction(Polymorphic[P, R], Wrapper):
             args, kwargs = bound.args, bound.kwargs
         return trees.flatten((*args, kwargs or None))
 
-    def described(
+    def _describe(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], *, takes_specs: bool = False
     ) -> tuple[list[Any], Types]:
         """A call's leaves, with its arrays as tensors, and their types."""
-        leaves, structure = self.flatten(args, kwargs)
+        leaves, structure = self._flatten(args, kwargs)
         types = [structure]
         for position, leaf in enumerate(leaves):
             cls = type(leaf)
             if (cls is np.ndarray and leaf.dtype in NUMERIC) or (takes_specs and cls is Spec):
                 types.append((leaf.dtype, leaf.shape))
-            elif cls in _PLAIN or is_value(leaf) or isinstance(leaf, type):
+            elif cls in _PLAIN or is_immutable(leaf) or isinstance(leaf, type):
                 types.append(cls)
             else:
                 tensor = leaves[position] = self._as_tensor(leaf, structure, position)
@@ -138,11 +146,11 @@ class TracedFunction(Polymorphic[P, R], Wrapper):
 
     def _as_tensor(self, leaf: Any, structure: trees.Structure, position: int) -> Any:
         if type(leaf) is Tracer:
-            output_of(leaf)  # Which says that it has outlived its trace.
+            output_of(leaf)  # This raises if the tracer has outlived its trace.
         if type(leaf) in (np.ndarray, np.memmap):
             with suppress(Error):  # Finding the argument's name takes long.
                 return as_tensor(leaf, "An argument")
-        name = f"Argument {self.names(structure)[position]!r} of {self.name!r}"
+        name = f"Argument {self._leaf_names(structure)[position]!r} of {self.name!r}"
         as_tensor(leaf, name)
         raise invalid(
             f"{name} is a {type(leaf).__name__}, whose methods may not do what an array's do. "
@@ -152,48 +160,48 @@ class TracedFunction(Polymorphic[P, R], Wrapper):
     def find(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], *, exact: bool = False
     ) -> Selected | None:
-        leaves, types = self.described(args, kwargs)
-        traces, function = self.traces, self.python_function
-        found = traces.fitting(types, function, leaves)
-        if found is None and not exact and (axes := traces.families.get(family_of(types))):
-            found = traces.fitting(axes.opened(types), function, leaves)
+        leaves, types = self._describe(args, kwargs)
+        cache, function = self._cache, self.__wrapped__
+        found = cache.fitting(types, function, leaves)
+        if found is None and not exact and (axes := cache.families.get(family_of(types))):
+            found = cache.fitting(axes.opened(types), function, leaves)
             return found if found and found[0].serves_any_size else None
         return found
 
     def select(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], *, exact: bool = False
     ) -> Selected:
-        leaves, types = self.described(args, kwargs)
-        found = self.traces.fitting(types, self.python_function, leaves)
-        return found or self.traced_for(types if exact else self._widened(types, leaves), leaves)
+        leaves, types = self._describe(args, kwargs)
+        found = self._cache.fitting(types, self.__wrapped__, leaves)
+        return found or self._traced_for(types if exact else self._widened(types, leaves), leaves)
 
-    def traced_for(self, types: Types, leaves: Sequence[Any]) -> Selected:
-        if found := self.traces.fitting(types, self.python_function, leaves):
+    def _traced_for(self, types: Types, leaves: Sequence[Any]) -> Selected:
+        if found := self._cache.fitting(types, self.__wrapped__, leaves):
             return found
         traced, tensors = self._trace(types, leaves)
-        self.traces.add(traced, self.python_function)
+        self._cache.add(traced, self.__wrapped__)
         return traced.chosen_for(tensors)
 
     @cached_property
     def _signature(self) -> inspect.Signature:
-        try:
-            return inspect.signature(self.python_function)
-        except ValueError:  # It is written in C.
-            return inspect.signature(lambda *args, **kwargs: None)
+        return signature_of(self.__wrapped__)
 
     @property
     def _defined_at(self) -> str | None:
         code = getattr(inspect.unwrap(self), "__code__", None)
         return f"{code.co_filename}:{code.co_firstlineno}" if code else None
 
-    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
+    def _bind(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], *, is_whole: bool = False
+    ) -> inspect.BoundArguments:
+        bind = self._signature.bind if is_whole else self._signature.bind_partial
         try:
-            return self._signature.bind_partial(*args, **kwargs)
+            return bind(*args, **kwargs)
         except TypeError as why:
             raise invalid(f"Cannot call {self.name}{self._signature}: {why}.") from None
 
-    def names(self, structure: trees.Structure) -> list[str]:
-        """One for each leaf of a call."""
+    def _leaf_names(self, structure: trees.Structure) -> list[str]:
+        """A name for each leaf of a call, such as `layers_0_w`."""
         *args, kwargs = trees.unflatten(structure, itertools.count())
         named: dict[str, Any] = {}
         for name, value in self._bind(args, kwargs or {}).arguments.items():
@@ -202,38 +210,37 @@ class TracedFunction(Polymorphic[P, R], Wrapper):
         return joined_paths(trees.flatten(named)[1])
 
     def _widened(self, types: Types, leaves: Sequence[Any]) -> Types:
+        """A call's types, with those sizes left open that have varied and can be traced open."""
+
         def can_trace(wide: Types) -> bool:
             try:
-                return self.traced_for(wide, leaves)[0].serves_any_size
-            except Exception:  # If it is not for an open size, the next trace raises it again.
+                return self._traced_for(wide, leaves)[0].serves_any_size
+            except Exception:  # An error with another cause comes again from the exact trace.
                 return False
 
-        families, family = self.traces.families, family_of(types)
+        families, family = self._cache.families, family_of(types)
         if (axes := families.get(family)) is None:
             latest = list(families.items())[1 - MAX_TRACES :]
-            self.traces.families = dict([*latest, (family, axes := OpenAxes(types))])
+            self._cache.families = dict([*latest, (family, axes := OpenAxes(types))])
         return axes.widen(types, can_trace)
 
     def _trace(self, types: Types, leaves: Sequence[Any], is_for_export: bool = False) -> Selected:
         structure, *described = types
         *args, kwargs = trees.unflatten(structure, leaves)
-        try:
-            self._signature.bind(*args, **(kwargs or {}))
-        except TypeError as why:
-            raise invalid(f"Cannot call {self.name}{self._signature}: {why}.") from None
-        subject = Subject(
+        self._bind(args, kwargs or {}, is_whole=True)
+        request = TraceRequest(
             self.name,
             self._defined_at,
-            self.python_function,
-            self.apply,
+            self.__wrapped__,
+            self._apply,
             structure,
             leaves,
             [None if isinstance(leaf, type) else Spec(*leaf) for leaf in described],
-            self.names(structure),
-            self.traces.history,
+            self._leaf_names(structure),
+            self._cache.history,
             is_for_export,
         )
-        with traced_faithfully(subject) as attempt:
+        with trace_call(request) as attempt:
             return Traced.of(attempt, types)
 
 
@@ -246,30 +253,30 @@ class _ForExamples(Polymorphic):
         self.name = function.name
         self._function, self._types = function, types
         self._specs = [_spec_of(*pair) for pair in zip(leaves, types[1:], strict=True)]
-        self._names = function.names(types[0])
+        self._names = function._leaf_names(types[0])
         self._labels = [f"Input {name!r} of {self.name!r}" for name in self._names]
         pairs = zip(leaves, self._specs, strict=True)
         self._examples = [spec if type(leaf) is np.ndarray else leaf for leaf, spec in pairs]
 
     @property
     def identity(self) -> Hashable:
-        return self._function.traces, self._types
+        return self._function._cache, self._types
 
     def find(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], *, exact: bool = False
     ) -> Selected | None:
         function = self._function
-        return function.traces.fitting(
-            self._types, function.python_function, self._leaves(args, kwargs)
+        return function._cache.fitting(
+            self._types, function.__wrapped__, self._leaves(args, kwargs)
         )
 
     def select(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], *, exact: bool = False
     ) -> Selected:
-        return self._function.traced_for(self._types, self._leaves(args, kwargs))
+        return self._function._traced_for(self._types, self._leaves(args, kwargs))
 
     def for_its_examples(self) -> Traced:
-        return self._function.traced_for(self._types, self._examples)[0]
+        return self._function._traced_for(self._types, self._examples)[0]
 
     def fixed_to(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
         return self._function.fixed_to(args, kwargs)
@@ -278,7 +285,7 @@ class _ForExamples(Polymorphic):
         return self._function.for_examples(args, kwargs)
 
     def _leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        leaves, structure = self._function.flatten(args, kwargs)
+        leaves, structure = self._function._flatten(args, kwargs)
         if structure != self._types[0]:  # A list may stand for an array, as for a signature.
             found = trees.leaves_like(self._types[0], trees.unflatten(structure, leaves))
             if found is None:

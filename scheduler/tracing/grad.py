@@ -13,7 +13,7 @@ from scheduler.tracing import trees
 from scheduler.tracing.control import add_call, passed_in
 from scheduler.tracing.function import TracedFunction, require_synchronous
 from scheduler.tracing.scope import (
-    Scope,
+    TraceScope,
     call_users,
     current_scope,
     entered,
@@ -22,8 +22,8 @@ from scheduler.tracing.scope import (
     this_thread,
 )
 from scheduler.tracing.tensors import as_tracer, constant, parameter, tracers_of
-from scheduler.tracing.tracer import Form, Tracer
-from scheduler.tracing.traces import Traces, traces_of
+from scheduler.tracing.tracer import Tracer, ValueForm
+from scheduler.tracing.traces import TraceCache, cache_of
 from scheduler.tracing.views import output_of
 
 Argnums = int | tuple[int, ...]
@@ -39,12 +39,12 @@ def grad(f: Callable[P, Any], argnums: int | Sequence[int] = 0) -> TracedFunctio
     if not all(type(number) is int for number in _listed(numbers)):
         raise invalid(f"argnums is an argument's position, or a tuple of them, not {argnums!r}.")
     if this_thread.scope is not None:
-        return Gradient(f, Traces(), numbers)
+        return Gradient(f, TraceCache(), numbers)
     if isinstance(f, MethodType):
-        traces = traces_of(f.__self__, (f.__func__, numbers))
+        cache = cache_of(f.__self__, (f.__func__, numbers))
     else:
-        traces = traces_of(f.traces if isinstance(f, TracedFunction) else f, numbers)
-    return Gradient(f, traces, numbers)
+        cache = cache_of(f._cache if isinstance(f, TracedFunction) else f, numbers)
+    return Gradient(f, cache, numbers)
 
 
 def _listed(argnums: Argnums) -> tuple[int, ...]:
@@ -52,25 +52,27 @@ def _listed(argnums: Argnums) -> tuple[int, ...]:
 
 
 class Gradient(TracedFunction[P, Any]):
-    def __init__(self, f: Callable[P, Any], traces: Traces, argnums: Argnums) -> None:
-        super().__init__(f, traces)
+    def __init__(self, f: Callable[P, Any], cache: TraceCache, argnums: Argnums) -> None:
+        super().__init__(f, cache)
         self._of, self.name = self.name, f"grad_{self.name}"
         self.__name__ = self.name
         self._argnums = argnums
 
-    def around(self, function: Callable[..., Any], traces: Traces | None = None) -> TracedFunction:
-        return Gradient(function, traces or Traces(), self._argnums)
+    def _around(
+        self, function: Callable[..., Any], cache: TraceCache | None = None
+    ) -> TracedFunction:
+        return Gradient(function, cache or TraceCache(), self._argnums)
 
-    def apply(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         from scheduler.passes.gradients import gradient  # With all its rules, it is slow to load.
 
         outer = current_scope("A gradient")
         positions = self._positions(len(args))
         leaves, structure = trees.flatten(tuple(args[position] for position in positions))
         xs = [self._variable(leaf) for leaf in leaves]
-        with entered(Scope(self._of, outer)) as inner:
+        with entered(TraceScope(self._of, outer)) as inner:
             inner.is_differentiated = True
-            forms = [Form.WEAK if x.form is Form.WEAK else None for x in xs]
+            forms = [ValueForm.WEAK if x.form is ValueForm.WEAK else None for x in xs]
             own = [parameter("x", x.dtype, x.dims, f) for x, f in zip(xs, forms, strict=True)]
             given = dict(zip(positions, trees.unflatten(structure, own), strict=True))
             arguments = [

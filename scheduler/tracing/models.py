@@ -11,7 +11,7 @@ from scheduler.graph.graph import reachable
 from scheduler.ops.deadness import RECVS, SENDS
 from scheduler.ops.transfers import key_of
 from scheduler.passes.check import UnknownOps
-from scheduler.tracing.scope import Trace, current_scope, located
+from scheduler.tracing.scope import TraceState, current_scope, located
 from scheduler.tracing.tensors import as_tracer, has_tracer, tracers_of
 from scheduler.tracing.tracer import Dims, Tracer
 from scheduler.tracing.views import output_of
@@ -57,7 +57,7 @@ def _stacked(value: Any) -> Any:
     return as_tracer(value) if has_tracer(value) else value
 
 
-def _concrete(function: Function, args: Sequence[Any], trace: Trace) -> Concrete:
+def _concrete(function: Function, args: Sequence[Any], trace: TraceState) -> Concrete:
     attrs = function.checked_attrs(function.implied_attrs(args))
     if (key := (function.identity, fingerprint(attrs))) not in trace.callees:
         if unknown := function.unsupported_ops(attrs):

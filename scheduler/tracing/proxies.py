@@ -4,15 +4,16 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from scheduler.tracing import holders
-from scheduler.tracing.changes import restored
-from scheduler.tracing.leaves import Mark
-from scheduler.tracing.places import Place
+from scheduler.tracing import objects
+from scheduler.tracing.captures import Captures
+from scheduler.tracing.guards import Source
+from scheduler.tracing.mutations import restored
 from scheduler.tracing.scope import call_users, final_refusal
+from scheduler.tracing.specialization import Hint
 from scheduler.tracing.tracer import Tracer
 
 if TYPE_CHECKING:
-    from scheduler.tracing.captures import Captures
+    from scheduler.tracing.traversal import ClosureTraversal
 
 _ABSENT = object()
 
@@ -22,9 +23,9 @@ reversed rmatmul rmul ror rpow rsub rtruediv setattr setitem str sub truediv""".
 
 
 class Proxy:
-    """It has the special methods that it is given, by their names without underscores.
+    """An object that passes for a `cls`, and supports only the special methods that it is given.
 
-    Any other use calls `fail`, which must raise.
+    They are named without underscores. Any other use calls `fail`, which must raise.
     """
 
     __slots__ = ("_parts",)
@@ -56,7 +57,7 @@ for _name in _SPECIAL_METHODS:
     setattr(Proxy, f"__{_name}__", _forward(_name))
 
 
-class _TypeOfType(type):
+class _TypeBuiltinMeta(type):
     def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and type(args[0]) is Tracer:
             return args[0].python_class
@@ -68,19 +69,19 @@ class _TypeOfType(type):
         return isinstance(instance, type)
 
 
-class Type(metaclass=_TypeOfType):
-    """The builtin `type`, answering for a stand-in as it would for the real value."""
+class _TypeBuiltin(metaclass=_TypeBuiltinMeta):
+    """The builtin `type`, answering for a stand-in as it would for the original."""
 
 
-def builtins_for(captures: "Captures") -> dict[str, Any]:
-    """Those that would tell a stand-in from the real value."""
+def builtins_for(captures: Captures) -> dict[str, Any]:
+    """Replacements for the builtins that would tell a stand-in from the original."""
 
     def id_(value: Any) -> int:
-        if place := captures.stands_for.get(id(value)):
-            place.require_itself()
-        return id(place.value if place else value)
+        if source := captures.stand_ins.get(id(value)):
+            source.require_identity()
+        return id(source.value if source else value)
 
-    return {"hasattr": _has_attribute, "id": id_, "type": Type}
+    return {"hasattr": _has_attribute, "id": id_, "type": _TypeBuiltin}
 
 
 def _has_attribute(value: Any, name: str) -> bool:
@@ -89,61 +90,65 @@ def _has_attribute(value: Any, name: str) -> bool:
     return bool(call_users(hasattr, value, name))
 
 
-def unwatchable(place: Place) -> Proxy:
-    """It may be passed to an op, and no more."""
-    return Proxy(type(place.value), partial(refuse_unwatchable, place))
+def untrackable(source: Source) -> Proxy:
+    """A proxy for an object whose state is hidden. It can only be passed to an op."""
+    return Proxy(type(source.value), partial(refuse_untrackable, source))
 
 
-def refuse_unwatchable(place: Place, source: str | None = None) -> NoReturn:
-    cls = type(place.value)
+def refuse_untrackable(source: Source, line: str | None = None) -> NoReturn:
+    cls = type(source.value)
     why = (
         f", which is a {cls.__name__}. Nothing shows when it changes, so later calls would repeat "
         "this one. Use it in a @scheduler.op, or pass what it gives as an argument."
     )
     if cls.__module__.startswith(("random", "numpy.random")):
         why = ". Its draws would be the same at every call. Write scheduler.random.normal(...)."
-    raise final_refusal(f"A traced function can't use `{place.label}`{why}", source)
+    raise final_refusal(f"A traced function can't use `{source.label}`{why}", line)
 
 
-def by_attribute(place: Place, captures: "Captures") -> Proxy:
-    """For a module."""
-    value = place.value
+def by_attribute(source: Source, traversal: "ClosureTraversal") -> Proxy:
+    """A proxy for a module, which captures each attribute as it is read."""
+    value = source.value
 
     @cache
     def attribute(name: str) -> Any:
         found = getattr(value, name, _ABSENT)
-        child = place.child(found, "getattr({0}, *{1})", (name, _ABSENT), f".{name}")
-        given = captures.stand_in(child)
+        child = source.child(found, "getattr({0}, *{1})", (name, _ABSENT), f".{name}")
+        given = traversal.stand_in(child)
         return getattr(value, name) if found is _ABSENT else given
 
-    return Proxy(type(value), partial(captures.leaves.retrace, Mark.REAL, place), getattr=attribute)
+    return Proxy(
+        type(value),
+        partial(traversal.specializer.retrace, Hint.ORIGINAL, source),
+        getattr=attribute,
+    )
 
 
-def by_item(place: Place, captures: "Captures") -> Proxy:
-    """For a large dict, list or set, so that a guard costs no more than the look-ups did."""
-    held = place.value
-    fail = partial(captures.leaves.retrace, Mark.WHOLE, place)
+def by_item(source: Source, traversal: "ClosureTraversal") -> Proxy:
+    """A proxy for a large dict, list or set, whose guard tests only the keys that were used."""
+    held = source.value
+    fail = partial(traversal.specializer.retrace, Hint.COPY_WHOLE, source)
 
     def plain(key: Any) -> Any:
         if type(key) is Tracer:
-            hash(key)  # Which asks for its value.
-        return key if holders.is_value(key) else fail()
+            hash(key)  # This raises, so that the next attempt has the key as a constant.
+        return key if objects.is_immutable(key) else fail()
 
     @cache
     def length() -> int:
-        place.require("len({0}) == {1}", count := len(held))
+        source.require("len({0}) == {1}", count := len(held))
         return count
 
     @cache
     def has(key: Any) -> bool:
-        place.require("{1} in {0}" if (found := key in held) else "{1} not in {0}", key)
+        source.require("{1} in {0}" if (found := key in held) else "{1} not in {0}", key)
         return found
 
     @cache
     def item(key: Any) -> Any:
         if not (has(key) if isinstance(held, dict) else -len(held) <= key < len(held)):
             length()
-        return captures.stand_in(place.child(held[key], "{0}[{1}]", key, f"[{key!r}]"))
+        return traversal.stand_in(source.child(held[key], "{0}[{1}]", key, f"[{key!r}]"))
 
     def get(key: Any, default: Any = None) -> Any:
         return item(key) if has(plain(key)) else default
@@ -159,19 +164,19 @@ def by_item(place: Place, captures: "Captures") -> Proxy:
     )
 
 
-def remembering(place: Place, captures: "Captures") -> Proxy:
-    """For a cached function or a weak reference, which the guard calls again."""
+def by_call(source: Source, traversal: "ClosureTraversal") -> Proxy:
+    """A proxy for a cached function or a weak reference, whose calls the guard repeats."""
     answers: dict[Any, Any] = {}
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        hash(key := (args, *kwargs.items()))  # Which asks for a tracer's value.
+        hash(key := (args, *kwargs.items()))  # A tracer raises, and is a constant next time.
         if key not in answers:
-            given = restored((args, kwargs), captures)
-            label = f"({', '.join(map(repr, args))})" if holders.is_value(args) else "(...)"
-            answer = place.value(*given[0], **given[1])
-            answers[key] = captures.stand_in(
-                place.child(answer, "{0}(*{1}[0], **{1}[1])", given, label)
+            given = restored((args, kwargs), traversal.captures)
+            label = f"({', '.join(map(repr, args))})" if objects.is_immutable(args) else "(...)"
+            answer = source.value(*given[0], **given[1])
+            answers[key] = traversal.stand_in(
+                source.child(answer, "{0}(*{1}[0], **{1}[1])", given, label)
             )
         return answers[key]
 
-    return Proxy(type(place.value), partial(refuse_unwatchable, place), call=call)
+    return Proxy(type(source.value), partial(refuse_untrackable, source), call=call)

@@ -23,23 +23,23 @@ from scheduler.graph.order import stable_order
 from scheduler.ops.structure import make_arg, make_node, make_return
 from scheduler.ops.user import ASYNC_OP, POSITION, SYNC_OP, UserCode
 from scheduler.tracing.effects import in_written_order
-from scheduler.tracing.holders import LIBRARIES
+from scheduler.tracing.objects import LIBRARIES
 
 if TYPE_CHECKING:
     from scheduler.tracing.observer import Observer
-    from scheduler.tracing.op_calls import OpCalls
+    from scheduler.tracing.op_tracker import OpTracker
     from scheduler.tracing.tracer import Tracer
 
 MAX_NODES = 1_000_000  # A Python loop that never ends would otherwise take all memory.
 
 # A tensor of some scope.
-Source: TypeAlias = tuple["Scope", Output]
+ScopedOutput: TypeAlias = tuple["TraceScope", Output]
 
 _NOT_THE_USERS = LIBRARIES | {"outcome"}
 
 
-@define(eq=False)
-class Trace:
+@define(eq=False, repr=False)
+class TraceState:
     """What the scopes of one trace share."""
 
     defined_at: str | None = None  # The file and line of the function's `def`.
@@ -48,32 +48,33 @@ class Trace:
     callees: dict[Hashable, Concrete] = field(factory=dict)  # Loaded models' functions.
     size: int = 0  # A bound on its nodes, and on its callees'.
     log: list[Node] = field(factory=list)  # Of all its scopes, to compare with another trace's.
-    # While the user's code runs.
-    observer: "Observer | None" = None
-    ops: "OpCalls | None" = None
+    observer: "Observer" = field(init=False)  # These two are set only while the user's code runs.
+    ops: "OpTracker" = field(init=False)
     harmless_blocks: int = 0  # Those `with` blocks around it that need not cover an op.
     # The first refusal, which stands even if the code catches it, and the tracers that led to any.
     refusal: Error | None = None
-    suspects: "list[Tracer]" = field(factory=list)
-    is_final: bool = False  # It would be refused with real values too.
-    wanted: "list[Tracer]" = field(factory=list)  # These should be real values if they can be.
+    blamed: "list[Tracer]" = field(factory=list)
+    is_unrecoverable: bool = False  # It would be refused with real values too.
+    to_specialize: "list[Tracer]" = field(
+        factory=list
+    )  # These should be real values if they can be.
 
 
-class Scope:
+class TraceScope:
     """One body in the making: a function's, a branch's or a loop's.
 
     A tensor of an enclosing scope is *captured*: it becomes one more parameter.
     """
 
-    def __init__(self, name: str, parent: "Scope | None" = None) -> None:
+    def __init__(self, name: str, parent: "TraceScope | None" = None) -> None:
         self.name = name
         self.parent = parent
-        self.trace: Trace = parent.trace if parent else Trace()
+        self.trace: TraceState = parent.trace if parent else TraceState()
         self.device: DeviceSpec = parent.device if parent else ANYWHERE
         self.is_differentiated: bool = parent.is_differentiated if parent else False
         self.nodes: dict[str, Node] = {}
         self.shared: dict[Hashable, Output] = {}  # Constants and handles, made once each.
-        self.captures: dict[Source, Output] = {}
+        self.captures: dict[ScopedOutput, Output] = {}
         self.last_uses: dict[Hashable, str] = {}  # The last node to use each model's state, say.
         self.targets: list[str] = []
         self.fences: set[str] = set()  # Ops that write what the nodes before them may read.
@@ -140,22 +141,22 @@ class Scope:
         self.targets.append(node.name)
         return node
 
-    def is_within(self, other: "Scope") -> bool:
+    def is_within(self, other: "TraceScope") -> bool:
         return self is other or (self.parent is not None and self.parent.is_within(other))
 
-    def reach(self, source: Source) -> Output:
+    def reach(self, tensor: ScopedOutput) -> Output:
         """This scope's name for a tensor of its own, or of an enclosing scope."""
-        scope, output = source
+        scope, output = tensor
         if scope is self:
             return output
-        if source not in self.captures:
+        if tensor not in self.captures:
             dtype = scope.nodes[output.node].dtypes[output.slot]
-            self.captures[source] = self._argument(output.node, dtype)
-        return self.captures[source]
+            self.captures[tensor] = self._argument(output.node, dtype)
+        return self.captures[tensor]
 
-    def finish(self, results: Sequence[Output], captured: Iterable[Source] = ()) -> Body:
+    def finish(self, results: Sequence[Output], captured: Iterable[ScopedOutput] = ()) -> Body:
         """The body, which takes the `captured` tensors after its own parameters."""
-        parameters = (*self._parameters, *(self.reach(source).node for source in captured))
+        parameters = (*self._parameters, *(self.reach(tensor).node for tensor in captured))
         end = make_return(self._namer.fresh("return"), results, self.targets, Code.INTERNAL)
         nodes = {name: self.nodes[name] for name in parameters}
         ordered = in_written_order(self.nodes, results, {*self.targets}, self.fences)
@@ -170,19 +171,19 @@ class Scope:
         return self._parameters
 
 
-class _ThisThread(threading.local):
+class _TracingThread(threading.local):
     """Not a ContextVar: tracing never waits, and no task or run should inherit a trace."""
 
-    scope: Scope | None = None
+    scope: TraceScope | None = None
     is_lowering = False  # Whether it is our code that is using tracers, and not the user's.
-    is_direct = False  # Whether a traced function is running as plain NumPy.
+    is_eager = False  # Whether a traced function is running as plain NumPy.
 
 
-this_thread = _ThisThread()
+this_thread = _TracingThread()
 
 
 @contextmanager
-def entered(scope: Scope) -> Iterator[Scope]:
+def entered(scope: TraceScope) -> Iterator[TraceScope]:
     outer, this_thread.scope = this_thread.scope, scope
     try:
         yield scope
@@ -190,7 +191,7 @@ def entered(scope: Scope) -> Iterator[Scope]:
         this_thread.scope = outer
 
 
-def current_scope(what: str | None = None) -> Scope:
+def current_scope(what: str | None = None) -> TraceScope:
     """Outside any trace, `what` is the user's request. With none, only a tracer can lead here."""
     if this_thread.scope is None:
         raise located(needs_a_runtime(what)) if what else outlived("its function")
@@ -207,21 +208,14 @@ def outlived(function: str) -> Error:
 
 
 def call_users(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call the user's code from ours, in a trace, which must see what that code reads."""
-    observer = current_scope().trace.observer
-    assert observer is not None
-    return observer.call(function, *args, **kwargs)
-
-
-def ops_of(scope: Scope) -> "OpCalls":
-    assert scope.trace.ops is not None
-    return scope.trace.ops
+    """Call the user's code from ours in a trace, so that the observer sees what it reads."""
+    return current_scope().trace.observer.call(function, *args, **kwargs)
 
 
 def users_line() -> str | None:
     frame: FrameType | None = sys._getframe(1)
     while frame and package_of(frame) in _NOT_THE_USERS:
-        if frame.f_globals.get("__name__") == "scheduler.tracing.attempt":
+        if frame.f_globals.get("__name__") == "scheduler.tracing.retracing":
             break  # Whatever called for the trace is not in the function.
         frame = frame.f_back
     if frame is None or package_of(frame) in _NOT_THE_USERS:
@@ -244,11 +238,11 @@ def refusal(message: str, code: Code = Code.INVALID_ARGUMENT) -> Error:
     return located(Error(code, message))
 
 
-def final_refusal(message: str, source: str | None = None) -> Error:
+def final_refusal(message: str, line: str | None = None) -> Error:
     """One that no constant in a tracer's place would avoid."""
     if this_thread.scope:
-        this_thread.scope.trace.is_final = True
-    return located(Error(Code.INVALID_ARGUMENT, message, source=source))
+        this_thread.scope.trace.is_unrecoverable = True
+    return located(Error(Code.INVALID_ARGUMENT, message, source=line))
 
 
 def unsupported(message: str) -> Error:

@@ -14,9 +14,9 @@ from scheduler.functions.values import Spec, as_dtype
 from scheduler.graph.attributes import fingerprint
 from scheduler.graph.nodes import Node
 from scheduler.tracing import trees
-from scheduler.tracing.pinned import is_frozen
+from scheduler.tracing.constant_arrays import is_frozen
 from scheduler.tracing.scope import current_scope, located
-from scheduler.tracing.tracer import Dims, Form, Tracer
+from scheduler.tracing.tracer import Dims, Tracer, ValueForm
 from scheduler.tracing.views import output_of
 
 NUMERIC = NUMBERS | {BOOL}
@@ -44,12 +44,12 @@ def tracers_of(node: Node, dims: Iterable[Dims]) -> list[Tracer]:
     return [Tracer(scope, output, dtype, sizes) for output, dtype, sizes in parts]
 
 
-def parameter(name: str, dtype: DType, dims: Dims, form: Form | None = None) -> Tracer:
+def parameter(name: str, dtype: DType, dims: Dims, form: ValueForm | None = None) -> Tracer:
     scope = current_scope()
     return Tracer(scope, scope.parameter(name, dtype), dtype, dims, form)
 
 
-def constant(array: NDArray[Any], form: Form | None = None) -> Any:
+def constant(array: NDArray[Any], form: ValueForm | None = None) -> Any:
     """A tracer of the value that `array` has now."""
     scope = current_scope()
     key: Hashable = object()
@@ -83,7 +83,7 @@ def as_tracer(value: Any) -> Any:
         array = as_tensor(value, "An operand")
     except Error as error:
         raise located(error) from None
-    tracer = constant(array, Form.WEAK if type(value) in (str, *WEAK_DTYPES) else None)
+    tracer = constant(array, ValueForm.WEAK if type(value) in (str, *WEAK_DTYPES) else None)
     tracer.read_only = "it is a NumPy array's memory; np.array(a, like=x) makes a copy"
     return tracer
 

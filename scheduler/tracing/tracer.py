@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from enum import Enum, auto
+from enum import IntEnum, auto
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
@@ -14,11 +14,11 @@ from scheduler.background import checkpoint
 from scheduler.functions.values import Spec, Symbolic
 from scheduler.graph.nodes import Output
 from scheduler.tracing import trees
-from scheduler.tracing.holders import LIBRARIES, OURS
-from scheduler.tracing.scope import Scope, package_of, refusal, this_thread, users_line
+from scheduler.tracing.objects import LIBRARIES, OURS
+from scheduler.tracing.scope import TraceScope, package_of, refusal, this_thread, users_line
 
 if TYPE_CHECKING:
-    from scheduler.tracing.views import View
+    from scheduler.tracing.views import ViewLink
 
 # None stands for a size that depends on data, or for an unknown rank.
 Dims: TypeAlias = tuple[int | None, ...] | None
@@ -29,7 +29,7 @@ lowering = SimpleNamespace()
 _PYTHON_CLASSES: dict[str, type] = {"b": bool, "i": int, "f": float, "c": complex, "O": str}
 
 
-class Form(Enum):
+class ValueForm(IntEnum):
     """What plain NumPy would have in a tracer's place."""
 
     ARRAY = auto()
@@ -56,7 +56,7 @@ def lowered(name: str, /, *args: Any) -> Any:
         checkpoint()
         return getattr(lowering, name)(*args)
     except Error:
-        scope.trace.suspects += _tracers_in(args)
+        scope.trace.blamed += _tracers_in(args)
         raise
     finally:
         this_thread.is_lowering = False
@@ -80,7 +80,7 @@ def _operators(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
     operate = _operator(ufunc)
 
     def in_place(self: "Tracer", other: Any) -> Any:
-        if self.form is Form.ARRAY:
+        if self.is_array:
             return lowered("operate_in_place", ufunc, self, other)
         return operate(self, other)
 
@@ -102,26 +102,41 @@ class Tracer(Symbolic, metaclass=_TracerType):
     """A tensor of the graph that is being traced. Only `views` changes one, as `+=` asks."""
 
     __slots__ = (
-        *("bound", "captured_as", "dims", "dtype", "form", "kind", "output", "read_only", "scope"),
+        *(
+            "bound",
+            "captured_as",
+            "dims",
+            "dtype",
+            "form",
+            "form_at_run",
+            "output",
+            "read_only",
+            "scope",
+        ),
         *("view_of", "writes", "written_at"),
     )
 
     def __init__(
-        self, scope: Scope, output: Output, dtype: DType, dims: Dims, form: Form | None = None
+        self,
+        scope: TraceScope,
+        output: Output,
+        dtype: DType,
+        dims: Dims,
+        form: ValueForm | None = None,
     ) -> None:
         self.scope = scope
         self.output: Output | None = output  # None once a write has left its value in doubt.
         self.dtype = dtype
         self.dims = dims
-        self.form = form or (Form.SCALAR if dims == () else Form.ARRAY)
-        self.view_of: View | None = None
+        self.form = form or (ValueForm.SCALAR if dims == () else ValueForm.ARRAY)
+        self.view_of: ViewLink | None = None
         self.writes = 0  # To its memory, if it is no view.
         self.written_at: str | None = None
         self.read_only: str | None = None  # Why it is.
         self.captured_as: str | None = None  # If it stands for an array that the function captured.
         self.bound: int | None = None  # On a Python int's magnitude, if one is known.
-        # For a scalar from an op: a tracer of which `scalars.Kind` the op returns it as.
-        self.kind: Tracer | None = None
+        # For a scalar from an op: a tracer for the ValueForm in which the op returns it.
+        self.form_at_run: Tracer | None = None
 
     @property
     def spec(self) -> Spec:
@@ -149,6 +164,10 @@ class Tracer(Symbolic, metaclass=_TracerType):
         return len(self.shape)
 
     @property
+    def is_array(self) -> bool:
+        return self.form is ValueForm.ARRAY
+
+    @property
     def is_static(self) -> bool:
         return self.dims is not None and None not in self.dims
 
@@ -159,9 +178,9 @@ class Tracer(Symbolic, metaclass=_TracerType):
     @property
     def python_class(self) -> type:
         """That of the value which it stands for."""
-        if self.form is Form.ARRAY:
+        if self.is_array:
             return np.ndarray
-        if self.form is Form.WEAK:
+        if self.form is ValueForm.WEAK:
             return _PYTHON_CLASSES[self.dtype.kind]
         return bytes if self.dtype == STRING else self.dtype.type
 
@@ -170,19 +189,21 @@ class Tracer(Symbolic, metaclass=_TracerType):
         """`isinstance` asks for this when its first answer is no."""
         if this_thread.is_lowering or package_of(sys._getframe(1)) in OURS:
             return Tracer
-        is_unsure = self.kind is not None and self.dtype.kind not in "fc"  # NumPy's are Python's.
+        is_unsure = (
+            self.form_at_run is not None and self.dtype.kind not in "fc"
+        )  # NumPy's are Python's.
         if is_unsure and package_of(sys._getframe(1)) not in LIBRARIES:
             self.refusal(
                 "Only the run knows whether this op returns a Python value or a NumPy scalar. "
                 "Test its type in an op."
             )
         if self.python_class is str:  # `np.isscalar`, and C code, would not take it for one.
-            self.scope.trace.wanted.append(self)
+            self.scope.trace.to_specialize.append(self)
         return self.python_class
 
     def refusal(self, message: str, code: Code = Code.INVALID_ARGUMENT) -> Error:
         """An error that its value might have avoided."""
-        self.scope.trace.suspects.append(self)
+        self.scope.trace.blamed.append(self)
         return refusal(message, code)
 
     def __repr__(self) -> str:
@@ -195,7 +216,7 @@ class Tracer(Symbolic, metaclass=_TracerType):
         return repr(self)
 
     def _refuse_text(self) -> None:
-        observer = this_thread.scope and self.scope.trace.observer
+        observer = this_thread.scope and getattr(self.scope.trace, "observer", None)
         if observer and not (observer.is_printing or this_thread.is_lowering):
             self._has_no_value("be put in a string")
 

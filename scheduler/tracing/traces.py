@@ -18,10 +18,10 @@ from scheduler.graph.graph import Body, Graph, reachable
 from scheduler.graph.names import Namer
 from scheduler.ops.structure import make_const
 from scheduler.tracing import trees
-from scheduler.tracing.attempt import Attempt
-from scheduler.tracing.leaves import History, Input
+from scheduler.tracing.constant_arrays import as_constant_array
 from scheduler.tracing.open_axes import OpenAxes, Types
-from scheduler.tracing.pinned import pin
+from scheduler.tracing.retracing import TraceAttempt
+from scheduler.tracing.specialization import TraceInput, ValueHistory
 
 MAX_TRACES = 64
 
@@ -32,15 +32,15 @@ class Traced(Function):
     """One trace: a function of fixed types. Its inputs are arguments, and then captured values."""
 
     @staticmethod
-    def of(attempt: Attempt, types: Types) -> tuple["Traced", list[Any]]:
+    def of(attempt: TraceAttempt, types: Types) -> tuple["Traced", list[Any]]:
         """With the tensors that the attempt found, which another thread may since have replaced."""
-        known, arguments = attempt.leaves.inputs, set(map(id, attempt.arguments.values()))
+        known, arguments = attempt.specializer.inputs, set(map(id, attempt.arguments.values()))
         captured = (name for name, found in known.items() if id(found) not in arguments)
         inputs = [known[name] for name in attempt.scope.drop_unused(captured, attempt.outputs)]
         return Traced(attempt, types, inputs), [found.tensor for found in inputs]
 
-    def __init__(self, attempt: Attempt, types: Types, inputs: Sequence[Input]) -> None:
-        leaves, trace = attempt.leaves, attempt.trace
+    def __init__(self, attempt: TraceAttempt, types: Types, inputs: Sequence[TraceInput]) -> None:
+        specializer, trace = attempt.specializer, attempt.trace
         body = attempt.scope.finish(attempt.outputs)
         self.name, self.types = body.name, types
         self.models = tuple(trace.models)
@@ -48,13 +48,13 @@ class Traced(Function):
         self.output_names = _output_names(attempt.results)
         self.guard = attempt.guard(inputs)
         # Only a trace that keeps weights alive is worth dropping as soon as they are replaced.
-        holds_much = leaves.holds_much or trace.callees
-        self._guard_of_captured = attempt.guard_of_captured() if holds_much else None
+        is_heavy = specializer.holds_large_array or trace.callees
+        self._guard_of_captured = attempt.guard((), tests_arguments=False) if is_heavy else None
         self.last_use = next(_ticks)
-        self._labels = [found.place.label for found in inputs]
+        self._labels = [found.source.label for found in inputs]
         self._written = [position for position, x in enumerate(inputs) if x.tracer.writes]
         self._size = trace.size
-        specs = [(found.place.label, found.tracer.spec) for found in inputs]
+        specs = [(found.source.label, found.tracer.spec) for found in inputs]
         self._concrete = Concrete(
             body,
             by_position(body.name, specs),
@@ -110,7 +110,9 @@ class Traced(Function):
         concrete, count = self._concrete, len(self.inputs)
         graph = concrete.body.graph
         values = dict(zip(graph.parameters[count:], tensors[count:], strict=True))
-        constants = {name: make_const(name, np.asarray(pin(x))) for name, x in values.items()}
+        constants = {
+            name: make_const(name, np.asarray(as_constant_array(x))) for name, x in values.items()
+        }
         nodes = tuple(constants.get(node.name, node) for node in graph.nodes)
         self._concrete = evolve(
             concrete,
@@ -120,7 +122,7 @@ class Traced(Function):
         )
 
 
-class Traces:
+class TraceCache:
     """What lasts from one call of a function to the next.
 
     A thread adds to it while the loop reads it, so its tables are replaced, and never changed.
@@ -129,7 +131,7 @@ class Traces:
     def __init__(self) -> None:
         self.by_types: Mapping[Types, Sequence[Traced]] = {}
         self.families: dict[Hashable, OpenAxes] = {}
-        self.history = History()
+        self.history = ValueHistory()
 
     def fitting(
         self, types: Types, function: Any, leaves: Sequence[Any]
@@ -152,12 +154,12 @@ class Traces:
         self.by_types = by_types
 
 
-_of_owners = WeakValueDictionary[Hashable, Traces]()
+_of_owners = WeakValueDictionary[Hashable, TraceCache]()
 
 
-def traces_of(owner: Any, key: Hashable) -> Traces:
+def cache_of(owner: Any, key: Hashable) -> TraceCache:
     """Those of a method for one instance, say. Whoever holds them must hold `owner` too."""
-    return _of_owners.setdefault((id(owner), key), Traces())
+    return _of_owners.setdefault((id(owner), key), TraceCache())
 
 
 def joined_paths(structure: trees.Structure) -> list[str]:

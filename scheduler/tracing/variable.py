@@ -11,7 +11,7 @@ from scheduler.functions.values import Spec
 from scheduler.graph.definitions import ModelDef, SetupStep
 from scheduler.graph.nodes import Node, Output
 from scheduler.passes.place import REQUESTED
-from scheduler.tracing.scope import Scope, current_scope, located, ops_of, refusal, this_thread
+from scheduler.tracing.scope import TraceScope, current_scope, located, refusal, this_thread
 from scheduler.tracing.tensors import as_tensor, as_tracer, has_tracer, tracers_of
 from scheduler.tracing.views import output_of
 
@@ -68,7 +68,7 @@ class Variable:
     def assign(self, value: Any) -> None:
         """Give it a value of its shape, converted to its dtype as a model's input would be."""
         scope = current_scope("Assigning to a Variable")
-        ops_of(scope).require_uncovered("An assignment to a Variable")
+        scope.trace.ops.require_uncovered("An assignment to a Variable")
         try:
             value = as_tracer(value) if has_tracer(value) else value
             accepted = self.spec.accept(value, "The value assigned to a Variable")
@@ -77,7 +77,7 @@ class Variable:
         inputs = [self._handle(scope), output_of(as_tracer(accepted))]
         scope.targets.append(scope.add_in_order([self.model], "AssignVariableOp", inputs).name)
 
-    def _handle(self, scope: Scope) -> Output:
+    def _handle(self, scope: TraceScope) -> Output:
         if self not in scope.shared:
             # Whatever device a use asks for, it means this one variable.
             attrs = {**self._handle_attrs, REQUESTED: ANYWHERE}

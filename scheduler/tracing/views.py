@@ -22,11 +22,11 @@ from scheduler.tracing.scope import (
     unsupported,
     users_line,
 )
-from scheduler.tracing.tracer import Form, Tracer
+from scheduler.tracing.tracer import Tracer, ValueForm
 
 
 @define(eq=False)
-class View:
+class ViewLink:
     base: Tracer
     owner: Tracer  # The end of the chain of bases.
     seen: int  # The owner's count of writes when this view was last right.
@@ -39,16 +39,16 @@ class View:
 
 def output_of(tracer: Tracer) -> Output:
     """The tensor that a tracer stands for now, by its name in the current scope."""
-    source = (tracer.scope, _value(tracer))
-    return current_scope().reach(source)
+    tensor = (tracer.scope, _value(tracer))
+    return current_scope().reach(tensor)
 
 
-def detached(tracer: Tracer, form: Form | None = None) -> Tracer:
+def detached(tracer: Tracer, form: ValueForm | None = None) -> Tracer:
     """A copy, which no write to the original reaches."""
     return Tracer(tracer.scope, _value(tracer), tracer.dtype, tracer.dims, form or tracer.form)
 
 
-def local_copy(tracer: Tracer, form: Form | None = None) -> Tracer:
+def local_copy(tracer: Tracer, form: ValueForm | None = None) -> Tracer:
     """A copy that belongs to the current scope, which may therefore write to it."""
     output = output_of(tracer)
     return Tracer(current_scope(), output, tracer.dtype, tracer.dims, form)
@@ -61,10 +61,10 @@ def make_view(
     write: Callable[[Tracer, Tracer], Tracer] | None,
     key: Any = None,
 ) -> Tracer:
-    view = local_copy(value, Form.ARRAY)
-    if base.form is Form.ARRAY:
+    view = local_copy(value, ValueForm.ARRAY)
+    if base.is_array:
         owner = base.view_of.owner if base.view_of else base
-        view.view_of = View(base, owner, owner.writes, read, write, key)
+        view.view_of = ViewLink(base, owner, owner.writes, read, write, key)
         view.read_only = base.read_only
     return view
 
@@ -73,7 +73,7 @@ def overwrite(target: Tracer, value: Tracer) -> None:
     """Give `target` a value of its own dtype and shape, as `target[...] = value` does."""
     _catch_up(target)
     owner = target.view_of.owner if target.view_of else target
-    if target.form is not Form.ARRAY or target.read_only:
+    if not target.is_array or target.read_only:
         why = target.read_only or "it is a scalar"
         raise refusal(f"This can't be changed in place, as {why}. Write `x = x + y`, or copy it.")
     if owner.captured_as:

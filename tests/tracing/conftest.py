@@ -6,6 +6,6 @@ from scheduler.tracing import function
 @pytest.fixture
 def traces(monkeypatch):
     """The name of the function, for each time that one is traced."""
-    names, trace = [], function.traced_faithfully
-    monkeypatch.setattr(function, "traced_faithfully", lambda s: names.append(s.name) or trace(s))
+    names, trace = [], function.trace_call
+    monkeypatch.setattr(function, "trace_call", lambda s: names.append(s.name) or trace(s))
     return names

@@ -45,7 +45,7 @@ async def test_the_cache_is_bounded_and_keeps_what_is_in_use(runtime, traces):
     for size in range(1, MAX_TRACES + 10):
         assert await runtime.run(total, np.ones(size)) == size
         await runtime.run(total, np.ones(1))
-    assert len(total.traces.by_types) == MAX_TRACES
+    assert len(total._cache.by_types) == MAX_TRACES
     assert len(traces) == MAX_TRACES + 10  # One for each size, and one with the axis open.
     assert await runtime.run(total, np.ones(2)) == 2
 

@@ -20,7 +20,7 @@ from scheduler.tracing.tensors import (
     has_tracer,
     may_be_equal,
 )
-from scheduler.tracing.tracer import Form, Tracer
+from scheduler.tracing.tracer import Tracer, ValueForm
 from scheduler.tracing.views import local_copy
 
 _PYTHON_TYPES = {dtype: kind for kind, dtype in WEAK_DTYPES.items()}
@@ -36,7 +36,7 @@ def operand(value: Any) -> Any:
 def python_type(x: Any) -> type | None:
     """Which kind of Python number an operand is, if it is one."""
     if isinstance(x, Tracer):
-        return _PYTHON_TYPES.get(x.dtype) if x.form is Form.WEAK else None
+        return _PYTHON_TYPES.get(x.dtype) if x.form is ValueForm.WEAK else None
     return type(x) if type(x) in WEAK_DTYPES else None
 
 
@@ -73,7 +73,7 @@ def _castable(source: DType, target: DType, kind: type | None = None) -> DType:
 def cast(x: Tensor, dtype: Any) -> Any:
     """`astype`. The result is no longer a Python number, if `x` was one."""
     if x.dtype == (dtype := _castable(x.dtype, as_dtype(dtype))):
-        return local_copy(x) if x.form is Form.WEAK else x
+        return local_copy(x) if x.form is ValueForm.WEAK else x
     if dtype == BOOL and x.dtype.kind == "c":  # Cast would look at the real part alone.
         return elementwise("NotEqual", x, scalar(0, x.dtype))
     if x.dtype in INEXACT and dtype in INTEGERS and dtype.itemsize < 4:
@@ -107,7 +107,7 @@ def accepted(x: Tracer, spec: Spec, name: str) -> Any:
     """What `Spec.accept` does to an array. What only the values can show is checked in the run."""
     if x.dtype != spec.dtype:
         given, wanted = kind_of(x.dtype), kind_of(spec.dtype)
-        is_typed = x.form is not Form.WEAK and x.dtype != FLOAT64
+        is_typed = x.form is not ValueForm.WEAK and x.dtype != FLOAT64
         if {x.dtype, spec.dtype} - NUMERIC or (given != wanted and (is_typed or given in "bc")):
             raise invalid(
                 f"{name} must be {spec}, but it is {name_of(x.dtype)}; "

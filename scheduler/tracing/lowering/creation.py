@@ -7,50 +7,50 @@ import numpy as np
 from devices.dtypes import FLOAT64, INT64, INTEGERS, STRING
 from scheduler.functions.values import as_dtype
 from scheduler.tracing.lowering.casts import cast, cast_safely, common_dtype, convert, operand
-from scheduler.tracing.lowering.dispatch import AnySize, Memory, Operand, implements
+from scheduler.tracing.lowering.dispatch import AnySize, Operand, Result, implements
 from scheduler.tracing.lowering.primitives import broadcast, broadcast_like, filled, filled_like
 from scheduler.tracing.lowering.shapes import as_sizes, nonnegative
 from scheduler.tracing.tensors import as_tracer, emit, has_tracer
-from scheduler.tracing.tracer import Form, Tracer
+from scheduler.tracing.tracer import Tracer, ValueForm
 from scheduler.tracing.views import local_copy, make_view
 
 
-@implements(np.copy, memory=Memory.NEW_ARRAY)
+@implements(np.copy, returns=Result.NEW_ARRAY)
 def copy(a: AnySize, order: Any = "K") -> Any:
     return a
 
 
-@implements(np.astype, memory=Memory.AS_RETURNED)
+@implements(np.astype, returns=Result.AS_RETURNED)
 def astype(
     x: Operand, dtype: Any, order: Any = "K", casting: Any = "unsafe", *, copy: bool | None = True
 ) -> Any:
-    if not copy and x.form is Form.ARRAY and x.dtype == as_dtype(dtype):
+    if not copy and x.is_array and x.dtype == as_dtype(dtype):
         return x if order in ("K", "A", None) else make_view(x, x, None, None)
     converted = cast_safely(x, as_dtype(dtype), casting)
-    return local_copy(converted, Form.ARRAY if x.form is Form.ARRAY else None)
+    return local_copy(converted, ValueForm.ARRAY if x.is_array else None)
 
 
-@implements(np.array, memory=Memory.AS_RETURNED)
+@implements(np.array, returns=Result.AS_RETURNED)
 def array(object: Operand, dtype: Any = None, *, copy: bool | None = True, order: Any = "K") -> Any:
-    if isinstance(object, Tracer | np.ndarray) and (x := as_tracer(object)).form is Form.ARRAY:
+    if isinstance(object, Tracer | np.ndarray) and (x := as_tracer(object)).is_array:
         return astype(x, x.dtype if dtype is None else dtype, order, copy=copy)
     x = as_tracer(object) if dtype is None else convert(operand(object), as_dtype(dtype))
-    return local_copy(x, Form.ARRAY)
+    return local_copy(x, ValueForm.ARRAY)
 
 
-@implements(np.asarray, np.asanyarray, memory=Memory.AS_RETURNED)
+@implements(np.asarray, np.asanyarray, returns=Result.AS_RETURNED)
 def asarray(a: Operand, dtype: Any = None, order: Any = None, *, copy: bool | None = None) -> Any:
     return array(a, dtype, copy=copy, order=order)
 
 
-@implements(np.full, memory=Memory.NEW_ARRAY)
+@implements(np.full, returns=Result.NEW_ARRAY)
 def full(shape: Operand, fill_value: Operand, dtype: Any = None, order: Any = "C") -> Any:
     value = local_copy(array(fill_value, dtype))
     sizes = nonnegative(as_sizes(shape))
     return broadcast(value, sizes) if value.ndim else filled(sizes, value)
 
 
-@implements(np.full_like, memory=Memory.NEW_ARRAY)
+@implements(np.full_like, returns=Result.NEW_ARRAY)
 def full_like(
     a: AnySize, fill_value: Operand, dtype: Any = None, order: Any = "K", *, shape: Operand = None
 ) -> Any:
@@ -62,11 +62,11 @@ def full_like(
 
 
 def _declare_uniform(function: Any, function_like: Any, number: int) -> None:
-    @implements(function, memory=Memory.NEW_ARRAY)
+    @implements(function, returns=Result.NEW_ARRAY)
     def uniform(shape: Operand, dtype: Any = None, order: Any = "C") -> Any:
         return full(shape, number, FLOAT64 if dtype is None else dtype)
 
-    @implements(function_like, memory=Memory.NEW_ARRAY)
+    @implements(function_like, returns=Result.NEW_ARRAY)
     def like(a: AnySize, dtype: Any = None, order: Any = "K", *, shape: Operand = None) -> Any:
         is_text = (a.dtype if dtype is None else dtype) == STRING
         return full_like(a, b"1" * number if is_text else number, dtype, shape=shape)

@@ -7,7 +7,7 @@ A lowering has NumPy's parameters, but for `out`, and its annotations say what e
     Operand    passed as it is, traced or not
     any other  a setting, which must not be traced
 
-It ignores in-place writes. `call` ties its results to its first argument as `Memory` says.
+It ignores in-place writes. `call` ties its results to its first argument as `Result` says.
 """
 
 import inspect
@@ -27,7 +27,7 @@ from scheduler.tracing.lowering.casts import cast_safely
 from scheduler.tracing.lowering.primitives import broadcast_like, count_of, flatten, reshape
 from scheduler.tracing.scope import located, refusal, unsupported
 from scheduler.tracing.tensors import as_tracer, constant, emit, has_tracer, may_be_equal
-from scheduler.tracing.tracer import Form, Tracer
+from scheduler.tracing.tracer import Tracer, ValueForm
 from scheduler.tracing.views import local_copy, make_view, overwrite
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -40,7 +40,7 @@ _NOT_GIVEN = inspect.signature(np.sum).parameters["keepdims"].default  # NumPy's
 _LAYOUT_OPTIONS = {"subok": (True, False), "device": (None, "cpu")}  # Which change no value.
 
 
-class Memory(Enum):
+class Result(Enum):
     """What NumPy's result is."""
 
     NEW = auto()  # A scalar, if it has no axes.
@@ -54,7 +54,7 @@ class Memory(Enum):
 @frozen(slots=False)
 class _Lowering:
     function: Callable[..., Any]
-    memory: Memory
+    returns: Result
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -64,9 +64,9 @@ class _Lowering:
 LOWERINGS: dict[Any, _Lowering] = {}
 
 
-def implements(*functions: Any, memory: Memory = Memory.NEW) -> Callable[[F], F]:
+def implements(*functions: Any, returns: Result = Result.NEW) -> Callable[[F], F]:
     def declare(lowering: F) -> F:
-        LOWERINGS.update(dict.fromkeys(functions, _Lowering(lowering, memory)))
+        LOWERINGS.update(dict.fromkeys(functions, _Lowering(lowering, returns)))
         return lowering
 
     return declare
@@ -101,7 +101,7 @@ def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
             if isinstance(out, Tracer) and not may_be_equal(out.dims, result.dims):
                 raise ValueError(f"`out` has the shape {out.dims}, and the result {result.dims}")
             return store(result, out)
-        return _in_memory(result, first, lowering, bound)
+        return _with_aliasing(result, first, lowering, bound)
 
 
 def _out_by_keyword(
@@ -146,9 +146,11 @@ def with_static_shape(x: Tracer, name: str) -> Tracer:
     return x
 
 
-def _in_memory(result: Any, base: Any, lowering: _Lowering, bound: inspect.BoundArguments) -> Any:
-    memory = lowering.memory
-    if memory is Memory.AS_RETURNED:
+def _with_aliasing(
+    result: Any, base: Any, lowering: _Lowering, bound: inspect.BoundArguments
+) -> Any:
+    returns = lowering.returns
+    if returns is Result.AS_RETURNED:
         return result
 
     def read(part: int, new_base: Tracer) -> Any:
@@ -156,14 +158,14 @@ def _in_memory(result: Any, base: Any, lowering: _Lowering, bound: inspect.Bound
 
     def placed(part: int, value: Any) -> Tracer:
         x = as_tracer(value)
-        if memory in (Memory.NEW, Memory.NEW_ARRAY):
-            return local_copy(x, None if memory is Memory.NEW else Form.ARRAY)
-        if not isinstance(base, Tracer) or base.form is not Form.ARRAY:
+        if returns in (Result.NEW, Result.NEW_ARRAY):
+            return local_copy(x, None if returns is Result.NEW else ValueForm.ARRAY)
+        if not isinstance(base, Tracer) or not base.is_array:
             return local_copy(x)
-        if memory is Memory.VIEW_OR_COPY:
+        if returns is Result.VIEW_OR_COPY:
             return make_view(x, base, None, None)
         view = make_view(x, base, partial(read, part), partial(_write, partial(read, part)))
-        if memory is Memory.READ_ONLY_VIEW:
+        if returns is Result.READ_ONLY_VIEW:
             view.read_only = "NumPy makes this kind of view read-only"
         return view
 

@@ -31,7 +31,7 @@ from scheduler.tracing.lowering.primitives import (
 )
 from scheduler.tracing.scope import current_scope
 from scheduler.tracing.tensors import as_tracer, constant, emit, has_tracer
-from scheduler.tracing.tracer import Form, Tracer
+from scheduler.tracing.tracer import Tracer
 from scheduler.tracing.views import detached, local_copy, make_view, overwrite
 
 ALL = slice(None)
@@ -144,7 +144,7 @@ def _is_array(item: Any) -> bool:
 def _is_whole_array(item: Any) -> bool:
     """Whether it is an array and no scalar, so that NumPy would copy. A 0-d argument is either."""
     if isinstance(item, Tracer):
-        return item.form is Form.ARRAY and not item.read_only
+        return item.is_array and not item.read_only
     return isinstance(item, np.ndarray)
 
 

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from devices.dtypes import INT64
 from scheduler.tracing.lowering.casts import cast, cast_safely, convert, operand, promote
-from scheduler.tracing.lowering.dispatch import AnySize, Array, Memory, Operand, implements, only
+from scheduler.tracing.lowering.dispatch import AnySize, Array, Operand, Result, implements, only
 from scheduler.tracing.lowering.primitives import (
     along,
     broadcast_together,
@@ -126,7 +126,7 @@ def insert(arr: Array, obj: Any, values: Operand, axis: int | None = None) -> An
     return gather(concatenate([x, new], axis), integers(order), axis)
 
 
-@implements(np.unstack, memory=Memory.AS_RETURNED)
+@implements(np.unstack, returns=Result.AS_RETURNED)
 def unstack(x: Operand, *, axis: int = 0) -> Any:
     axis = normalize_axis_index(axis, x.ndim)
     return tuple(x[along(axis, layer)] for layer in range(len(np.moveaxis(x, axis, 0))))
@@ -143,13 +143,13 @@ def _pieces(function: Any, x: Any, indices_or_sections: Any, axis: int) -> list[
 
 
 def _declare_split(function: Any) -> None:
-    @implements(function, memory=Memory.VIEW)
+    @implements(function, returns=Result.VIEW)
     def split(ary: AnySize, indices_or_sections: Any, axis: int = 0) -> Any:
         return _pieces(function, ary, indices_or_sections, axis)
 
 
 def _declare_split_along(function: Any, axis: int, least_rank: int) -> None:
-    @implements(function, memory=Memory.VIEW)
+    @implements(function, returns=Result.VIEW)
     def split(ary: AnySize, indices_or_sections: Any) -> Any:
         if ary.ndim < least_rank:
             raise ValueError(f"the array must have {least_rank} or more dimensions")
@@ -163,7 +163,7 @@ _declare_split_along(np.hsplit, 1, 1)
 _declare_split_along(np.dsplit, 2, 3)
 
 
-@implements(np.tile, memory=Memory.NEW_ARRAY)
+@implements(np.tile, returns=Result.NEW_ARRAY)
 def tile(A: Array, reps: Any) -> Any:
     counts = nonnegative(as_sizes(reps))
     counts = [1] * (A.ndim - len(counts)) + counts
@@ -178,7 +178,7 @@ def repeat(a: Array, repeats: Any, axis: int | None = None) -> Any:
     return gather(x, integers(np.repeat(np.arange(x.shape[axis]), repeats)), axis)
 
 
-@implements(np.roll, memory=Memory.NEW_ARRAY)
+@implements(np.roll, returns=Result.NEW_ARRAY)
 def roll(a: AnySize, shift: Operand, axis: Any = None) -> Any:
     if axis is None:
         return reshape(roll(flatten(a), shift, 0), sizes_of(a))
@@ -189,7 +189,7 @@ def roll(a: AnySize, shift: Operand, axis: Any = None) -> Any:
     return emit("Roll", a, shifts, along_axes, dims=a.dims)
 
 
-@implements(np.pad, memory=Memory.NEW_ARRAY)
+@implements(np.pad, returns=Result.NEW_ARRAY)
 def pad(
     array: AnySize, pad_width: Any, mode: Any = "constant", *, constant_values: Operand = 0
 ) -> Any:

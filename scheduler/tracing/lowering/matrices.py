@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from devices.dtypes import BOOL, FLOAT64, INEXACT
 from scheduler.tracing.lowering.casts import cast, promote
-from scheduler.tracing.lowering.dispatch import AnySize, Array, Memory, Operand, implements, only
+from scheduler.tracing.lowering.dispatch import AnySize, Array, Operand, Result, implements, only
 from scheduler.tracing.lowering.primitives import broadcast, flatten, gather, integers, reshape
 from scheduler.tracing.lowering.reductions import as_rows
 from scheduler.tracing.lowering.statistics import squared_magnitude
@@ -30,7 +30,7 @@ def _on_or_below(m: Any, diagonal: int) -> Any:
     return np.tri(m.shape[-2:][0], m.shape[-1], diagonal, BOOL)
 
 
-@implements(np.diagonal, memory=Memory.READ_ONLY_VIEW)
+@implements(np.diagonal, returns=Result.READ_ONLY_VIEW)
 def diagonal(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
     axes = normalize_axis_tuple((axis1, axis2), a.ndim)
     rows, columns = (a.shape[axis] for axis in axes)
@@ -45,7 +45,7 @@ def trace(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any 
     return np.sum(diagonal(a, offset, axis1, axis2), -1, dtype)
 
 
-@implements(np.linalg.diagonal, memory=Memory.READ_ONLY_VIEW)
+@implements(np.linalg.diagonal, returns=Result.READ_ONLY_VIEW)
 def linalg_diagonal(x: Array, *, offset: int = 0) -> Any:
     return diagonal(x, offset, -2, -1)
 
@@ -55,7 +55,7 @@ def linalg_trace(x: Array, *, offset: int = 0, dtype: Any = None) -> Any:
     return trace(x, offset, -2, -1, dtype)
 
 
-@implements(np.diag, memory=Memory.AS_RETURNED)
+@implements(np.diag, returns=Result.AS_RETURNED)
 def diag(v: Operand, k: int = 0) -> Any:
     if v.ndim not in (1, 2):
         raise ValueError("it takes a vector or a matrix")
@@ -69,7 +69,7 @@ def diagflat(v: Array, k: int = 0) -> Any:
     return square
 
 
-@implements(np.fill_diagonal, memory=Memory.AS_RETURNED)
+@implements(np.fill_diagonal, returns=Result.AS_RETURNED)
 def fill_diagonal(a: Operand, val: Operand) -> None:
     if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
         raise ValueError("it takes a matrix, or an array whose sizes are all equal")
@@ -95,7 +95,7 @@ def cross(a: AnySize, b: AnySize, *, axis: int = -1) -> Any:
     return np.moveaxis(x[..., after] * y[..., before] - x[..., before] * y[..., after], -1, axis)
 
 
-@implements(np.linalg.matrix_power, memory=Memory.AS_RETURNED)
+@implements(np.linalg.matrix_power, returns=Result.AS_RETURNED)
 def matrix_power(a: Operand, n: int) -> Any:
     if a.ndim < 2 or a.shape[-1] != a.shape[-2] or n < 0:
         raise ValueError("it takes square matrices, and a power of 0 or more")
@@ -148,7 +148,7 @@ def matrix_norm(x: AnySize, *, keepdims: bool = False, ord: Any = "fro") -> Any:
 
 
 def _declare_indices_from(function: Any) -> None:
-    @implements(function, memory=Memory.AS_RETURNED)
+    @implements(function, returns=Result.AS_RETURNED)
     def indices_from(arr: Array, *args: Any, **kwargs: Any) -> Any:
         """Only the shape counts, so these are NumPy's own arrays."""
         return function(np.broadcast_to(False, arr.shape), *args, **kwargs)

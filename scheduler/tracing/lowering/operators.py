@@ -12,7 +12,7 @@ from scheduler.tracing.lowering.primitives import required
 from scheduler.tracing.lowering.ufunc_methods import call_ufunc
 from scheduler.tracing.scope import refusal
 from scheduler.tracing.tensors import MAX_INTEGER, MAX_UNCHECKED_STEP, as_tracer
-from scheduler.tracing.tracer import Form, Tracer
+from scheduler.tracing.tracer import Tracer, ValueForm
 from scheduler.tracing.views import detached
 
 # `x ** exponent` on an array, which differs from np.power at -0.0, at -inf and for bools.
@@ -38,12 +38,14 @@ def operate(ufunc: np.ufunc, is_users: bool, /, *operands: Any) -> Any:
         return _as_python_does(ufunc, operands, is_checked=is_users)
     result = _apply(ufunc, operands, {})
     if all(_is_text(x) for x in operands):
-        return detached(result, Form.WEAK)
-    if type(result) is Tracer and all(python_type(x) or _kind(x) is not None for x in operands):
+        return detached(result, ValueForm.WEAK)
+    if type(result) is Tracer and all(
+        python_type(x) or _form_at_run(x) is not None for x in operands
+    ):
         if is_users and result.dtype == INT64:  # The op may have returned Python's integers.
             for condition, message in _range_conditions(ufunc, operands):
                 result = required(as_tracer(condition), message, result)
-        result.kind = next(kind for x in operands if (kind := _kind(x)) is not None)
+        result.form_at_run = next(f for x in operands if (f := _form_at_run(x)) is not None)
     return result
 
 
@@ -51,8 +53,8 @@ def _is_text(x: Any) -> bool:
     return (x.python_class if type(x) is Tracer else type(x)) is str
 
 
-def _kind(x: Any) -> Any:
-    return x.kind if type(x) is Tracer else None
+def _form_at_run(x: Any) -> Any:
+    return x.form_at_run if type(x) is Tracer else None
 
 
 def operate_in_place(ufunc: np.ufunc, target: Tracer, other: Any) -> Any:
@@ -63,7 +65,7 @@ def _apply(ufunc: np.ufunc, operands: tuple[Any, ...], options: dict[str, Any]) 
     if ufunc is np.power and type(operands[1]) in (int, float):
         base, exponent = operands
         shortcut = _POWERS.get((type(exponent), exponent))
-        is_array = base.form is Form.ARRAY
+        is_array = base.is_array
         if shortcut and is_array and (shortcut is np.square or base.dtype in INEXACT):
             ufunc, operands = shortcut, (base,)
     return call_ufunc(ufunc, "__call__", operands, options)
@@ -89,7 +91,7 @@ def _as_number(ufunc: np.ufunc, numbers: tuple[Any, ...], result: Any, is_checke
     bound = _bound(ufunc, numbers) if result.dtype == INT64 else None
     for condition, message in _conditions(ufunc, numbers, result, bound) if is_checked else ():
         result = required(as_tracer(condition), message, result)
-    number = detached(result, Form.WEAK)
+    number = detached(result, ValueForm.WEAK)
     number.bound = bound if bound is not None and bound < MAX_INTEGER else None
     return number
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from devices.dtypes import BOOL, FLOAT64, INEXACT, INTEGERS
 from scheduler.tracing.lowering.casts import cast, convert, operand, promote, python_type
-from scheduler.tracing.lowering.dispatch import AnySize, Array, Memory, Operand, implements, only
+from scheduler.tracing.lowering.dispatch import AnySize, Array, Operand, Result, implements, only
 from scheduler.tracing.lowering.primitives import elementwise, filled_like, scalar
 from scheduler.tracing.lowering.ufuncs import from_parts, part
 from scheduler.tracing.tensors import as_tracer
@@ -15,7 +15,7 @@ from scheduler.tracing.tracer import Tracer
 from scheduler.tracing.views import local_copy, make_view
 
 
-@implements(np.where, memory=Memory.NEW_ARRAY)
+@implements(np.where, returns=Result.NEW_ARRAY)
 def where(condition: AnySize, *choices: Operand) -> Any:
     if not choices:
         return np.nonzero(condition)
@@ -24,7 +24,7 @@ def where(condition: AnySize, *choices: Operand) -> Any:
     return elementwise("SelectV2", cast(condition, BOOL), *promote(choices))
 
 
-@implements(np.select, memory=Memory.NEW_ARRAY)
+@implements(np.select, returns=Result.NEW_ARRAY)
 def select(condlist: Operand, choicelist: Operand, default: Operand = 0) -> Any:
     conditions = [as_tracer(condition) for condition in condlist]
     if not conditions or any(condition.dtype != BOOL for condition in conditions):
@@ -82,12 +82,12 @@ def fix(x: AnySize) -> Any:
     return np.trunc(x)
 
 
-@implements(np.real, memory=Memory.AS_RETURNED)
+@implements(np.real, returns=Result.AS_RETURNED)
 def real(val: Operand) -> Any:
     return _part_of("Real", val) if val.dtype.kind == "c" else val
 
 
-@implements(np.imag, memory=Memory.AS_RETURNED)
+@implements(np.imag, returns=Result.AS_RETURNED)
 def imag(val: Operand) -> Any:
     if val.dtype.kind == "c":
         return _part_of("Imag", val)

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from devices.dtypes import INT32, INT64, STRING, DType
 from scheduler.tracing.scope import current_scope, refusal
 from scheduler.tracing.tensors import constant, emit
-from scheduler.tracing.tracer import Dims, Form, Tracer
+from scheduler.tracing.tracer import Dims, Tracer, ValueForm
 from scheduler.tracing.views import detached, output_of
 
 # A tracer. To a type checker, what a NumPy function makes of one is an ndarray.
@@ -48,7 +48,7 @@ def known_value(x: Tensor) -> Any:
 def size_of(x: Tensor, axis: int) -> Size:
     if x.shape[axis] is not None:
         return x.shape[axis]
-    size = detached(emit("Shape", x, dims=(x.ndim,), out_type=INT64)[axis], Form.WEAK)
+    size = detached(emit("Shape", x, dims=(x.ndim,), out_type=INT64)[axis], ValueForm.WEAK)
     size.bound = _USUAL_SIZES
     return size
 
@@ -60,7 +60,7 @@ def sizes_of(x: Tensor, axes: Iterable[int] | None = None) -> list[Size]:
 def count_of(x: Tensor, axes: Iterable[int] | None = None) -> Size:
     """How many elements lie along some axes, or along all."""
     if axes is None and not x.is_static:
-        return detached(emit("Size", x, dims=(), out_type=INT64), Form.WEAK)
+        return detached(emit("Size", x, dims=(), out_type=INT64), ValueForm.WEAK)
     return product(sizes_of(x, axes))
 
 
@@ -170,7 +170,7 @@ def broadcast_size(sizes: Sequence[Size]) -> Size:
     first, *others = open_sizes or [1]
     for other in others:
         both = emit("BroadcastArgs", vector([first]), vector([other]), dims=(1,))
-        first = detached(both[0], Form.WEAK)
+        first = detached(both[0], ValueForm.WEAK)
     return first
 
 

@@ -13,7 +13,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from devices.dtypes import BOOL, INDICES, INEXACT, INT32, INT64, DType
 from scheduler.tracing.lowering.casts import cast, cast_safely, promote
-from scheduler.tracing.lowering.dispatch import AnySize, Memory, Operand, implements
+from scheduler.tracing.lowering.dispatch import AnySize, Operand, Result, implements
 from scheduler.tracing.lowering.primitives import (
     broadcast,
     broadcast_dims,
@@ -120,7 +120,7 @@ def outer(a: AnySize, b: AnySize) -> Any:
     return flatten(a)[:, None] * flatten(b)
 
 
-@implements(np.tensordot, np.linalg.tensordot, memory=Memory.NEW_ARRAY)
+@implements(np.tensordot, np.linalg.tensordot, returns=Result.NEW_ARRAY)
 def tensordot(a: AnySize, b: AnySize, axes: Any = 2) -> Any:
     left, right = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
     return _contract_axes(
@@ -136,7 +136,7 @@ def multi_dot(arrays: Operand) -> Any:
     return result
 
 
-@implements(np.einsum, memory=Memory.AS_RETURNED)
+@implements(np.einsum, returns=Result.AS_RETURNED)
 def einsum(
     *operands: Operand, dtype: Any = None, casting: Any = "safe", optimize: Any = False
 ) -> Any:
@@ -214,8 +214,10 @@ def _broadcast(terms: list[Term]) -> list[Term]:
     """Einsum does not broadcast, and an open size may turn out to be 1."""
     axes = [(label, x, axis) for x, labels in terms for axis, label in enumerate(labels)]
     uses = Counter(label for _, labels in terms for label in set(labels))
-    doubtful = dict.fromkeys(k for k, x, axis in axes if x.shape[axis] is None and uses[k] > 1)
-    wide = {k: broadcast_size([size_of(x, a) for own, x, a in axes if own == k]) for k in doubtful}
+    open_labels = dict.fromkeys(k for k, x, axis in axes if x.shape[axis] is None and uses[k] > 1)
+    wide = {
+        k: broadcast_size([size_of(x, a) for own, x, a in axes if own == k]) for k in open_labels
+    }
 
     def widened(x: Tracer, labels: str) -> Any:
         sizes = [wide[k] if k in wide else size_of(x, axis) for axis, k in enumerate(labels)]

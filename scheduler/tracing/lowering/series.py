@@ -7,7 +7,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from devices.dtypes import BOOL, FLOAT64, INTEGERS
 from scheduler.tracing.lowering.casts import cast, cast_safely, convert, operand, promote
-from scheduler.tracing.lowering.dispatch import AnySize, Array, Memory, Operand, implements, only
+from scheduler.tracing.lowering.dispatch import AnySize, Array, Operand, Result, implements, only
 from scheduler.tracing.lowering.primitives import along, broadcast, flatten, sizes_of
 from scheduler.tracing.tensors import as_tracer
 from scheduler.tracing.views import local_copy
@@ -15,7 +15,7 @@ from scheduler.tracing.views import local_copy
 _LATER, _EARLIER = slice(1, None), slice(-1)
 
 
-@implements(np.diff, memory=Memory.AS_RETURNED)
+@implements(np.diff, returns=Result.AS_RETURNED)
 def diff(
     a: Operand, n: int = 1, axis: int = -1, prepend: Operand = None, append: Operand = None
 ) -> Any:

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from devices.dtypes import INT64, INTEGERS
 from scheduler.tracing.lowering import primitives
 from scheduler.tracing.lowering.casts import convert, python_type
-from scheduler.tracing.lowering.dispatch import AnySize, Array, Memory, Operand, implements, only
+from scheduler.tracing.lowering.dispatch import AnySize, Array, Operand, Result, implements, only
 from scheduler.tracing.lowering.primitives import (
     Size,
     Tensor,
@@ -31,7 +31,7 @@ from scheduler.tracing.views import detached
 
 
 def _declare_query(function: Any, answer: Any) -> None:
-    @implements(function, memory=Memory.AS_RETURNED)
+    @implements(function, returns=Result.AS_RETURNED)
     def query(a: Operand) -> Any:
         return answer(a)
 
@@ -42,12 +42,12 @@ _declare_query(np.iscomplexobj, lambda x: x.dtype.kind == "c")
 _declare_query(np.isrealobj, lambda x: x.dtype.kind != "c")
 
 
-@implements(np.size, memory=Memory.AS_RETURNED)
+@implements(np.size, returns=Result.AS_RETURNED)
 def size(a: Operand, axis: Any = None) -> Size:
     return count_of(a, None if axis is None else normalize_axis_tuple(axis, a.ndim))
 
 
-@implements(np.result_type, memory=Memory.AS_RETURNED)
+@implements(np.result_type, returns=Result.AS_RETURNED)
 def result_type(*arrays_and_dtypes: Operand) -> Any:
     def untraced(x: Any) -> Any:
         return x if not isinstance(x, Tracer) else kind() if (kind := python_type(x)) else x.dtype
@@ -69,7 +69,7 @@ def as_sizes(shape: Any) -> list[Size]:
     return [convert(s, INT64) if isinstance(s, Tracer) else operator.index(s) for s in sizes]
 
 
-@implements(np.reshape, memory=Memory.VIEW_OR_COPY)
+@implements(np.reshape, returns=Result.VIEW_OR_COPY)
 def reshape(a: AnySize, shape: Operand, order: Any = "C", *, copy: bool | None = None) -> Any:
     only("order", order or "C", "C", "F")
     sizes = as_sizes(shape)
@@ -81,20 +81,20 @@ def reshape(a: AnySize, shape: Operand, order: Any = "C", *, copy: bool | None =
     return emit("Reshape", a, vector(sizes), dims=dims)
 
 
-@implements(np.ravel, memory=Memory.VIEW_OR_COPY)
+@implements(np.ravel, returns=Result.VIEW_OR_COPY)
 def ravel(a: AnySize, order: Any = "C") -> Any:
     only("order", order or "C", "C", "F")
     return flatten(np.transpose(a) if order == "F" else a)
 
 
-@implements(np.expand_dims, memory=Memory.VIEW)
+@implements(np.expand_dims, returns=Result.VIEW)
 def expand_dims(a: AnySize, axis: Any) -> Any:
     rank = a.ndim + np.size(axis)
     added, sizes = normalize_axis_tuple(axis, rank), iter(sizes_of(a))
     return primitives.reshape(a, [1 if k in added else next(sizes) for k in range(rank)])
 
 
-@implements(np.squeeze, memory=Memory.VIEW)
+@implements(np.squeeze, returns=Result.VIEW)
 def squeeze(a: AnySize, axis: Any = None) -> Any:
     if axis is None and not a.is_static:
         raise ValueError("where a size depends on data, `axis` must say what to remove")
@@ -106,7 +106,7 @@ def squeeze(a: AnySize, axis: Any = None) -> Any:
 
 
 def _declare_at_least(function: Any, new_axes: list[tuple[int, ...]]) -> None:
-    @implements(function, memory=Memory.AS_RETURNED)
+    @implements(function, returns=Result.AS_RETURNED)
     def at_least(*arys: Operand) -> Any:
         arrays = [as_tracer(array) for array in arys]
         wider = [np.expand_dims(x, new_axes[x.ndim]) if new_axes[x.ndim :] else x for x in arrays]
@@ -119,7 +119,7 @@ _declare_at_least(np.atleast_3d, [(0, 1, 2), (0, 2), (2,)])
 
 
 def _declare_permutation(function: Any) -> None:
-    @implements(function, memory=Memory.VIEW)
+    @implements(function, returns=Result.VIEW)
     def permute(a: AnySize, *args: Any, **options: Any) -> Any:
         # An empty array in which each axis's size is its number shows where NumPy moves each.
         order = function(np.empty(tuple(range(a.ndim))), *args, **options).shape
@@ -132,7 +132,7 @@ _declare_permutation(np.matrix_transpose)
 _declare_permutation(np.linalg.matrix_transpose)
 
 
-@implements(np.broadcast_to, memory=Memory.READ_ONLY_VIEW)
+@implements(np.broadcast_to, returns=Result.READ_ONLY_VIEW)
 def broadcast_to(array: AnySize, shape: Operand) -> Any:
     return broadcast(array, nonnegative(as_sizes(shape)))
 
@@ -149,7 +149,7 @@ def nonnegative(sizes: list[Size]) -> list[Size]:
     return sizes
 
 
-@implements(np.broadcast_arrays, memory=Memory.AS_RETURNED)
+@implements(np.broadcast_arrays, returns=Result.AS_RETURNED)
 def broadcast_arrays(*args: Operand) -> Any:
     arrays = [as_tracer(arg) for arg in args]
     sizes = sizes_of(broadcast_together(arrays)[0])
@@ -172,30 +172,30 @@ def meshgrid(*xi: Operand, sparse: bool = False, indexing: str = "xy") -> Any:
     return tuple(lines if sparse else broadcast_together(lines))
 
 
-@implements(np.flip, memory=Memory.VIEW)
+@implements(np.flip, returns=Result.VIEW)
 def flip(m: AnySize, axis: Any = None) -> Any:
     axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
     return detached(m[tuple(slice(None, None, -1 if k in axes else None) for k in range(m.ndim))])
 
 
-@implements(np.flipud, memory=Memory.VIEW)
+@implements(np.flipud, returns=Result.VIEW)
 def flipud(m: AnySize) -> Any:
     return flip(m, 0)
 
 
-@implements(np.fliplr, memory=Memory.VIEW)
+@implements(np.fliplr, returns=Result.VIEW)
 def fliplr(m: AnySize) -> Any:
     return flip(m, 1)
 
 
-@implements(np.rot90, memory=Memory.VIEW)
+@implements(np.rot90, returns=Result.VIEW)
 def rot90(m: AnySize, k: int = 1, axes: Any = (0, 1)) -> Any:
     first, second = normalize_axis_tuple(axes, m.ndim)
     flipped = flip(m, [(), second, (first, second), first][k % 4])
     return np.swapaxes(flipped, first, second) if k % 2 else flipped
 
 
-@implements(np.lib.stride_tricks.sliding_window_view, memory=Memory.READ_ONLY_VIEW)
+@implements(np.lib.stride_tricks.sliding_window_view, returns=Result.READ_ONLY_VIEW)
 def sliding_window_view(x: Array, window_shape: Any, axis: Any = None) -> Any:
     np.lib.stride_tricks.sliding_window_view(np.broadcast_to(False, x.shape), window_shape, axis)
     axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, None, True)

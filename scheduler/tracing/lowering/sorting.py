@@ -6,7 +6,7 @@ import numpy as np
 
 from devices.dtypes import BOOL, FLOAT64, FLOATS, INT8, INT32, INT64, INTEGERS, UINT8
 from scheduler.tracing.lowering.casts import cast, cast_safely, convert, promote
-from scheduler.tracing.lowering.dispatch import AnySize, Array, Memory, Operand, implements, only
+from scheduler.tracing.lowering.dispatch import AnySize, Array, Operand, Result, implements, only
 from scheduler.tracing.lowering.primitives import (
     count_of,
     flat_unless_axis,
@@ -102,7 +102,7 @@ def digitize(x: AnySize, bins: Array, right: bool = False) -> Any:
     return required(rises | falls, "The bins of np.digitize must be in order.", places)
 
 
-@implements(np.isin, memory=Memory.NEW_ARRAY)
+@implements(np.isin, returns=Result.NEW_ARRAY)
 def isin(
     element: AnySize, test_elements: AnySize, assume_unique: bool = False, invert: bool = False
 ) -> Any:

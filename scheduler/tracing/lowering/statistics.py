@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from devices.dtypes import FLOAT32, FLOAT64, HALVES, INEXACT, INT64
 from scheduler.tracing.lowering.casts import cast, operand, python_type
-from scheduler.tracing.lowering.dispatch import AnySize, Array, Memory, Operand, implements, only
+from scheduler.tracing.lowering.dispatch import AnySize, Array, Operand, Result, implements, only
 from scheduler.tracing.lowering.primitives import broadcast_like, count_of, required, size_of
 from scheduler.tracing.lowering.reductions import (
     Axis,
@@ -178,7 +178,7 @@ _declare_order_statistics((np.median, np.quantile, np.percentile), skips_nans=Fa
 _declare_order_statistics((np.nanmedian, np.nanquantile, np.nanpercentile), skips_nans=True)
 
 
-@implements(np.cov, memory=Memory.NEW_ARRAY)
+@implements(np.cov, returns=Result.NEW_ARRAY)
 def cov(
     m: Array, y: Operand = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None
 ) -> Any:

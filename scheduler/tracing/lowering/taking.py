@@ -11,8 +11,8 @@ from scheduler.tracing.lowering.casts import cast, cast_safely, operand
 from scheduler.tracing.lowering.dispatch import (
     AnySize,
     Array,
-    Memory,
     Operand,
+    Result,
     implements,
     only,
     store,
@@ -77,7 +77,7 @@ def _lined_up(arr: Tracer, indices: Tracer, axis: int | None) -> tuple[Any, int]
     return x, axis
 
 
-@implements(np.put_along_axis, memory=Memory.AS_RETURNED)
+@implements(np.put_along_axis, returns=Result.AS_RETURNED)
 def put_along_axis(arr: Operand, indices: Array, values: Operand, axis: int) -> None:
     if not isinstance(arr, Tracer):
         store(indices, arr)
@@ -88,7 +88,7 @@ def put_along_axis(arr: Operand, indices: Array, values: Operand, axis: int) -> 
     arr[tuple(key)] = values
 
 
-@implements(np.copyto, memory=Memory.AS_RETURNED)
+@implements(np.copyto, returns=Result.AS_RETURNED)
 def copyto(dst: Operand, src: Operand, casting: Any = "same_kind", where: Operand = True) -> None:
     value = operand(src)
     is_weak = np.result_type(dst, value) == dst.dtype

@@ -9,12 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from devices.dtypes import BOOL, INT64, INTEGERS, STRING, DType
 from scheduler.tracing import trees
 from scheduler.tracing.lowering.casts import cast, convert, operand, python_type
-from scheduler.tracing.lowering.dispatch import (
-    explained,
-    not_traceable,
-    store,
-    with_static_shape,
-)
+from scheduler.tracing.lowering.dispatch import explained, not_traceable, store, with_static_shape
 from scheduler.tracing.lowering.indexing import add_at
 from scheduler.tracing.lowering.primitives import along, filled_like, scalar
 from scheduler.tracing.lowering.products import GENERALIZED_UFUNCS

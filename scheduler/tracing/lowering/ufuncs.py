@@ -7,17 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from devices.dtypes import (
-    BOOL,
-    FLOAT32,
-    FLOAT64,
-    HALVES,
-    INEXACT,
-    INT32,
-    INT64,
-    UINT64,
-    DType,
-)
+from devices.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, INEXACT, INT32, INT64, UINT64, DType
 from scheduler.tracing.lowering.casts import cast
 from scheduler.tracing.lowering.primitives import (
     elementwise,

@@ -9,7 +9,7 @@ from scheduler.tracing import trees
 from scheduler.tracing.tracer import Tracer, lowered
 
 
-class Closed(np.ndarray[Any, Any]):
+class ConstantArray(np.ndarray[Any, Any]):
     """An ndarray that also takes tracers where NumPy has no protocol, as in `table[ids]`."""
 
     def __getitem__(self, key: Any) -> Any:
@@ -36,21 +36,21 @@ def _is_traced(key: Any) -> bool:
     return any(isinstance(part, Tracer) for part in (*parts, *ends))
 
 
-def pin(array: NDArray[Any]) -> NDArray[Any]:
-    """The array if nothing can change it, and otherwise such a copy."""
+def as_constant_array(array: NDArray[Any]) -> NDArray[Any]:
+    """A read-only view of an array if nothing can change it, and otherwise a read-only copy."""
     if not is_frozen(array):
         array = array.copy("K")
         array.flags.writeable = False
-    return array.view(Closed) if type(array) in (np.ndarray, np.memmap) else array
+    return array.view(ConstantArray) if type(array) in (np.ndarray, np.memmap) else array
 
 
 def is_frozen(array: Any) -> bool:
-    """Whether it is read-only, and is no view of memory that something else may write."""
+    """Whether an array is read-only, and is no view of memory that something else may write."""
     while isinstance(array, np.ndarray):
         if array.flags.writeable:
             return False
         array = array.base
     try:
         return array is None or memoryview(array).readonly
-    except TypeError:  # It belongs to another library's array.
+    except TypeError:  # The memory belongs to another library's array.
         return False

@@ -1,4 +1,7 @@
-"""The kinds of value that a function can capture, and how to look into each and copy it."""
+"""Classify the objects that a function can capture, and read, write and copy their slots.
+
+A *slot* is anywhere that an object holds another: an attribute, an item, or a cell's contents.
+"""
 
 import datetime
 import functools
@@ -41,7 +44,7 @@ EVENT_LOOPS = frozenset({"anyio", "asyncio", "trio"})
 # Their code is trusted to depend on its arguments alone, but for the calls that `observer` refuses.
 LIBRARIES = sys.stdlib_module_names | OURS | EVENT_LOOPS | {"ml_dtypes", "numpy", "scipy"}
 
-# A call of one of these is like a look-up: with the same arguments, it can be made again.
+# A call of a cache or a weak reference is a look-up: with the same arguments, it can be repeated.
 LOOKUPS = (functools._lru_cache_wrapper, weakref.ref)
 
 _VALUES = (
@@ -66,50 +69,52 @@ class Item(NamedTuple):
     key: Any
 
 
-# By an Item, an attribute's name, a descriptor of `__slots__`, or None for a cell's one slot.
+# What an object holds, by an Item, an attribute's name,
+# a descriptor of `__slots__`, or None for a cell's one slot.
 Slots: TypeAlias = dict[Any, Any]
 
 
 class Wrapper:
     """A callable of ours around the user's function, which a trace must see through."""
 
-    python_function: Callable[..., Any]
+    __wrapped__: Callable[..., Any]
 
-    def around(self, function: Callable[..., Any]) -> Any:
+    def _around(self, function: Callable[..., Any]) -> Any:
+        """The same wrapper around another function."""
         raise NotImplementedError
 
 
-def package_of(module: object) -> str:
+def top_package(module: object) -> str:
     return str(module).partition(".")[0]
 
 
 def is_library(value: Any) -> bool:
-    """Of a class or a function. `wraps` changes a function's `__module__`, and not its globals."""
-    if type(value) is FunctionType:
-        return package_of(value.__globals__.get("__name__")) in LIBRARIES
+    """Whether a class or a function belongs to one of the trusted LIBRARIES."""
+    if type(value) is FunctionType:  # `wraps` changes its `__module__`, and not its globals.
+        return top_package(value.__globals__.get("__name__")) in LIBRARIES
     owner = getattr(value, "__objclass__", None) or getattr(value, "__self__", None)
     module = getattr(value, "__module__", None) or getattr(owner, "__module__", "builtins")
-    return package_of(module) in LIBRARIES
+    return top_package(module) in LIBRARIES
 
 
 def is_bound(value: Any) -> bool:
-    """Whether it is a method with its object."""
+    """Whether a value is a bound method, of Python or of C."""
     is_method = issubclass(type(value), MethodType | BuiltinFunctionType | MethodWrapperType)
     return is_method and not isinstance(value.__self__, ModuleType | NoneType)
 
 
-def is_value(value: Any) -> bool:
-    """Whether it never changes, and any equal one would do in its place."""
+def is_immutable(value: Any) -> bool:
+    """Whether a value never changes, so that any equal one would do in its place."""
     if issubclass(type(value), tuple | frozenset):
-        return all(map(is_value, value))
+        return all(map(is_immutable, value))
     return issubclass(type(value), _VALUES)
 
 
 def are_same(first: Any, second: Any) -> bool:
-    """Whether one could stand for the other. 1 can't for 1.0, nor 0.0 for -0.0."""
+    """Whether two values are interchangeable. 1 and 1.0 are not, nor are 0.0 and -0.0."""
     if first is second:
         return True
-    if type(first) is not type(second) or not is_value(first):
+    if type(first) is not type(second) or not is_immutable(first):
         return False
     if isinstance(first, tuple):
         return len(first) == len(second) and all(map(are_same, first, second))
@@ -118,12 +123,12 @@ def are_same(first: Any, second: Any) -> bool:
 
 
 def is_stateless(value: Any) -> bool:
-    """Whether a trace can depend on nothing of it but which object it is."""
+    """Whether a trace can depend only on an object's identity, as with a ufunc."""
     cls = type(value)
-    if package_of(cls.__module__) in OURS:
+    if top_package(cls.__module__) in OURS:
         return not cls.__module__.startswith("scheduler.runtime")
     if cls is frozenset:
-        return all(is_value(item) or isinstance(item, type) for item in value)
+        return all(is_immutable(item) or isinstance(item, type) for item in value)
     is_code = inspect.isroutine(value) or inspect.isdatadescriptor(value)
     is_listed = cls is object or cls.__module__ == "typing" or issubclass(cls, _STATELESS)
     return is_listed or (is_code and cls not in LOOKUPS)
@@ -141,10 +146,10 @@ def container_of(cls: type) -> Any:
 
 
 def is_transparent(cls: type) -> bool:
-    """Whether all the state of its instances is in slots that `contents` finds."""
+    """Whether all the state of a class's instances is in slots that `contents` finds."""
     if container_of(cls) or issubclass(cls, SimpleNamespace | CellType):
         return True
-    is_ours = package_of(cls.__module__) in OURS | EVENT_LOOPS
+    is_ours = top_package(cls.__module__) in OURS | EVENT_LOOPS
     return not is_ours and all(map(_is_written_in_python, cls.__mro__[:-1]))
 
 
@@ -156,32 +161,33 @@ def _is_written_in_python(cls: type) -> bool:
 
 
 def is_read_by_libraries(cls: type) -> bool:
-    """Whether code that is not observed may use any of its attributes."""
+    """Whether code that is not observed may use any attribute of a class's instances."""
     return any(is_library(b) and b.__module__ not in _BASES_WITHOUT_STATE for b in cls.__mro__)
 
 
-def contents(holder: Any) -> Slots:
-    cls = type(holder)
+def contents(obj: Any) -> Slots:
+    """What an object holds now, read without running any of its own code."""
+    cls = type(obj)
     if cls is CellType:
-        with suppress(ValueError):  # It is empty.
-            return {None: holder.cell_contents}
+        with suppress(ValueError):  # The cell is empty.
+            return {None: obj.cell_contents}
         return {}
-    slots: Slots = {Item(key): value for key, value in _items(holder)}
+    slots: Slots = {Item(key): value for key, value in _items(obj)}
     if cls.__dictoffset__:
-        slots |= vars(holder).copy()
+        slots |= vars(obj).copy()
     for member in _members(cls) if cls is not FunctionType else ():
         with suppress(AttributeError):
-            slots[member] = member.__get__(holder)
+            slots[member] = member.__get__(obj)
     return slots
 
 
-def _items(holder: Any) -> Iterable[tuple[Any, Any]]:
-    """They are copied in one call, since other threads may change them."""
-    if (base := container_of(type(holder))) is None:
+def _items(obj: Any) -> Iterable[tuple[Any, Any]]:
+    """A container's items, copied in one call, since other threads may change them."""
+    if (base := container_of(type(obj))) is None:
         return ()
     if issubclass(base, dict):
-        return list(base.items(holder))
-    items = list(base.__iter__(holder))
+        return list(base.items(obj))
+    items = list(base.__iter__(obj))
     return dict.fromkeys(items).items() if base is set else enumerate(items)
 
 
@@ -193,14 +199,14 @@ def _members(cls: type) -> Iterator[MemberDescriptorType]:
 
 
 def name_of_slot(slot: Any) -> str | None:
-    """An attribute's."""
+    """The slot's name if it is an attribute, or else None."""
     return slot if type(slot) is str else getattr(slot, "__name__", None)
 
 
-def source_of_slot(cls: type, slot: Any) -> tuple[str, Any, str]:
-    """Source that reads it from the holder `{0}`, the value of its `{1}`, and its label."""
+def expression_of_slot(cls: type, slot: Any) -> tuple[str, Any, str]:
+    """For a `Source`: the expression that reads a slot, its constant, and its label."""
     if type(slot) is Item:
-        label = f"[{slot.key!r}]" if is_value(slot.key) else f"[{object.__repr__(slot.key)}]"
+        label = f"[{slot.key!r}]" if is_immutable(slot.key) else f"[{object.__repr__(slot.key)}]"
         if cls in _CONTAINERS:  # A subclass may compute its items.
             return "{0}[{1}]", slot.key, label
         return "{1}[0]({0}, {1}[1])", (container_of(cls).__getitem__, slot.key), label
@@ -212,7 +218,7 @@ def source_of_slot(cls: type, slot: Any) -> tuple[str, Any, str]:
 
 
 def test_of_keys(cls: type, slots: Slots) -> tuple[str, Any] | None:
-    """For a guard: that a container has the keys or the length that it has now."""
+    """A guard's test that a container has the keys or the length that it has now."""
     keys = [slot.key for slot in slots if type(slot) is Item]
     if (base := container_of(cls)) is None:
         return None
@@ -224,19 +230,15 @@ def test_of_keys(cls: type, slots: Slots) -> tuple[str, Any] | None:
 
 
 def test_of_items(cls: type, items: Slots) -> tuple[str, Any]:
-    """For a guard: that a container of plain values holds those that it does now."""
+    """A guard's test that a container holds the immutable values that it holds now."""
     base = container_of(cls)
     values = base.values if issubclass(base, dict) else base.__iter__
     test = "[*{1}[0]({0})] == {1}[1] and [*map(type, {1}[0]({0}))] == {1}[2]"
     return test, (values, [*items.values()], [*map(type, items.values())])
 
 
-def arity(value: partial[Any]) -> tuple[Any, ...]:
-    return len(value.args), *value.keywords
-
-
 def parts_of(value: Any) -> list[tuple[Any, str, Any, str]]:
-    """What an immutable holder is made of, each part as `source_of_slot` describes a slot."""
+    """The parts of a tuple, a partial or the like, each as the arguments of `Source.child`."""
     if isinstance(value, tuple):
         return [(item, "{0}[{1}]", n, f"[{n}]") for n, item in enumerate(value)]
     if isinstance(value, partial):
@@ -246,7 +248,7 @@ def parts_of(value: Any) -> list[tuple[Any, str, Any, str]]:
             *((arg, "{0}.keywords[{1}]", k, f".{k}") for k, arg in value.keywords.items()),
         ]
     if isinstance(value, Wrapper):
-        return [(value.python_function, "{0}.python_function", None, "")]
+        return [(value.__wrapped__, "{0}.__wrapped__", None, "")]
     if isinstance(value, MappingProxyType):
         return [(gc.get_referents(value)[0], "{1}({0})[0]", gc.get_referents, "")]
     owner = getattr(value, "__self__", None)
@@ -257,7 +259,7 @@ def parts_of(value: Any) -> list[tuple[Any, str, Any, str]]:
 
 
 def rebuilt(value: Any, parts: Sequence[Any]) -> Any:
-    """With these in place of `parts_of(value)`."""
+    """An object like `value` that has these parts in place of `parts_of(value)`."""
     if all(new is old for new, (old, *_) in zip(parts, parts_of(value), strict=True)):
         return value
     if isinstance(value, tuple):
@@ -268,7 +270,7 @@ def rebuilt(value: Any, parts: Sequence[Any]) -> Any:
             parts[0], *parts[1:count], **dict(zip(value.keywords, parts[count:], strict=True))
         )
     if isinstance(value, Wrapper):
-        return value.around(parts[0])
+        return value._around(parts[0])
     if isinstance(value, staticmethod | classmethod | MappingProxyType):
         return type(value)(parts[0])
     if type(value) is MethodType and type(parts[0]) is type(value.__self__):
@@ -290,51 +292,51 @@ def function_like(
     return copy
 
 
-def blank(holder: Any) -> Any:
-    """An object of its class, with nothing in it."""
-    cls = type(holder)
+def blank(obj: Any) -> Any:
+    """An empty object of the same class, made without calling its `__init__`."""
+    cls = type(obj)
     if cls is CellType:
         return CellType()
     base = container_of(cls) or (SimpleNamespace if issubclass(cls, SimpleNamespace) else object)
     made = base.__new__(cls)
     if base is deque:
-        deque.__init__(made, (), holder.maxlen)
+        deque.__init__(made, (), obj.maxlen)
     return made
 
 
-def put(holder: Any, slot: Any, value: Any) -> None:
+def put(obj: Any, slot: Any, value: Any) -> None:
     if type(slot) is Item:
-        base = container_of(type(holder))
+        base = container_of(type(obj))
         if base is set:
-            set.add(holder, slot.key)
-        elif base in (list, deque) and slot.key >= base.__len__(holder):
-            base.append(holder, value)
+            set.add(obj, slot.key)
+        elif base in (list, deque) and slot.key >= base.__len__(obj):
+            base.append(obj, value)
         else:
-            base.__setitem__(holder, slot.key, value)
+            base.__setitem__(obj, slot.key, value)
     elif slot is None:
-        holder.cell_contents = value
+        obj.cell_contents = value
     elif type(slot) is str:
-        vars(holder)[slot] = value
+        vars(obj)[slot] = value
     else:
-        slot.__set__(holder, value)
+        slot.__set__(obj, value)
 
 
-def remove(holder: Any, slot: Any) -> None:
-    with suppress(LookupError, AttributeError, ValueError):  # It is gone already.
+def remove(obj: Any, slot: Any) -> None:
+    with suppress(LookupError, AttributeError, ValueError):  # The slot is empty already.
         if type(slot) is Item:
-            base = container_of(type(holder))
-            (set.remove if base is set else base.__delitem__)(holder, slot.key)
+            base = container_of(type(obj))
+            (set.remove if base is set else base.__delitem__)(obj, slot.key)
         elif slot is None:
-            del holder.cell_contents
+            del obj.cell_contents
         elif type(slot) is str:
-            del vars(holder)[slot]
+            del vars(obj)[slot]
         else:
-            slot.__delete__(holder)
+            slot.__delete__(obj)
 
 
-def empty(holder: Any) -> None:
-    """Without hashing a key, which may have been emptied already."""
-    if base := container_of(type(holder)):
-        base.clear(holder)
-    for slot in contents(holder):
-        remove(holder, slot)
+def empty(obj: Any) -> None:
+    """Clear every slot, without hashing any key, which may have been emptied already."""
+    if base := container_of(type(obj)):
+        base.clear(obj)
+    for slot in contents(obj):
+        remove(obj, slot)

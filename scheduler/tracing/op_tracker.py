@@ -1,49 +1,55 @@
-"""What a trace must know of the user's ops: where they are called, and what they write."""
+"""Check that the ops which a trace calls can be put off until the run.
+
+Python would call an op at once. Putting it off goes wrong if a `try` or a `with` was meant to cover
+it, or if it and the traced code mutate what the other reads.
+"""
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from functools import partial
 from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from devices.errors import Error
-from scheduler.tracing.arguments import Snapshot
 from scheduler.tracing.bytecode import blocks_around, names_in, names_to_come
-from scheduler.tracing.captures import Captures
-from scheduler.tracing.changes import Change, changes_of, restored
-from scheduler.tracing.holders import OURS, are_same, contents, is_library, is_stateless
+from scheduler.tracing.mutations import Mutation, Snapshot, mutations_of, restored
+from scheduler.tracing.objects import OURS, contents, is_library, is_stateless
 from scheduler.tracing.observer import Observer
-from scheduler.tracing.scope import Scope, current_scope, final_refusal, package_of, users_line
+from scheduler.tracing.scope import TraceScope, current_scope, final_refusal, package_of, users_line
 from scheduler.tracing.tracer import Tracer
 
 
-class _Writer(NamedTuple):
+class _MutatingOp(NamedTuple):
+    """A call of an op that writes to some names, and the names that are used after it."""
+
     name: str
-    scope: Scope
+    scope: TraceScope
     node: str
-    source: str | None
+    line: str | None
     written: set[str]
     used_later: set[str]
 
 
-class OpCalls:
-    def __init__(self, captures: Captures, observer: Observer) -> None:
-        self._captures = captures
+class OpTracker:
+    """The ops that one attempt at a trace has called."""
+
+    def __init__(self, observer: Observer) -> None:
+        self.captures = observer.captures
         self._observer = observer
         self._given: dict[int, Any] = {}
-        self._writers: list[_Writer] = []
+        self._mutating_ops: list[_MutatingOp] = []
         self._snapshots: list[Snapshot] = []
-        self.changed_meanwhile: list[Change] = []  # What an op would have seen, had it run at once.
+        # The writes that an op would have seen, had it run as soon as it was called.
+        self.mutations_before_ops: list[Mutation] = []
 
-    def for_the_run(self, value: Any, made: list[Any] | None = None) -> Any:
-        """An op's function or setting, which must lead to the user's own objects.
+    def with_originals(self, value: Any, made: list[Any] | None = None) -> Any:
+        """Replace the stand-ins in an op's function or setting with the user's own objects.
 
-        Those that the trace made instead are added to `made`.
+        The objects in it that the trace itself made are added to `made`.
         """
         self._given[id(value)] = value
         left: list[Tracer] = []
-        value = restored(value, self._captures, left, made)
+        value = restored(value, self.captures, left, made)
         if left:
             raise left[0].refusal(
                 "An op that is defined in a traced function can't close over a traced value. "
@@ -52,23 +58,9 @@ class OpCalls:
         return value
 
     def watch(self, made: Iterable[Any]) -> Snapshot:
-        """All calls share these objects, where Python would make them anew, so none may change."""
+        """Snapshot objects that the trace made. All calls share them, so no op may change them."""
         self._snapshots.append(snapshot := Snapshot(made))
         return snapshot
-
-    def require_no_changes_in(self, function: Callable[[], Any]) -> Any:
-        """Call a branch or a loop's body, whose Python runs once however often the run takes it."""
-        before = {
-            (change.watched, change.slot): change.new for change in changes_of(self._captures)
-        }
-        returned = function()
-        for change in changes_of(self._captures):
-            earlier = before.get((change.watched, change.slot), change.old)
-            if not (are_same(earlier, change.new) or change.is_a_setup):
-                raise changed_in_a_branch(
-                    self._captures.place_of(change.watched, change.slot).label
-                )
-        return returned
 
     def is_given(self, value: Any) -> bool:
         return id(value) in self._given
@@ -90,52 +82,46 @@ class OpCalls:
     def add(self, name: str, function: Any, node: str) -> None:
         if written := _written_by(function):
             later = set().union(*map(names_to_come, _users_frames()))
-            self._writers.append(_Writer(name, current_scope(), node, users_line(), written, later))
+            op = _MutatingOp(name, current_scope(), node, users_line(), written, later)
+            self._mutating_ops.append(op)
             self._observer.on_enter = self._on_enter
         if any(names_in(frame.f_code).written for frame in _users_frames()):
-            self.changed_meanwhile += changes_of(self._captures)
+            self.mutations_before_ops += mutations_of(self.captures)
 
     def _on_enter(self, frame: FrameType) -> None:
-        for writer in self._writers:
-            writer.used_later.update(names_in(frame.f_code).lines)
+        for op in self._mutating_ops:
+            op.used_later.update(names_in(frame.f_code).lines)
 
     def finish(self) -> None:
-        """Captured values are read as a call starts, so they would miss what its ops write."""
-        for snapshot in self._snapshots:  # An import in the function has shown more real ones.
-            snapshot.before = [x for x in snapshot.before if not self._captures.is_real(x[0])]
-        places = (p for watched in self._captures.watched for p in watched.opened.values() if p)
-        read = {p.name for p in places if not callable(p.value) and not is_stateless(p.value)}
-        for writer in self._writers:
-            if stale := writer.written & read & writer.used_later:
+        """Refuse reads that would miss an op's write: captured values are read as a call starts."""
+        for snapshot in self._snapshots:  # An import in the function may have made some originals.
+            snapshot.before = [x for x in snapshot.before if not self.captures.is_original(x[0])]
+        sources = (p for tracked in self.captures.tracked for p in tracked.opened.values() if p)
+        read = {p.name for p in sources if not callable(p.value) and not is_stateless(p.value)}
+        for op in self._mutating_ops:
+            if stale := op.written & read & op.used_later:
                 raise final_refusal(
-                    f"The op {writer.name!r} changes `{min(stale)}`, and the traced code after it "
+                    f"The op {op.name!r} changes `{min(stale)}`, and the traced code after it "
                     "would not see that. Have the op return the new value.",
-                    writer.source,
+                    op.line,
                 )
-            if writer.written & read:
-                writer.scope.fences.add(writer.node)
+            if op.written & read:
+                op.scope.fences.add(op.node)
 
 
 def _users_frames() -> Iterator[FrameType]:
-    """Those of this trace, innermost first."""
+    """The frames of this trace that are not ours, innermost first."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_globals.get("__name__") != "scheduler.tracing.attempt":
+    while frame and frame.f_globals.get("__name__") != "scheduler.tracing.retracing":
         if package_of(frame) not in OURS:
             yield frame
         frame = frame.f_back
 
 
-def changed_in_a_branch(name: str) -> Error:
-    return final_refusal(
-        f"A branch or a loop's body changes `{name}`, which would happen once, as it is traced. "
-        "Return the new value from it, or use a scheduler.Variable."
-    )
-
-
 def _written_by(op: Any) -> set[str]:
-    """By its own code, and by the user's functions and methods that this names."""
+    """The names that an op writes, itself or through the user's functions that it names."""
     found, seen, written = [op], set[int](), set[str]()
-    for function in found:  # Which grows.
+    for function in found:  # The list grows as it is read.
         function = function.func if isinstance(function, partial) else function
         owner = getattr(function, "__self__", None)
         if not inspect.isroutine(function):
@@ -153,9 +139,9 @@ def _written_by(op: Any) -> set[str]:
 
 
 def _callables(values: list[Any], attributes: Set[str]) -> Iterator[Any]:
-    """Among these, or reached from them by those attributes."""
+    """The functions among these values, or reached from them through those attributes."""
     seen: set[int] = set()
-    for value in values:  # Which grows.
+    for value in values:  # The list grows as it is read.
         if id(value) in seen or isinstance(value, type | ModuleType):
             continue
         seen.add(id(value))

@@ -1,0 +1,141 @@
+"""Call a user's op: arrange its arguments, and check its results against `returns`."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from devices.dtypes import ARRAYS, DType
+from devices.errors import invalid
+from devices.simulated import users_ops
+from scheduler.functions.values import Spec
+from scheduler.ops.user import UserCode
+from scheduler.tracing import scalars, trees
+from scheduler.tracing.function import name_of_callable, signature_of
+from scheduler.tracing.mutations import Snapshot, containers_in
+
+
+class OpDefinition:
+    """The function and the options that `scheduler.op` was given."""
+
+    def __init__(self, function: Callable[..., Any], returns: Any, given_name: str | None) -> None:
+        self.function, self.returns, self.given_name = function, returns, given_name
+        self.name = given_name or name_of_callable(function)
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        users_ops.add(self.name)
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return signature_of(self.function)
+
+    def declared(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """The results' Specs, from the arguments'. `returns` gets only the keywords it takes."""
+        if not callable(self.returns):
+            return self.returns
+        if kwargs and not takes_any_keyword(signature := inspect.signature(self.returns)):
+            kwargs = {name: v for name, v in kwargs.items() if name in signature.parameters}
+        return self.returns(*args, **kwargs)
+
+
+class OpCall:
+    """One node's call of an op: where its tensors go among the arguments, and what else does."""
+
+    def __init__(
+        self,
+        op: OpDefinition,
+        arguments: trees.Structure,
+        settings: Mapping[str, Any],
+        objects: Mapping[int, Any] = MappingProxyType({}),
+        made_by_the_trace: Snapshot | None = None,
+    ) -> None:
+        self._op, self.function = op, op.function
+        self._arguments = arguments
+        self._settings = settings
+        self._objects = objects  # The arguments that are not tensors, by position.
+        self._made = made_by_the_trace or Snapshot(())
+        args, kwargs = trees.unflatten(arguments, itertools.count())
+        self._has_containers = any(True for _ in containers_in((args, *kwargs.values())))
+        self._dtypes: tuple[DType, ...] | None = None
+        self.forms: scalars.ScalarForms | None = None  # A loaded graph passes only arrays.
+        self.known_results: tuple[trees.Structure, list[Spec]] | None = None
+
+    def code(self) -> UserCode:
+        return UserCode(self._op.name, self._op.is_async, self.call, self.accept)
+
+    def fix_dtypes(self, specs: Sequence[Spec]) -> tuple[DType, ...]:
+        """Fix the node's dtypes, to which every run is then held."""
+        self._dtypes = tuple(spec.dtype for spec in specs)
+        return self._dtypes
+
+    def results(self, inputs: Sequence[Spec]) -> tuple[trees.Structure, list[Spec]]:
+        args, kwargs = self._unflatten(inputs)
+        declared = self._op.declared(args, {**kwargs, **self._settings})
+        return flat_specs(declared, f"`returns` of the op {self._op.name!r}")
+
+    def _unflatten(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        args, kwargs = trees.unflatten(self._arguments, inputs)
+        if self._objects:
+            args = [self._objects.get(position, arg) for position, arg in enumerate(args)]
+        return args, kwargs
+
+    def call(self, inputs: Sequence[Any]) -> Any:
+        args, kwargs = self._unflatten(self.forms.arguments(inputs) if self.forms else inputs)
+        if not (self._has_containers or self._made.before):
+            return self.function(*args, **kwargs, **self._settings)
+        given = [arg for n, arg in enumerate(args) if n not in self._objects]
+        copies = Snapshot(containers_in((*given, *kwargs.values())))
+        returned = self.function(*args, **kwargs, **self._settings)
+
+        async def later() -> Any:
+            return self._refuse_lost_writes(copies, await returned)
+
+        return later() if self._op.is_async else self._refuse_lost_writes(copies, returned)
+
+    def _refuse_lost_writes(self, copies: Snapshot, returned: Any) -> Any:
+        for changed, why in (
+            (copies.changed(returned), "that it was given, which is a copy"),
+            (self._made.changed(), "that the traced function made, which every call would share"),
+        ):
+            if changed is not None:
+                raise invalid(
+                    f"The op {self._op.name!r} changed a {type(changed).__name__} {why}. Have it "
+                    "return the new value, or close over an object that is made outside."
+                )
+        return returned
+
+    def accept(self, inputs: Sequence[Any], returned: Any) -> list[Any]:
+        """The node's outputs: what the function returned, checked and copied."""
+        name = self._op.name
+        structure, specs = self.known_results or self.results(specs_of(inputs))
+        if not self.known_results and self._dtypes not in (None, tuple(s.dtype for s in specs)):
+            raise invalid(f"The dtypes that the op {name!r} returns must not depend on shapes.")
+        if (leaves := trees.leaves_like(structure, returned)) is None:
+            raise invalid(
+                f"The op {name!r} must return {trees.outline(structure)}, as `returns` says, "
+                f"not {returned!r:.80}."
+            )
+        label = f"A result of the op {name!r}"
+        outputs = [np.array(s.accept(leaf, label)) for s, leaf in zip(specs, leaves, strict=True)]
+        return outputs + self.forms.report(leaves) if self.forms else outputs
+
+
+def flat_specs(declared: Any, what: str) -> tuple[trees.Structure, list[Spec]]:
+    specs, structure = trees.flatten(declared)
+    if not all(isinstance(spec, Spec) and spec.dtype in ARRAYS for spec in specs):
+        raise invalid(
+            f"{what} must give a scheduler.Spec, such as Spec('float32', (None, 8)), or tuples, "
+            f"lists and dicts of them, not {declared!r:.80}."
+        )
+    return structure, specs
+
+
+def specs_of(arrays: Sequence[Any]) -> list[Spec]:
+    return [Spec(array.dtype, array.shape) for array in arrays]
+
+
+def takes_any_keyword(signature: inspect.Signature) -> bool:
+    return any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
