@@ -54,7 +54,7 @@ class CompositeSpec(Spec):
         if not hasattr(value, "tocoo"):
             raise invalid(f"Give a scheduler.Sparse or a SciPy matrix, not {type(value).__name__}.")
         matrix = value.tocoo(copy=True)
-        matrix.sum_duplicates()  # Which also puts them in row-major order.
+        matrix.sum_duplicates()  # This also puts them in row-major order.
         return np.transpose(matrix.coords), matrix.data, matrix.shape
 
     def _check_shape(self, composite: Sparse | Ragged) -> None:
@@ -72,7 +72,7 @@ class CompositeSpec(Spec):
 
 
 def _accept_part(part: Any, spec: Spec, name: str) -> Any:
-    """An empty list hides the sizes after its zero, so they are taken from the spec."""
+    """Convert one part. An empty list hides its inner sizes, so they are taken from the Spec."""
     if isinstance(part, list) and not part and spec.shape:
         part = np.empty((0, *(size or 0 for size in spec.shape[1:])))
     return spec.accept(part, name)

@@ -36,35 +36,38 @@ class Sparse:
 
     @classmethod
     def of_parts(cls, parts: Sequence[Any]) -> Self:
-        """With nothing converted or checked."""
+        """Make one from its `parts`, with nothing converted or checked."""
         sparse = cls.__new__(cls)
         sparse.__attrs_init__(*parts)
         return sparse
 
     @staticmethod
     def from_lists(lists: Any, dtype: Any = None) -> "Sparse":
-        """Each innermost list fills its row from the left, as a VarLenFeature's values do."""
+        """Make one from nested lists. Each innermost list fills its row from the left."""
         return Ragged.from_lists(lists, dtype).to_sparse()
 
     @property
     def parts(self) -> tuple[Any, ...]:
+        """The indices, the values and the dense shape."""
         return self.indices, self.values, self.dense_shape
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The dense shape, as a tuple."""
         return tuple(self.dense_shape.tolist())
 
     def check(self) -> None:
+        """Raise an Error unless the parts fit together."""
         positions(self.indices, checked_sparse(*self.parts))
 
     def to_dense(self, fill: Any = None) -> NDArray[Any]:
-        """With `fill` where there is no value: by default zero, or the empty string."""
+        """Make an array with `fill` in the gaps: by default zero, or the empty string."""
         dense = _background(self.shape, self.values, fill)
         dense.reshape(-1)[positions(self.indices, self.shape)] = self.values
         return dense
 
     def to_lists(self) -> Any:
-        """Nested lists, of which each innermost one has its row's values and no gaps."""
+        """Make nested lists, of which each innermost one has its row's values and no gaps."""
         order = positions(self.indices, self.shape).argsort(stable=True)
         counts = zeros(self.shape[:-1], INT64)
         np.add.at(counts.reshape(-1), positions(self.indices[:, :-1], counts.shape), 1)
@@ -91,7 +94,7 @@ class Ragged:
 
     @classmethod
     def of_parts(cls, parts: Sequence[Any]) -> Self:
-        """With nothing converted or checked."""
+        """Make one from its `parts`, with nothing converted or checked."""
         ragged, *nested_splits = parts
         for splits in reversed(nested_splits):
             values, ragged = ragged, cls.__new__(cls)
@@ -101,7 +104,7 @@ class Ragged:
 
     @staticmethod
     def from_lists(lists: Any, dtype: Any = None, *, ragged_rank: int | None = None) -> "Ragged":
-        """By default every axis but the first is ragged."""
+        """Make one from nested lists. By default every axis but the first is ragged."""
         if ragged_rank is not None and not 0 < ragged_rank < MAX_RANK:
             raise invalid(f"A ragged rank must be 1 to {MAX_RANK - 1}, not {ragged_rank}.")
         items, *nested_splits = unnest(lists, ragged_rank)
@@ -115,12 +118,14 @@ class Ragged:
 
     @property
     def shape(self) -> tuple[int | None, ...]:
+        """The sizes, with None for each ragged axis."""
         return len(self), None, *self.values.shape[1:]
 
     def __len__(self) -> int:
         return len(self.row_splits) - 1
 
     def check(self) -> None:
+        """Raise an Error unless the parts fit together."""
         if isinstance(self.values, Ragged):
             self.values.check()
         else:
@@ -128,12 +133,12 @@ class Ragged:
         checked_splits(self.row_splits, len(self.values), "row_splits")
 
     def to_lists(self) -> list[Any]:
-        values = self.values
-        items = values.to_lists() if isinstance(values, Ragged) else values.tolist()
+        """Make nested lists of the rows."""
+        items = self.values.to_lists() if isinstance(self.values, Ragged) else self.values.tolist()
         return _cut(items, self.row_splits)
 
     def to_dense(self, fill: Any = None) -> NDArray[Any]:
-        """Padded to the longest rows with `fill`: by default zero, or the empty string."""
+        """Make an array, padding short rows with `fill`: by default zero, or the empty string."""
         values = self.values.to_dense(fill) if isinstance(self.values, Ragged) else self.values
         counts = np.diff(self.row_splits)
         dense = _background((len(self), counts.max(initial=0), *values.shape[1:]), values, fill)
@@ -141,7 +146,8 @@ class Ragged:
         return dense
 
     def to_sparse(self) -> Sparse:
-        from devices.kernels.ragged import ragged_to_sparse  # A family, loaded when first needed.
+        """Make the sparse tensor in which each row is filled from the left."""
+        from devices.kernels.ragged import ragged_to_sparse  # Few programs need these kernels.
 
         values, *nested_splits = self.parts
         return Sparse.of_parts(ragged_to_sparse(nested_splits, values))

@@ -39,23 +39,24 @@ class Concrete:
 
 
 class Function(ABC, Generic[P, R]):
-    """Something to instantiate and call: a signature, a subgraph, or a function of a library."""
+    """Something that a runtime can instantiate and call: a loaded function or a traced one."""
 
     name: str
-    models: "Sequence[Model]" = ()  # Those whose state it may use.
+    models: "Sequence[Model]" = ()  # The models whose state it may use.
     # Whether the resources that it names are its target's own, as a RemoteCall's are.
     runs_at_target = False
-    is_retired = False  # No call will select it again, so its handles may go.
+    is_retired = False  # If so, no call will select it again, and its handles may go.
     # How a trace records a call. `scheduler.tracing` builds on this module, and sets it.
     _call_in_trace: ClassVar[Callable[..., Any] | None] = None
 
     @property
     @abstractmethod
     def identity(self) -> Hashable:
-        """Equal for two functions only if they are the same function of the same model."""
+        """A key that is equal only for the same function of the same model."""
 
     @abstractmethod
-    def concrete(self, attrs: Attrs) -> Concrete: ...
+    def concrete(self, attrs: Attrs) -> Concrete:
+        """Its body and calling convention, for these attrs."""
 
     @property
     def size(self) -> int:
@@ -63,7 +64,7 @@ class Function(ABC, Generic[P, R]):
         return 0
 
     def checked_attrs(self, attrs: Attrs) -> Attrs:
-        """The user's attrs as a graph holds them."""
+        """Check the user's attrs, and convert them to the values that a graph holds."""
         if attrs:
             raise invalid(f"{self.name!r} takes no attrs, but got {', '.join(map(repr, attrs))}.")
         return attrs
@@ -73,10 +74,11 @@ class Function(ABC, Generic[P, R]):
         return {}
 
     def unsupported_ops(self, attrs: Attrs) -> list[str]:
+        """The ops that a call would need, and that have no kernel."""
         return []
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        """Call it from a traced function. Elsewhere, use `runtime.run`."""
+        """Add a call of this function to the current trace. Elsewhere, use `runtime.run`."""
         if Function._call_in_trace is None:  # Nothing has been traced.
             error, caller = needs_a_runtime(f"The loaded function {self.name!r}"), sys._getframe(1)
             raise error.at(source=f"{caller.f_code.co_filename}:{caller.f_lineno}")
@@ -90,17 +92,17 @@ class Function(ABC, Generic[P, R]):
 class Polymorphic(Function[P, R]):
     """A function that has a graph for each set of argument types, such as one traced from NumPy."""
 
-    has_examples = False
+    has_examples = False  # Whether `for_examples` made it.
 
     def for_its_examples(self) -> Function:
-        """What `instantiate` compiles ahead of any call. Finding it may be slow."""
+        """The function of fixed types that `instantiate` compiles ahead. It may be slow."""
         raise NotImplementedError
 
     @abstractmethod
     def find(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], *, exact: bool = False
     ) -> tuple[Function, list[Any]] | None:
-        """As `select`, if that needs no new graph. It is quick."""
+        """Quickly give what `select` would, or None if that needs a new graph."""
 
     @abstractmethod
     def select(
@@ -113,7 +115,7 @@ class Polymorphic(Function[P, R]):
 
     @abstractmethod
     def fixed_to(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Function:
-        """For export: the graph for these examples or Specs, with all that it captures now."""
+        """The function to export for these examples or Specs, with its captures as constants."""
 
     @abstractmethod
     def for_examples(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Polymorphic":

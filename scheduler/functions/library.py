@@ -30,6 +30,8 @@ MAX_EXTRA_BODIES = 10_000
 
 
 class Library:
+    """A model's function definitions, and the bodies that have been instantiated from them."""
+
     def __init__(self, model: ModelDef) -> None:
         self.model = model
         # Weakly, as each refers to the library, and a cycle would keep both past an unload.
@@ -69,7 +71,7 @@ class Library:
 
     def gradient(self, ref: FunctionRef, given: Sequence[DType]) -> Body:
         """What a SymbolicGradient of a function, or of an op with inputs `given`, calls."""
-        from scheduler.passes import gradients  # Which a graph without any does not pay for.
+        from scheduler.passes import gradients  # It is slow to load, and few graphs need it.
 
         body = self.body(ref, spans_devices=True) if ref.name in self else self._op(ref, given)
         if body.custom_gradient:
@@ -98,7 +100,7 @@ class Library:
         return evolve(body, custom_gradient=self._table_entry(node.op, attrs))
 
     def _table_entry(self, name: str, attrs: Attrs) -> Callable[[], Body] | None:
-        """It is instantiated when it is needed, with the attrs of what it is the gradient of."""
+        """A function that instantiates the gradient table's entry for a name, if it has one."""
         if (entry := self.model.gradients.get(name)) is None:
             return None
 
@@ -111,7 +113,7 @@ class Library:
         return instantiate
 
     def _with_table_entry(self, node: Node, graph: Graph) -> Node:
-        """The table may name an op too. Only a function can carry that, so it becomes a call."""
+        """Make a node a call if the gradient table names its op, as only bodies carry entries."""
         if node.op not in self.model.gradients or node.op in self or not node.inputs:
             return node
         given = [*map(graph.dtype, node.inputs)]

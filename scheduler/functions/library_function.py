@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class LibraryFunction(ModelFunction):
-    """Arguments by position, with list arguments flattened, and a tuple of results."""
+    """A library's function. It takes tensors by position, lists flattened, and gives a tuple."""
 
     runs_at_target = True
 

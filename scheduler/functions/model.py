@@ -1,10 +1,11 @@
 """A loaded model, and its catalogs of functions."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from weakref import WeakValueDictionary
+
+from attrs import define
 
 from devices.errors import Code, Error, invalid
 from scheduler.formats import read_model
@@ -36,14 +37,14 @@ class Model:
         self._functions = WeakValueDictionary[tuple[str, str], Function]()
 
     @property
-    def signatures(self) -> "_Catalog":
-        make = partial(Signature, self)
-        return _Catalog("signature", self.definition.signatures, make, self._functions)
+    def signatures(self) -> Mapping[str, Any]:
+        """A SavedModel's signatures, by name."""
+        return _Catalog(self, "signature", self.definition.signatures, Signature)
 
     @property
-    def library(self) -> "_Catalog":
-        make = partial(LibraryFunction, self)
-        return _Catalog("function", self.definition.functions, make, self._functions)
+    def library(self) -> Mapping[str, Any]:
+        """The functions of the graph's library, by name."""
+        return _Catalog(self, "function", self.definition.functions, LibraryFunction)
 
     def __repr__(self) -> str:
         return f"<Model {self.definition.name!r}, with signatures {list(self.signatures)}>"
@@ -59,7 +60,7 @@ class Model:
 
     @property
     def setup(self) -> tuple[tuple[Subgraph, SetupStep], ...]:
-        """What runs before the first call: the restore op, then the init op."""
+        """The steps that run before the first call: the restore op, then the init op."""
         return tuple(
             (Subgraph(self, [*step.feeds], [], step.targets, step.name), step)
             for step in self.definition.setup
@@ -67,29 +68,26 @@ class Model:
 
 
 class MissingFunction(Error, KeyError):
-    """Both, so that `get` works on a catalog, and so does `except scheduler.Error`."""
+    """An Error that is also a KeyError, so that `get` works on a catalog."""
 
 
+@define(eq=False, repr=False)
 class _Catalog(Mapping[str, Any]):
     """A model's functions of one kind, each made when it is asked for."""
 
-    def __init__(
-        self,
-        kind: str,
-        names: Mapping[str, Any],
-        make: Callable[[str], Function],
-        made: MutableMapping[tuple[str, str], Function],
-    ) -> None:
-        self._kind, self._names, self._make, self._made = kind, names, make, made
+    _model: Model
+    _kind: str
+    _names: Mapping[str, Any]
+    _make: Callable[[Model, str], Function]
 
     def __getitem__(self, name: str) -> Any:
-        if (function := self._made.get((self._kind, name))) is None:
+        if (function := self._model._functions.get((self._kind, name))) is None:
             if name not in self._names:
                 has = ", ".join(map(repr, sorted(self._names)[:20])) or "none; use subgraph()"
                 raise MissingFunction(
                     Code.NOT_FOUND, f"The model has no {self._kind} {name!r}. It has {has}."
                 )
-            function = self._made[self._kind, name] = self._make(name)
+            function = self._model._functions[self._kind, name] = self._make(self._model, name)
         return function
 
     def __iter__(self) -> Iterator[str]:

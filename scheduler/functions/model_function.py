@@ -1,5 +1,6 @@
 """What the three kinds of function that a model offers have in common."""
 
+from abc import abstractmethod
 from typing import TYPE_CHECKING
 
 from scheduler.functions.function import Function
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class ModelFunction(Function):
+    """A signature, a subgraph or a library function of a loaded model."""
+
     def __init__(self, model: "Model", name: str) -> None:
         self.model = model
         self.models = (model,)
@@ -31,5 +34,6 @@ class ModelFunction(Function):
     def unsupported_ops(self, attrs: Attrs) -> list[str]:
         return self.survey(attrs).unsupported
 
+    @abstractmethod
     def needed_nodes(self) -> list[Node]:
-        raise NotImplementedError
+        """The unchecked nodes that a call runs, without those of its callees."""

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Signature(ModelFunction):
-    """Inputs by keyword, of which those in `defaults` may be left out, and a dict of outputs."""
+    """A signature. It takes inputs by keyword, some with `defaults`, and gives a dict."""
 
     def __init__(self, model: "Model", name: str, definition: SignatureDef | None = None) -> None:
         super().__init__(model, name)
@@ -56,7 +56,7 @@ class Signature(ModelFunction):
 
     @property
     def _likely_inputs(self) -> Mapping[str, Spec]:
-        """What placement may expect."""
+        """The Specs that placement may expect the inputs to have."""
         return self.flat_inputs
 
     def concrete(self, attrs: Attrs) -> Concrete:
@@ -116,7 +116,7 @@ class UncheckedSignature(Signature):
 
 
 def _grouped(flat: Mapping[str, Spec], composites: Mapping[str, Composite]) -> Mapping[str, Spec]:
-    """With each composite tensor in the place of its parts."""
+    """The Specs, with one for each composite tensor in place of its parts'."""
     if not composites:
         return flat
     from scheduler.functions.composite_specs import CompositeSpec  # Few models need it.
@@ -136,7 +136,7 @@ def _with_defaults(
 def _feed_once(
     flatten: Flatten, tensors: Mapping[str, str], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> list[Any]:
-    """For a signature in which several keys name one tensor. Their values must agree."""
+    """Flatten a call in which several keys name one tensor, and so must have one value."""
     first: dict[str, tuple[str, Any]] = {}
     for (key, tensor), value in zip(tensors.items(), flatten(args, kwargs), strict=True):
         other, earlier = first.setdefault(tensor, (key, value))

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Subgraph(ModelFunction):
-    """Feeds in by position, and a tuple of fetches out."""
+    """A part of a model's graph. It takes its feeds by position, and gives a tuple of fetches."""
 
     def __init__(
         self,
@@ -42,6 +42,7 @@ class Subgraph(ModelFunction):
 
     @cached_property
     def inputs(self) -> Mapping[str, Spec]:
+        """The Spec of each feed, by its name."""
         graph = self.model.graph
         return {str(feed): Spec(graph.dtype(feed), graph.shape(feed)) for feed in self.feeds}
 

@@ -10,6 +10,7 @@ from devices.names import DeviceSpec
 from scheduler.functions.library import Library
 from scheduler.graph.attributes import FunctionRef
 from scheduler.graph.nodes import Node, Output
+from scheduler.graph.traversal import closure
 from scheduler.ops.calls import spans_devices
 from scheduler.ops.gradient import SYMBOLIC_GRADIENT
 from scheduler.passes.check import is_known
@@ -17,14 +18,16 @@ from scheduler.passes.check import is_known
 
 @frozen
 class Survey:
-    ops: Mapping[str, int]  # How many nodes have each; a function's are counted once.
-    devices: frozenset[DeviceSpec]  # Those that nodes ask for.
+    """The ops and devices that some nodes need, with those of the functions that they call."""
+
+    ops: Mapping[str, int]  # How many nodes have each op. A function's nodes count once.
+    devices: frozenset[DeviceSpec]  # The devices that nodes ask for.
 
     @staticmethod
     def of(nodes: Iterable[Node], library: Library) -> "Survey":
         visits = [(node, False) for node in nodes]  # Each with whether it is differentiated.
         seen: set[_Callee] = set()
-        for visit in visits:  # Which grows.
+        for visit in visits:  # The list grows as it is read.
             for call in _callees(*visit, library):
                 if call not in seen:
                     seen.add(call)
@@ -70,12 +73,13 @@ def needed_between(
     targets: Iterable[str],
 ) -> list[Node]:
     """The top-level nodes that a subgraph runs."""
-    edges = {
-        name: [*(o.node for o in node.inputs if o not in feeds), *node.control_inputs]
-        for name, node in nodes.items()
-    }
+
+    def predecessors(node: Node) -> list[str]:
+        return [*(value.node for value in node.inputs if value not in feeds), *node.control_inputs]
+
     roots = [*(fetch.node for fetch in fetches if fetch not in feeds), *targets]
-    return [nodes[name] for name in _ancestors(roots, edges)]
+    needed = closure(roots, lambda name: predecessors(nodes[name]) if name in nodes else ())
+    return [node for name, node in nodes.items() if name in needed]
 
 
 def needed_in(function: str, spans_devices: bool, library: Library) -> list[Node]:
@@ -89,16 +93,8 @@ def needed_in(function: str, spans_devices: bool, library: Library) -> list[Node
     roots = [*(r.source for r in definition.returns if r.port), *definition.control_returns]
     if not spans_devices:
         roots += [name for name, node in nodes.items() if library.is_stateful(node.op)]
-    return [nodes[name] for name in _ancestors(roots, edges)]
-
-
-def _ancestors(roots: list[str], edges: Mapping[str, list[str]]) -> Iterator[str]:
-    seen = set()
-    while roots:
-        if (name := roots.pop()) not in seen and name in edges:
-            seen.add(name)
-            roots += edges[name]
-            yield name
+    needed = closure(roots, lambda name: edges.get(name, ()))
+    return [node for name, node in nodes.items() if name in needed]
 
 
 def _functions_in(value: Any) -> Iterator[str]:

@@ -50,6 +50,7 @@ class Spec:
 
     @property
     def shape(self) -> tuple[int | None, ...] | None:
+        """The sizes, with None for an unknown one, or just None if the rank is unknown."""
         return self.partial_shape.dims
 
     def __str__(self) -> str:
@@ -59,7 +60,7 @@ class Spec:
         return f"Spec({name_of(self.dtype)!r}, {self.shape})"
 
     def accept(self, value: Any, name: str) -> Any:
-        """`value` as a tensor of this spec, or an error that says why it can't be one."""
+        """Convert a value to a tensor of this Spec, or raise an Error that calls it `name`."""
         if type(value) is not np.ndarray or value.dtype != self.dtype or self.dtype.hasobject:
             if isinstance(value, Symbolic):
                 return value.as_input(self, name)
@@ -124,7 +125,7 @@ def _numbers(array: NDArray[Any], dtype: DType) -> NDArray[Any]:
 
 
 def _whole_numbers(items: NDArray[Any], dtype: DType) -> NDArray[Any]:
-    """One by one, since NumPy would round a list's large integers if it also held a float."""
+    """Convert items one by one, as NumPy rounds a list's large integers if it has a float too."""
     limits = np.iinfo(dtype)
     for item in items.flat:
         if item % 1 != 0 or not limits.min <= int(item) <= limits.max:

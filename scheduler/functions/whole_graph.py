@@ -12,6 +12,7 @@ from devices.kernels import find_op
 from devices.kernels.schema import flat_dtypes
 from devices.shapes import UNKNOWN_SHAPE, Shape
 from scheduler.functions.library import Library
+from scheduler.graph.editing import rewired
 from scheduler.graph.graph import Graph
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
@@ -27,6 +28,8 @@ UNTYPED = named("unknown")  # The output of an unknown op, fed but read by no kn
 # wait for a thread that compiles another model, and a child forked meanwhile would wait for ever.
 @frozen(eq=False, repr=False)
 class WholeGraph:
+    """A model's top-level nodes, unchecked."""
+
     _library: Library
     nodes: dict[str, Node] = field(init=False)
 
@@ -36,7 +39,7 @@ class WholeGraph:
 
     @cached_property
     def _colocated(self) -> tuple[Node, ...]:
-        """A handle's request is settled here, so that it names one resource in every function."""
+        """The nodes, with each handle's device fixed, so that all functions mean one resource."""
         return tuple(
             evolve(node, attrs={**node.attrs, REQUESTED: node.device}) if is_handle(node) else node
             for node in colocate(self._library.model.nodes)
@@ -59,7 +62,7 @@ class WholeGraph:
         return shape if isinstance(shape, Shape) else UNKNOWN_SHAPE
 
     def dtype(self, feed: Output) -> DType:
-        """By the op that makes the tensor or, if that is unknown, by one that reads it."""
+        """A tensor's dtype, from the op that makes it or, if that is unknown, one that reads it."""
         producer = self.require(feed.node)
         if declared := self._library.outputs_of(producer):
             try:
@@ -88,13 +91,7 @@ class WholeGraph:
         replaced = {feed.node for feed in feeds if self.nodes[feed.node].op in PLACEHOLDERS}
         names = [feed.node if feed.node in replaced else namer.fresh(feed.node) for feed in feeds]
         fed = dict(zip(feeds, map(Output, names), strict=True))
-
-        def rewired(node: Node) -> Node:
-            if fed.keys().isdisjoint(node.inputs):
-                return node
-            return evolve(node, inputs=tuple(fed.get(output, output) for output in node.inputs))
-
         end = make_return(namer.fresh("return"), fetches, targets, Code.INVALID_ARGUMENT)
-        kept = (rewired(node) for node in (*self._colocated, end) if node.name not in replaced)
+        kept = (rewired(node, fed) for node in (*self._colocated, end) if node.name not in replaced)
         nodes = (*map(make_arg, names, dtypes), *kept)
         return prepare(Graph(name, nodes, tuple(names)), self._library)

@@ -1,6 +1,6 @@
 """NumPy code to graphs.
 
-A traced function runs once on `Tracer`s, which add nodes to the current `TraceScope` in place of
-computing. `lowering` says which nodes each NumPy call stands for, and is loaded at the first trace.
-`captures` finds what else the function reads, so that each call can check that the trace fits.
+A traced function runs on `Tracer`s, which add nodes to the current scope in place of computing.
+`lowering` says which nodes each NumPy call stands for, and is loaded at the first trace.
+`traversal` finds what else the function reads, so that a guard can check that a trace fits a call.
 """

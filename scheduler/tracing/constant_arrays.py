@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from scheduler.tracing import trees
 from scheduler.tracing.tracer import Tracer, lowered
 
+_MIN_BYTES_TO_VIEW = 1 << 16  # Smaller arrays are compared sooner as copies of their bytes.
+
 
 class ConstantArray(np.ndarray[Any, Any]):
     """An ndarray that also takes tracers where NumPy has no protocol, as in `table[ids]`."""
@@ -54,3 +56,12 @@ def is_frozen(array: Any) -> bool:
         return array is None or memoryview(array).readonly
     except TypeError:  # The memory belongs to another library's array.
         return False
+
+
+def have_same_contents(first: Any, second: Any) -> bool:
+    """Whether two arrays are equal to the bit, or hold the very same objects."""
+    is_large = first.nbytes >= _MIN_BYTES_TO_VIEW and first.dtype.itemsize in (1, 2, 4, 8)
+    if not is_large or first.dtype.hasobject or isinstance(first, np.ma.MaskedArray):
+        return bool(first.tobytes() == second.tobytes())
+    words = f"u{first.dtype.itemsize}"
+    return np.array_equal(np.asarray(first).view(words), np.asarray(second).view(words))

@@ -1,4 +1,4 @@
-"""Where a traced function's nodes run, and whether, and how often."""
+"""`scheduler.device`, `cond` and `while_loop`: where nodes run, whether, and how often."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -63,7 +63,10 @@ def device(name: str | Device) -> Iterator[None]:
 
 
 def cond(pred: Any, if_true: Callable[[*Ts], T], if_false: Callable[[*Ts], T], *operands: *Ts) -> T:
-    """`if_true(*operands) if pred else if_false(*operands)`. Both are traced, and one runs."""
+    """Branch at run time, as `if_true(*operands) if pred else if_false(*operands)` does.
+
+    Both functions are traced, and must return the same structure, dtypes and shapes.
+    """
     if this_thread.scope is None:
         return cast(T, by_value((if_true if pred else if_false)(*by_value(operands))))
     truth = _truth(pred, "The predicate of cond")
@@ -95,7 +98,10 @@ def cond(pred: Any, if_true: Callable[[*Ts], T], if_false: Callable[[*Ts], T], *
 
 
 def while_loop(cond: Callable[[T], Any], body: Callable[[T], T], state: T) -> T:
-    """`while cond(state): state = body(state)`, and then the state, whose types must not change."""
+    """Loop at run time, as `while cond(state): state = body(state)` does, and return the state.
+
+    The body must keep the state's structure, dtypes and shapes.
+    """
     state = trees.map_leaves(lambda leaf: np.bool_(leaf) if type(leaf) is bool else leaf, state)
     if this_thread.scope is None:
         while cond(state := by_value(state)):
@@ -145,6 +151,8 @@ def _trace_body(
 
 
 class _AbstractValue(NamedTuple):
+    """What is known of a branch's result, or of a loop's state."""
+
     dtype: DType
     dims: Dims
     form: ValueForm | None  # WEAK, or None.

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from scheduler.tracing import trees
-from scheduler.tracing.mutations import Snapshot, containers_in, lost_write
+from scheduler.tracing.constant_arrays import have_same_contents
+from scheduler.tracing.mutations import Snapshot, lost_write
 from scheduler.tracing.scope import this_thread
-from scheduler.tracing.specialization import have_same_contents
 
 
 def call_eagerly(
@@ -19,7 +19,7 @@ def call_eagerly(
         return function(*args, **kwargs)
     theirs = trees.flatten((tuple(args), dict(kwargs)))[0]
     args, kwargs = copied = trees.map_leaves(_copy, (tuple(args), dict(kwargs)))
-    ours, containers = trees.flatten(copied)[0], Snapshot(containers_in((*args, *kwargs.values())))
+    ours, containers = trees.flatten(copied)[0], Snapshot.of_arguments(args, kwargs)
     this_thread.is_eager = True
     try:
         returned = function(*args, **kwargs)

@@ -5,39 +5,34 @@ that waits for a variable. It comes after every effect before it, and before eve
 Other async ops overlap. Plain ops are put in order once their devices are known, by `passes.order`.
 """
 
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 
 from attrs import evolve
 
+from devices.kernels.schema import Trait
 from scheduler.graph.graph import callees, reachable
 from scheduler.graph.nodes import Node, Output
+from scheduler.graph.traversal import ancestors
 from scheduler.ops.structure import ARG
 from scheduler.ops.user import ASYNC_OP, SYNC_OP
 from scheduler.passes.polling import polls_of
 
-# Failing is an effect too, and these fail for some values of their inputs.
-_MAY_FAIL = frozenset(
-    """Cholesky GatherNd GatherV2 MatrixInverse MatrixSolve TensorScatterAdd TensorScatterSub
-    TensorScatterUpdate""".split()
-)
+# These are stateful, and yet nothing could tell in which order they ran.
 _IDLE = frozenset({ARG.name, "VarHandleOp", "RandomUniformInt"})
 
 
 def in_written_order(
     nodes: Mapping[str, Node], results: Sequence[Output], targets: Set[str], fences: Set[str]
 ) -> list[Node]:
-    """The nodes that are needed. A fence is a barrier that also waits for all that is before it."""
+    """The needed nodes, with control edges. A fence is a barrier that waits for pure nodes too."""
     used = {value.node for value in results}
-    needed = used | targets
-    for node in reversed(list(nodes.values())):
-        if node.name in needed:
-            needed.update(node.predecessors)
-            used.update(value.node for value in node.inputs)
+    needed = ancestors(list(nodes.values()), used | targets)
+    used.update(value.node for node in needed for value in node.inputs)
     ordered = []
     barrier: list[str] = []
     effects: list[str] = []  # Since the last barrier.
     others: list[str] = []  # Since the last fence.
-    for node in (node for node in nodes.values() if node.name in needed):
+    for node in needed:
         after: Sequence[str] = ()
         is_unused = node.name in targets and node.name not in used
         if is_unused or node.name in fences or _holds_a_barrier(node):
@@ -59,16 +54,13 @@ def _has_an_effect(node: Node) -> bool:
     op = node.schema
     if op.name == "StridedSlice":
         return bool(node.attrs["shrink_axis_mask"])
-    return (op.stateful and op.name not in _IDLE) or op.name in _MAY_FAIL
+    return (op.stateful and op.name not in _IDLE) or Trait.MAY_FAIL in op.traits
 
 
 def _holds_a_barrier(call: Node) -> bool:
-    return bool(polls_of(call)) or any(_barriers_in(call))
-
-
-def _barriers_in(call: Node) -> Iterator[Node]:
     for graph in reachable(*(body.graph for body in callees(call))):
         used = {value.node for node in graph.nodes for value in node.inputs}
         for node in graph.nodes:
             if polls_of(node) or (node.schema in (SYNC_OP, ASYNC_OP) and node.name not in used):
-                yield node
+                return True
+    return bool(polls_of(call))

@@ -15,7 +15,7 @@ from scheduler.functions.function import P, Polymorphic, R
 from scheduler.functions.values import Spec
 from scheduler.tracing import trees
 from scheduler.tracing.eager import call_eagerly
-from scheduler.tracing.objects import Wrapper, is_immutable
+from scheduler.tracing.objects import Wrapper, is_immutable, signature_of
 from scheduler.tracing.open_axes import OpenAxes, Types, family_of
 from scheduler.tracing.retracing import TraceRequest, trace_call
 from scheduler.tracing.scope import call_users, this_thread
@@ -57,13 +57,6 @@ def name_of_callable(given: Any) -> str:
     return str(getattr(given, "__name__", None) or getattr(given, "name", type(given).__name__))
 
 
-def signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    try:
-        return inspect.signature(function)
-    except ValueError:  # A function that is written in C may have none.
-        return inspect.signature(lambda *args, **kwargs: None)
-
-
 class TracedFunction(Polymorphic[P, R], Wrapper):
     """A function declared with `scheduler.function`, with the cache of its traces."""
 
@@ -88,15 +81,13 @@ class TracedFunction(Polymorphic[P, R], Wrapper):
     def __get__(
         self: "TracedFunction[Concatenate[Any, Q], R]", instance: object, owner: type | None = None
     ) -> "TracedFunction[Q, R]": ...
-    def __get__(self, instance: Any, owner: type | None = None) -> "TracedFunction":
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None:
             return self
         cache = TraceCache() if this_thread.scope else cache_of(instance, self)
         return self._around(MethodType(self.__wrapped__, instance), cache)
 
-    def _around(
-        self, function: Callable[..., Any], cache: TraceCache | None = None
-    ) -> "TracedFunction":
+    def _around(self, function: Callable[..., Any], cache: TraceCache | None = None) -> Any:
         return TracedFunction(function, cache or TraceCache())
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -265,10 +256,8 @@ class _ForExamples(Polymorphic):
     def find(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], *, exact: bool = False
     ) -> Selected | None:
-        function = self._function
-        return function._cache.fitting(
-            self._types, function.__wrapped__, self._leaves(args, kwargs)
-        )
+        leaves = self._leaves(args, kwargs)
+        return self._function._cache.fitting(self._types, self._function.__wrapped__, leaves)
 
     def select(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], *, exact: bool = False

@@ -30,9 +30,9 @@ Argnums = int | tuple[int, ...]
 
 
 def grad(f: Callable[P, Any], argnums: int | Sequence[int] = 0) -> TracedFunction[P, Any]:
-    """The function that gives the gradient of `f`, which returns a float scalar.
+    """Make the function that gives the gradient of `f`, which must return a float scalar.
 
-    It has the structure of argument `argnums`, or for several numbers is a tuple of those.
+    The gradient has the structure of argument `argnums`. Several numbers give a tuple.
     """
     require_synchronous(f, "scheduler.grad")
     numbers = tuple(argnums) if isinstance(argnums, Sequence) else argnums
@@ -52,15 +52,15 @@ def _listed(argnums: Argnums) -> tuple[int, ...]:
 
 
 class Gradient(TracedFunction[P, Any]):
+    """A function that `scheduler.grad` has made."""
+
     def __init__(self, f: Callable[P, Any], cache: TraceCache, argnums: Argnums) -> None:
         super().__init__(f, cache)
         self._of, self.name = self.name, f"grad_{self.name}"
         self.__name__ = self.name
         self._argnums = argnums
 
-    def _around(
-        self, function: Callable[..., Any], cache: TraceCache | None = None
-    ) -> TracedFunction:
+    def _around(self, function: Callable[..., Any], cache: TraceCache | None = None) -> Any:
         return Gradient(function, cache or TraceCache(), self._argnums)
 
     def _apply(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -134,5 +134,5 @@ class Gradient(TracedFunction[P, Any]):
 
 
 def _passed_in(leaf: Any) -> Any:
-    """Constant arrays stay as they are, so that the function can read their values."""
+    """Pass an argument in. A constant array stays one, so that the function can read its values."""
     return leaf if isinstance(leaf, np.ndarray) else passed_in(leaf)

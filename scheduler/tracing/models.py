@@ -42,7 +42,7 @@ Function._call_in_trace = call_loaded
 
 
 def _own_transfers(concrete: Concrete) -> set[Hashable]:
-    """The keys that it both sends and receives. Two partitioned files may have the same ones."""
+    """The keys that a function both sends and receives. Two partitioned files may share keys."""
     if _own_transfers not in (derived := concrete.body.derived):
         nodes = [node for graph in reachable(concrete.body.graph) for node in graph.nodes]
         sent, received = (
@@ -68,7 +68,7 @@ def _concrete(function: Function, args: Sequence[Any], trace: TraceState) -> Con
 
 
 def _output_dims(function: Function, concrete: Concrete, inputs: Sequence[Tracer]) -> list[Dims]:
-    """What follows from the inputs' shapes, or else what a signature declares."""
+    """The results' shapes, as inferred from the inputs', or else as a signature declares them."""
     from scheduler.passes.facts import Fact
     from scheduler.passes.sizes import Sizer  # It is slow to load, and few traces need it.
 

@@ -3,7 +3,7 @@
 Such a write would happen once, as the function is traced, and not at each call.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
@@ -41,8 +41,15 @@ class Mutation(NamedTuple):
     def source(self, captures: Captures) -> Source:
         return captures.source_of(self.tracked, self.slot)
 
-    def write(self, value: Any, captures: Captures) -> None:
-        """Put a value in this slot of the user's own object."""
+    def apply(self, captures: Captures) -> None:
+        """If the write went to a copy, make it to the original too."""
+        if not self.tracked.source.is_original:
+            self._write(Restorer(captures).restore(self.new), captures)
+
+    def undo(self, captures: Captures) -> None:
+        self._write(self.tracked.found.get(self.slot, ABSENT), captures)
+
+    def _write(self, value: Any, captures: Captures) -> None:
         obj, slot = self.tracked.source.value, self.slot
         if owner := self.tracked.owner:
             setattr(owner, slot, value) if value is not ABSENT else delattr(owner, slot)
@@ -50,7 +57,7 @@ class Mutation(NamedTuple):
         if self.tracked.is_namespace:
             slot = Item(slot)
         elif type(slot) is Item:
-            slot = Item(restored(slot.key, captures))
+            slot = Item(Restorer(captures).restore(slot.key))
         if value is ABSENT:
             objects.remove(obj, slot)
         else:
@@ -99,26 +106,16 @@ def _mutated_in_a_branch(name: str) -> Error:
     )
 
 
-def restored(
-    value: Any,
-    captures: Captures,
-    tracers: list[Tracer] | None = None,
-    new_objects: list[Any] | None = None,
-) -> Any:
-    """Rebuild a value that will outlast the trace, with originals in place of its stand-ins.
-
-    The trace then fits only calls that have those very objects. Any other tracer that the value
-    holds is added to `tracers`, and any object that the trace made to `new_objects`.
-    """
-    tracers, new_objects = ([] if x is None else x for x in (tracers, new_objects))
-    return _Restorer(captures, tracers, new_objects).restore(value)
-
-
 @define
-class _Restorer:
+class Restorer:
+    """Rebuild values that will outlast the trace, with originals in place of their stand-ins.
+
+    The trace then fits only calls that have those very objects.
+    """
+
     captures: Captures
-    tracers: list[Tracer]
-    new_objects: list[Any]
+    tracers: list[Tracer] = field(factory=list)  # Those that were found, and are not stand-ins.
+    new_objects: list[Any] = field(factory=list)  # Those that were found, and that the trace made.
     made: dict[int, tuple[Any, Any]] = field(factory=dict)  # By id: a value, and what it became.
 
     def restore(self, value: Any) -> Any:
@@ -141,9 +138,7 @@ class _Restorer:
             names = self.captures.globals.get(id(value.__globals__))
             if names and not names.source.is_original:
                 cells = tuple(map(restore, value.__closure__ or ()))
-                defaults = {
-                    n: restore(getattr(value, n)) for n in ("__defaults__", "__kwdefaults__")
-                }
+                defaults = {name: restore(getattr(value, name)) for name in objects.DEFAULTS}
                 return objects.function_like(value, names.source.value, cells, defaults)
         elif issubclass(cls, tuple | partial | objects.Wrapper) or objects.is_bound(value):
             return objects.rebuilt(value, [restore(part) for part, *_ in objects.parts_of(value)])
@@ -161,10 +156,9 @@ def _may_hold_stand_ins(value: Any) -> bool:
     cls = type(value)
     if cls is CellType or objects.container_of(cls):
         return True
-    is_unique = (
-        isinstance(value, type) or objects.is_immutable(value) or objects.is_stateless(value)
-    )
-    return not is_unique and objects.is_transparent(cls)
+    if isinstance(value, type) or objects.is_immutable(value) or objects.is_stateless(value):
+        return False
+    return objects.is_transparent(cls)
 
 
 def lost_write(what: str, line: str | None) -> Error:
@@ -184,12 +178,16 @@ class Snapshot:
     def __init__(self, mutables: Iterable[Any]) -> None:
         self.before = [(obj, objects.contents(obj)) for obj in mutables]
 
+    @staticmethod
+    def of_arguments(args: Iterable[Any], kwargs: Mapping[str, Any]) -> "Snapshot":
+        return Snapshot(_containers_in((*args, *kwargs.values())))
+
     def changed(self, returned: Any = ()) -> Any:
         """The first object that has changed and is not among those `returned`, or else None."""
         for obj, before in self.before:
             now = objects.contents(obj)
             is_same = now.keys() == before.keys() and all(now[key] is before[key] for key in now)
-            if not (is_same or any(obj is kept for kept in containers_in(returned))):
+            if not (is_same or any(obj is kept for kept in _containers_in(returned))):
                 return obj
         return None
 
@@ -198,10 +196,10 @@ class Snapshot:
             raise lost_write(f"A {type(changed).__name__} that is an argument", line)
 
 
-def containers_in(tree: Any) -> Iterator[Any]:
+def _containers_in(tree: Any) -> Iterator[Any]:
     """The lists and dicts in a tree, at any depth."""
     if issubclass(cls := type(tree), list | dict | tuple):
         if not issubclass(cls, tuple):
             yield tree
         for child in tree.values() if issubclass(cls, dict) else tree:
-            yield from containers_in(child)
+            yield from _containers_in(child)

@@ -73,7 +73,7 @@ class NamedOp:
         return OpCall(self._op, trees.flatten((tuple(range(count)), {}))[1], settings)
 
     def _results(self, call: OpCall, dtypes: Sequence[DType]) -> tuple[trees.Structure, list[Spec]]:
-        """The results' Specs. Only their dtypes count, so any shapes that `returns` takes will do."""
+        """The results' Specs. Only dtypes count, so any shapes that `returns` takes will do."""
         failures = []
         for shape in _TRIAL_SHAPES:
             try:

@@ -47,6 +47,8 @@ LIBRARIES = sys.stdlib_module_names | OURS | EVENT_LOOPS | {"ml_dtypes", "numpy"
 # A call of a cache or a weak reference is a look-up: with the same arguments, it can be repeated.
 LOOKUPS = (functools._lru_cache_wrapper, weakref.ref)
 
+DEFAULTS = ("__defaults__", "__kwdefaults__")  # The attributes in which a function holds them.
+
 _VALUES = (
     *(NoneType, EllipsisType, int, float, complex, str, bytes, range, Enum, Decimal, Fraction),
     *(np.number, np.bool_, np.datetime64, np.dtype, PurePath, re.Pattern),
@@ -95,6 +97,13 @@ def is_library(value: Any) -> bool:
     owner = getattr(value, "__objclass__", None) or getattr(value, "__self__", None)
     module = getattr(value, "__module__", None) or getattr(owner, "__module__", "builtins")
     return top_package(module) in LIBRARIES
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except ValueError:  # A function that is written in C may have none.
+        return inspect.signature(lambda *args, **kwargs: None)
 
 
 def is_bound(value: Any) -> bool:
@@ -286,7 +295,7 @@ def function_like(
     function: Any, names: dict[str, Any], cells: tuple[CellType, ...], defaults: Mapping[str, Any]
 ) -> FunctionType:
     copy = FunctionType(function.__code__, names, function.__name__, None, cells)
-    for name in ("__module__", "__qualname__", "__doc__", "__defaults__", "__kwdefaults__"):
+    for name in ("__module__", "__qualname__", "__doc__", *DEFAULTS):
         setattr(copy, name, defaults.get(name, getattr(function, name)))
     vars(copy).update(vars(function))
     return copy

@@ -92,9 +92,9 @@ class Observer:
         # In a notebook, `print` runs Python code that uses sockets and locks.
         if package in _UNSEEN or self._builtin is print or frame.f_code.co_name == "__del__":
             self._skipped = frame
-            self._specializer.may_be_impure |= package == "importlib" and _imports_numpy_random(
-                frame
-            )
+            # NumPy imports `random` at first use, too late for its generator to be tracked.
+            if package == "importlib" and frame.f_locals.get("name") == "numpy.random":
+                self._specializer.may_be_impure = True
         elif package in EVENT_LOOPS:
             raise _impure_call(f"{package}.{frame.f_code.co_name}")
         elif package not in LIBRARIES or package in _SEEN_LIBRARIES:
@@ -104,9 +104,8 @@ class Observer:
             if self.on_enter:
                 self.on_enter(frame)
             names = names_in(frame.f_code)
-            if names.needs_concrete_values or (
-                "type" in names.globals and "type" not in frame.f_globals
-            ):
+            has_builtin_type = "type" in names.globals and "type" not in frame.f_globals
+            if names.needs_concrete_values or has_builtin_type:
                 self._specialize_numbers(frame)
 
     def _on_builtin(self, frame: FrameType, called: Any) -> None:
@@ -126,9 +125,7 @@ class Observer:
             if self._is_strict:
                 raise _impure_call(called.__qualname__)
             self._specializer.may_be_impure = True
-        elif package not in LIBRARIES and not is_library(
-            type(owner) if is_bound(called) else called
-        ):
+        elif not (package in LIBRARIES or is_library(type(owner) if is_bound(called) else called)):
             self._specializer.may_be_impure = True
             self._traversal.follow_all()  # C code reads what it likes, and knows no tracers.
             for found in list(self._specializer.inputs.values()):
@@ -141,11 +138,6 @@ class Observer:
         local = trees.flatten([*frame.f_locals.values()])[0]
         tracers = [*captured, *(value for value in local if type(value) is Tracer)]
         self._trace.to_specialize += (tracer for tracer in tracers if tracer.form is ValueForm.WEAK)
-
-
-def _imports_numpy_random(frame: FrameType) -> bool:
-    """NumPy imports its `random` at first use, too late for its generator to be watched."""
-    return frame.f_locals.get("name") == "numpy.random"
 
 
 @cache

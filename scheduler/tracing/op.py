@@ -12,7 +12,7 @@ from attrs import evolve
 from devices.errors import Error, invalid
 from scheduler.functions.function import P, needs_a_runtime
 from scheduler.ops.user import supplied_ops
-from scheduler.tracing import scalars, trees
+from scheduler.tracing import op_call, trees
 from scheduler.tracing.function import Q
 from scheduler.tracing.named_op import NamedOp
 from scheduler.tracing.op_call import OpCall, OpDefinition, flat_specs, specs_of
@@ -85,8 +85,8 @@ class UserOp(Generic[P]):
         structure, _ = call.results(specs_of(inputs))
         returned = call.call(leaves)
         outputs = call.accept(inputs, returned)
-        forms = map(scalars.form_of, trees.leaves_like(structure, returned) or ())
-        return trees.unflatten(structure, map(scalars.in_form, outputs, forms))
+        forms = map(op_call.form_of, trees.leaves_like(structure, returned) or ())
+        return trees.unflatten(structure, map(op_call.in_form, outputs, forms))
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], OpCall]:
         """Split a call into the leaves that are tensors, and what is passed as it is."""
@@ -110,8 +110,8 @@ class UserOp(Generic[P]):
         with_originals = scope.trace.ops.with_originals
         settings = {name: with_originals(value, made) for name, value in settings.items()}
         objects = {position: with_originals(value, made) for position, value in objects.items()}
-        function = with_originals(op.function, made if self._is_local else None)
-        returns = with_originals(op.returns)
+        function = with_originals(op.function, made if self._is_local else [])
+        returns = with_originals(op.returns, [])
         if function is not op.function or returns is not op.returns:
             op = OpDefinition(function, returns, op.given_name)
         return leaves, OpCall(op, structure, settings, objects, scope.trace.ops.watch(made))
@@ -123,13 +123,10 @@ class UserOp(Generic[P]):
         structure, specs = results = call.results([tracer.spec for tracer in inputs])
         if all(tracer.is_static for tracer in inputs):
             call.known_results = results
-        call.forms = scalars.ScalarForms.of(leaves, specs)
-        dynamic = [
-            leaf.form_at_run
-            for leaf in leaves
-            if type(leaf) is Tracer and leaf.form_at_run is not None
-        ]
-        added = (scalars.FORM_DTYPE,) * len(call.forms.reported)
+        call.forms = op_call.ScalarForms.of(leaves, specs)
+        forms = (leaf.form_at_run for leaf in leaves if type(leaf) is Tracer)
+        dynamic = [form for form in forms if form is not None]
+        added = (op_call.FORM_DTYPE,) * len(call.forms.reported)
         operands = [*map(output_of, (*inputs, *dynamic))]
         node = scope.add_user_op(call.code(), operands, (*call.fix_dtypes(specs), *added))
         scope.nodes[node.name] = evolve(node, op=self._definition.given_name or node.op)

@@ -1,11 +1,16 @@
-"""Call a user's op: arrange its arguments, and check its results against `returns`."""
+"""Call a user's op: arrange its arguments, and check its results against `returns`.
+
+An op gets each scalar as the code gave it: as a Python value, a NumPy scalar or a 0-d array. A
+graph has only arrays, and to a database driver an id in an array is not that id. Only the run knows
+the form in which an op returned a scalar, so that travels beside the value as one more tensor.
+"""
 
 import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,9 +19,13 @@ from devices.errors import invalid
 from devices.simulated import users_ops
 from scheduler.functions.values import Spec
 from scheduler.ops.user import UserCode
-from scheduler.tracing import scalars, trees
-from scheduler.tracing.function import name_of_callable, signature_of
-from scheduler.tracing.mutations import Snapshot, containers_in
+from scheduler.tracing import trees
+from scheduler.tracing.function import name_of_callable
+from scheduler.tracing.mutations import Snapshot
+from scheduler.tracing.objects import signature_of
+from scheduler.tracing.tracer import Tracer, ValueForm
+
+FORM_DTYPE = np.dtype(np.int32)  # That of a tensor which holds a ValueForm.
 
 
 class OpDefinition:
@@ -58,9 +67,9 @@ class OpCall:
         self._objects = objects  # The arguments that are not tensors, by position.
         self._made = made_by_the_trace or Snapshot(())
         args, kwargs = trees.unflatten(arguments, itertools.count())
-        self._has_containers = any(True for _ in containers_in((args, *kwargs.values())))
+        self._has_containers = bool(Snapshot.of_arguments(args, kwargs).before)
         self._dtypes: tuple[DType, ...] | None = None
-        self.forms: scalars.ScalarForms | None = None  # A loaded graph passes only arrays.
+        self.forms: ScalarForms | None = None  # A loaded graph passes only arrays.
         self.known_results: tuple[trees.Structure, list[Spec]] | None = None
 
     def code(self) -> UserCode:
@@ -87,7 +96,7 @@ class OpCall:
         if not (self._has_containers or self._made.before):
             return self.function(*args, **kwargs, **self._settings)
         given = [arg for n, arg in enumerate(args) if n not in self._objects]
-        copies = Snapshot(containers_in((*given, *kwargs.values())))
+        copies = Snapshot.of_arguments(given, kwargs)
         returned = self.function(*args, **kwargs, **self._settings)
 
         async def later() -> Any:
@@ -139,3 +148,43 @@ def specs_of(arrays: Sequence[Any]) -> list[Spec]:
 
 def takes_any_keyword(signature: inspect.Signature) -> bool:
     return any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+
+
+def form_of(value: Any) -> ValueForm:
+    if type(value) is Tracer:
+        return value.form
+    if isinstance(value, np.number | np.bool_ | bytes):  # An array of strings holds `bytes`.
+        return ValueForm.SCALAR
+    return ValueForm.WEAK if isinstance(value, int | float | complex | str) else ValueForm.ARRAY
+
+
+def in_form(array: Any, form: int) -> Any:
+    if form == ValueForm.SCALAR and not array.ndim:
+        return array[()]
+    if form != ValueForm.WEAK or array.ndim:
+        return array
+    item = array.item()
+    return item.decode() if isinstance(item, bytes) else item
+
+
+class ScalarForms(NamedTuple):
+    """The forms of one op node's arguments and results."""
+
+    given: Sequence[ValueForm | None]  # For each argument. None means: see the next extra input.
+    reported: Sequence[int]  # The results that are scalars, each of which has an extra output.
+
+    @staticmethod
+    def of(leaves: Sequence[Any], results: Sequence[Spec]) -> "ScalarForms":
+        is_told = [type(leaf) is Tracer and leaf.form_at_run is not None for leaf in leaves]
+        given = [None if told else form_of(x) for x, told in zip(leaves, is_told, strict=True)]
+        return ScalarForms(given, [n for n, spec in enumerate(results) if spec.shape == ()])
+
+    def arguments(self, inputs: Sequence[Any]) -> list[Any]:
+        told = iter(inputs[len(self.given) :])
+        return [
+            in_form(array, int(next(told)) if form is None else form)
+            for array, form in zip(inputs, self.given, strict=False)
+        ]
+
+    def report(self, results: Sequence[Any]) -> list[Any]:
+        return [np.array(form_of(results[n]), FORM_DTYPE) for n in self.reported]

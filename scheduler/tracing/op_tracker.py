@@ -12,11 +12,10 @@ from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from scheduler.tracing.bytecode import blocks_around, names_in, names_to_come
-from scheduler.tracing.mutations import Mutation, Snapshot, mutations_of, restored
+from scheduler.tracing.mutations import Mutation, Restorer, Snapshot, mutations_of
 from scheduler.tracing.objects import OURS, contents, is_library, is_stateless
 from scheduler.tracing.observer import Observer
 from scheduler.tracing.scope import TraceScope, current_scope, final_refusal, package_of, users_line
-from scheduler.tracing.tracer import Tracer
 
 
 class _MutatingOp(NamedTuple):
@@ -42,16 +41,16 @@ class OpTracker:
         # The writes that an op would have seen, had it run as soon as it was called.
         self.mutations_before_ops: list[Mutation] = []
 
-    def with_originals(self, value: Any, made: list[Any] | None = None) -> Any:
+    def with_originals(self, value: Any, made: list[Any]) -> Any:
         """Replace the stand-ins in an op's function or setting with the user's own objects.
 
         The objects in it that the trace itself made are added to `made`.
         """
         self._given[id(value)] = value
-        left: list[Tracer] = []
-        value = restored(value, self.captures, left, made)
-        if left:
-            raise left[0].refusal(
+        value = (restorer := Restorer(self.captures)).restore(value)
+        made += restorer.new_objects
+        if restorer.tracers:
+            raise restorer.tracers[0].refusal(
                 "An op that is defined in a traced function can't close over a traced value. "
                 "Pass that value as an argument."
             )

@@ -30,19 +30,19 @@ def _opened(types: Types, axes: set[Axis]) -> Types:
 
 
 def family_of(types: Types) -> Hashable:
-    """Calls of one family differ only in sizes that could be open."""
+    """The key that calls share if they differ only in sizes that could be open."""
     return _opened(types, {axis for axis, _ in _sizes(types)})
 
 
 class OpenAxes:
-    """What one family's calls have shown."""
+    """The axes that have varied among the calls of one family."""
 
     def __init__(self, first: Types) -> None:
         self._unvaried = dict(_sizes(first))
         self._open: set[Axis] = set()
 
     def opened(self, types: Types) -> Types:
-        """With the axes open that have been opened so far."""
+        """A call's types, with None for each axis that has been opened so far."""
         return _opened(types, self._open)
 
     def widen(self, types: Types, can_trace: Callable[[Types], bool]) -> Types:

@@ -7,15 +7,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from scheduler.tracing import objects
 from scheduler.tracing.captures import Captures
 from scheduler.tracing.guards import Source
-from scheduler.tracing.mutations import restored
+from scheduler.tracing.mutations import ABSENT, Restorer
 from scheduler.tracing.scope import call_users, final_refusal
 from scheduler.tracing.specialization import Hint
 from scheduler.tracing.tracer import Tracer
 
 if TYPE_CHECKING:
     from scheduler.tracing.traversal import ClosureTraversal
-
-_ABSENT = object()
 
 _SPECIAL_METHODS = """abs add array bool bytes call contains delattr delitem enter eq exit float ge
 getitem gt index int invert iter le len lt matmul mul ne neg next or pow radd repr
@@ -112,16 +110,13 @@ def by_attribute(source: Source, traversal: "ClosureTraversal") -> Proxy:
 
     @cache
     def attribute(name: str) -> Any:
-        found = getattr(value, name, _ABSENT)
-        child = source.child(found, "getattr({0}, *{1})", (name, _ABSENT), f".{name}")
+        found = getattr(value, name, ABSENT)
+        child = source.child(found, "getattr({0}, *{1})", (name, ABSENT), f".{name}")
         given = traversal.stand_in(child)
-        return getattr(value, name) if found is _ABSENT else given
+        return getattr(value, name) if found is ABSENT else given
 
-    return Proxy(
-        type(value),
-        partial(traversal.specializer.retrace, Hint.ORIGINAL, source),
-        getattr=attribute,
-    )
+    fail = partial(traversal.specializer.retrace, Hint.ORIGINAL, source)
+    return Proxy(type(value), fail, getattr=attribute)
 
 
 def by_item(source: Source, traversal: "ClosureTraversal") -> Proxy:
@@ -171,12 +166,11 @@ def by_call(source: Source, traversal: "ClosureTraversal") -> Proxy:
     def call(*args: Any, **kwargs: Any) -> Any:
         hash(key := (args, *kwargs.items()))  # A tracer raises, and is a constant next time.
         if key not in answers:
-            given = restored((args, kwargs), traversal.captures)
+            given = Restorer(traversal.captures).restore((args, kwargs))
             label = f"({', '.join(map(repr, args))})" if objects.is_immutable(args) else "(...)"
             answer = source.value(*given[0], **given[1])
-            answers[key] = traversal.stand_in(
-                source.child(answer, "{0}(*{1}[0], **{1}[1])", given, label)
-            )
+            child = source.child(answer, "{0}(*{1}[0], **{1}[1])", given, label)
+            answers[key] = traversal.stand_in(child)
         return answers[key]
 
     return Proxy(type(source.value), partial(refuse_untrackable, source), call=call)

@@ -7,43 +7,48 @@ ops, so they can be placed and saved. The others are NumPy's own, in an op.
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from functools import wraps
+from typing import Any, cast
 
 import numpy as np
 
 from devices.dtypes import FLOAT64, INT64
 from devices.errors import invalid
+from scheduler.functions.function import P
 from scheduler.functions.model import Model
 from scheduler.functions.values import Spec
 from scheduler.graph.definitions import ModelDef
 from scheduler.tracing.op import UserOp
-from scheduler.tracing.scope import current_scope, refusal, this_thread
-from scheduler.tracing.tensors import as_tracer, constant, emit, tracers_of
+from scheduler.tracing.scope import refusal, this_thread
+from scheduler.tracing.tensors import as_tracer, constant, emit
 from scheduler.tracing.tracer import Tracer, lowering
 from scheduler.tracing.variable import Variable
-from scheduler.tracing.views import output_of
 
-_SEEDS = Model(ModelDef("random", ()))  # Whose state the streams of seeds are.
+_SEEDS = Model(ModelDef("random", ()))  # The streams of seeds are this model's state.
 _MAX_SEED = 2**63 - 1
 _COUNTS = "binomial geometric hypergeometric logseries negative_binomial poisson zipf".split()
 _REALS = """chisquare f noncentral_chisquare noncentral_f pareto power rayleigh standard_cauchy
 standard_t triangular vonmises wald weibull""".split()
 
 
-def _traced(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Outside a trace, it is NumPy's method of the same name."""
+def _traced(method: Callable[P, Any]) -> Callable[P, Any]:
+    """Use a method in a trace, and outside any, NumPy's method of the same name."""
 
-    def draw(self: "Generator", /, *args: Any, **kwargs: Any) -> Any:
+    @wraps(method)
+    def draw(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if this_thread.scope is None:
             return getattr(self._plain(), method.__name__)(*args, **kwargs)
         return method(self, *args, **kwargs)
 
-    draw.__name__, draw.__doc__ = method.__name__, f"As `np.random.Generator.{method.__name__}`."
-    return draw
+    draw.__doc__ = f"Draw as `np.random.Generator.{method.__name__}` does."
+    return cast(Callable[P, Any], draw)
 
 
 class Generator:
-    """With a seed, each runtime gives the same sequence of draws, which are not NumPy's numbers."""
+    """A random generator with NumPy's methods, whose draws are fresh at each call of a function.
+
+    With a seed, each runtime gives the same sequence of draws, which are not NumPy's numbers.
+    """
 
     def __init__(self, seed: int | None = None) -> None:
         self._seed = None if seed is None else operator.index(seed) % _MAX_SEED
@@ -51,7 +56,7 @@ class Generator:
         self._numpy = None if seed is None else np.random.default_rng(seed)
 
     def default_rng(self, seed: int | None = None) -> "Generator":
-        """Another generator. Make one that has a seed outside the traced function."""
+        """Make another generator. One that has a seed must be made outside the traced function."""
         if seed is not None and this_thread.scope is not None:
             raise refusal(
                 "A generator with a seed would start afresh at each call. Make it outside the "
@@ -66,18 +71,18 @@ class Generator:
         if self._count is not None:
             self._count.assign((count := self._count.read()) + 1)
             return np.stack([np.int64(self._seed or 0), count])
-        inputs = [output_of(constant(np.array(x, INT64))) for x in ([2], 0, _MAX_SEED)]
-        return tracers_of(current_scope().add("RandomUniformInt", inputs, model=_SEEDS), [(2,)])[0]
+        inputs = [constant(np.array(x, INT64)) for x in ([2], 0, _MAX_SEED)]
+        return emit("RandomUniformInt", *inputs, dims=(2,), model=_SEEDS)
 
     def _draw(self, op: str, size: Any, like: Any, *inputs: Any, **attrs: Any) -> Any:
-        """`like` is the parameters, which give the shape if `size` doesn't."""
+        """Add a stateless random op. With no `size`, it has the shape of the parameters `like`."""
         if size is None:
             size = _common_size(*like)
         shape, dims = lowering.as_shape(size)
         return emit(op, shape, self._next_seed(), *inputs, dims=dims, **attrs)
 
     def _open_fractions(self, size: Any, *like: Any) -> Any:
-        """Uniform, and never 0 or 1, so that every logarithm of them is finite."""
+        """Uniform draws that are never 0 or 1, so that their logarithms are finite."""
         return self._draw("StatelessRandomUniform", size, like, dtype=FLOAT64) + 2.0**-53
 
     @_traced

@@ -24,29 +24,15 @@ from scheduler.graph.nodes import Node
 from scheduler.ops.user import UserCode
 from scheduler.tracing import trees
 from scheduler.tracing.captures import Captures
+from scheduler.tracing.constant_arrays import have_same_contents
 from scheduler.tracing.guards import Guard, Source, write_guard
-from scheduler.tracing.mutations import (
-    ABSENT,
-    Mutation,
-    Snapshot,
-    containers_in,
-    lost_write,
-    mutations_of,
-    restored,
-)
+from scheduler.tracing.mutations import Mutation, Restorer, Snapshot, lost_write, mutations_of
 from scheduler.tracing.objects import is_immutable
 from scheduler.tracing.observer import Observer
 from scheduler.tracing.op_tracker import OpTracker
 from scheduler.tracing.proxies import refuse_untrackable
 from scheduler.tracing.scope import TraceScope, entered, final_refusal, users_line_in
-from scheduler.tracing.specialization import (
-    Hint,
-    Retrace,
-    Specializer,
-    TraceInput,
-    ValueHistory,
-    have_same_contents,
-)
+from scheduler.tracing.specialization import Hint, Retrace, Specializer, TraceInput, ValueHistory
 from scheduler.tracing.tensors import as_tensor, constant
 from scheduler.tracing.tracer import Tracer
 from scheduler.tracing.traversal import ClosureTraversal
@@ -116,9 +102,8 @@ def _until_it_works(
             with suppress(Retrace):
                 attempt.run()
         except Exception as error:
-            if not attempt.specializer.specialize_after_failure(
-                is_careful=count < MAX_CAREFUL_ATTEMPTS, has_open_sizes=request.has_open_sizes
-            ):
+            is_careful, is_open = count < MAX_CAREFUL_ATTEMPTS, request.has_open_sizes
+            if not attempt.specializer.specialize_after_failure(is_careful, is_open):
                 if not attempt.can_end_with(error):
                     raise
                 attempt.run(ending=error)
@@ -145,9 +130,7 @@ class TraceAttempt:
         self._root = Source(None, (), "", None, None, "leaves")  # The arguments' parent.
         self.mutations: list[Mutation] = []
         self._overwritten: Source | None = None  # An original array that the code changed.
-        self._generators: list[
-            tuple[Source, bytes]
-        ] = []  # NumPy's, each with its state afterwards.
+        self._generators: list[tuple[Source, bytes]] = []  # NumPy's, with their final states.
 
     def run(self, ending: Exception | None = None) -> None:
         self.trace.observer, self.trace.ops = self._observer, self._ops
@@ -158,10 +141,10 @@ class TraceAttempt:
             del self.trace.observer, self.trace.ops
 
     def _run(self) -> None:
-        given = trees.unflatten(self._request.structure, self._arguments())
-        containers = Snapshot(containers_in((*given[:-1], *(given[-1] or {}).values())))
+        *args, kwargs = trees.unflatten(self._request.structure, self._arguments())
+        containers = Snapshot.of_arguments(args, kwargs or {})
         function = self._traversal.function(self._request.function)
-        returned = self._call(function, given[:-1], given[-1] or {})
+        returned = self._call(function, args, kwargs or {})
         if self.trace.refusal:
             raise self.trace.refusal
         leaves, self.results = trees.flatten(returned)
@@ -251,7 +234,7 @@ class TraceAttempt:
         for mutation in self.mutations:
             left = [mutation.new] if type(mutation.new) is Tracer else []
             if not left:
-                restored(mutation.new, self.captures, left)
+                Restorer(self.captures, left).restore(mutation.new)
             if not all(specializer.constants_behind([tracer]) for tracer in left):
                 self.undo_mutations(only_originals=True)
                 raise self._refusal_of(
@@ -287,15 +270,14 @@ class TraceAttempt:
         """Write to the originals too. Return the hints that make the written values constants."""
         hints: set[Hashable] = set()
         for mutation in self.mutations:
-            if not mutation.tracked.source.is_original:
-                mutation.write(restored(mutation.new, self.captures), self.captures)
+            mutation.apply(self.captures)
             hints.add((Hint.CONSTANT, mutation.source(self.captures).path))
         return hints
 
     def undo_mutations(self, *, only_originals: bool = False) -> None:
         for mutation in reversed(self.mutations):
             if mutation.tracked.source.is_original or not only_originals:
-                mutation.write(mutation.tracked.found.get(mutation.slot, ABSENT), self.captures)
+                mutation.undo(self.captures)
 
     def refuse_mutations(self) -> None:
         advice = (

@@ -45,19 +45,17 @@ class TraceState:
     defined_at: str | None = None  # The file and line of the function's `def`.
     named_devices: dict[DeviceSpec, str] = field(factory=dict)
     models: dict[Model, None] = field(factory=dict)
-    callees: dict[Hashable, Concrete] = field(factory=dict)  # Loaded models' functions.
+    callees: dict[Hashable, Concrete] = field(factory=dict)  # The loaded functions it calls.
     size: int = 0  # A bound on its nodes, and on its callees'.
-    log: list[Node] = field(factory=list)  # Of all its scopes, to compare with another trace's.
+    log: list[Node] = field(factory=list)  # Every node, to compare with another attempt's.
     observer: "Observer" = field(init=False)  # These two are set only while the user's code runs.
     ops: "OpTracker" = field(init=False)
-    harmless_blocks: int = 0  # Those `with` blocks around it that need not cover an op.
+    harmless_blocks: int = 0  # How many of the open `with` blocks need not cover an op.
     # The first refusal, which stands even if the code catches it, and the tracers that led to any.
     refusal: Error | None = None
     blamed: "list[Tracer]" = field(factory=list)
-    is_unrecoverable: bool = False  # It would be refused with real values too.
-    to_specialize: "list[Tracer]" = field(
-        factory=list
-    )  # These should be real values if they can be.
+    is_unrecoverable: bool = False  # Whether it would be refused with constants too.
+    to_specialize: "list[Tracer]" = field(factory=list)  # These should be constants.
 
 
 class TraceScope:
@@ -172,7 +170,7 @@ class TraceScope:
 
 
 class _TracingThread(threading.local):
-    """Not a ContextVar: tracing never waits, and no task or run should inherit a trace."""
+    """What a thread is tracing. Not in a ContextVar, as no task or run should inherit a trace."""
 
     scope: TraceScope | None = None
     is_lowering = False  # Whether it is our code that is using tracers, and not the user's.
@@ -192,7 +190,7 @@ def entered(scope: TraceScope) -> Iterator[TraceScope]:
 
 
 def current_scope(what: str | None = None) -> TraceScope:
-    """Outside any trace, `what` is the user's request. With none, only a tracer can lead here."""
+    """The scope being traced. If there is none, say that `what` needs a runtime."""
     if this_thread.scope is None:
         raise located(needs_a_runtime(what)) if what else outlived("its function")
     return this_thread.scope
@@ -213,6 +211,7 @@ def call_users(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
 
 def users_line() -> str | None:
+    """The file and line of the user's code that is running."""
     frame: FrameType | None = sys._getframe(1)
     while frame and package_of(frame) in _NOT_THE_USERS:
         if frame.f_globals.get("__name__") == "scheduler.tracing.retracing":
@@ -239,7 +238,7 @@ def refusal(message: str, code: Code = Code.INVALID_ARGUMENT) -> Error:
 
 
 def final_refusal(message: str, line: str | None = None) -> Error:
-    """One that no constant in a tracer's place would avoid."""
+    """A refusal that no constant in a tracer's place would avoid, so that no attempt follows."""
     if this_thread.scope:
         this_thread.scope.trace.is_unrecoverable = True
     return located(Error(Code.INVALID_ARGUMENT, message, source=line))
@@ -250,6 +249,7 @@ def unsupported(message: str) -> Error:
 
 
 def located(error: Error) -> Error:
+    """Add the user's line to an error, and record it as the trace's refusal."""
     scope = this_thread.scope
     error = error.at(function=scope and scope.name, source=users_line())
     if scope:

@@ -21,7 +21,7 @@ from attrs import define, field
 from devices.dtypes import STRING, DType
 from scheduler.functions.values import Spec
 from scheduler.graph.nodes import Output
-from scheduler.tracing.constant_arrays import as_constant_array, is_frozen
+from scheduler.tracing.constant_arrays import as_constant_array, have_same_contents, is_frozen
 from scheduler.tracing.guards import Path, Source
 from scheduler.tracing.objects import are_same
 from scheduler.tracing.scope import TraceScope
@@ -165,7 +165,7 @@ class Specializer:
         for found in inputs:
             self.ask(Hint.CONSTANT, found.source)
 
-    def specialize_after_failure(self, *, is_careful: bool, has_open_sizes: bool) -> bool:
+    def specialize_after_failure(self, is_careful: bool, has_open_sizes: bool) -> bool:
         """Ask for the likeliest hints to avoid a failure. Return whether any of them is new."""
         if (trace := self.scope.trace).is_unrecoverable:
             return False
@@ -229,15 +229,6 @@ class Specializer:
 
 def _text(value: str) -> Any:
     return Spec(STRING).accept(value, "A string")
-
-
-def have_same_contents(first: Any, second: Any) -> bool:
-    """Whether two arrays are equal to the bit, or hold the very same objects."""
-    is_large = first.nbytes >= MIN_BYTES_WORTH_FREEING and first.dtype.itemsize in (1, 2, 4, 8)
-    if not is_large or first.dtype.hasobject or isinstance(first, np.ma.MaskedArray):
-        return bool(first.tobytes() == second.tobytes())
-    words = f"u{first.dtype.itemsize}"
-    return np.array_equal(np.asarray(first).view(words), np.asarray(second).view(words))
 
 
 def _key(hint: Hint, source: Source) -> Hashable:

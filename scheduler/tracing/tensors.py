@@ -33,9 +33,10 @@ _copies: WeakValueDictionary[Hashable, NDArray[Any]] = WeakValueDictionary()
 
 
 def emit(op: str, /, *inputs: Tracer, dims: Dims, **attrs: Any) -> Any:
-    """The output of a new node."""
-    outputs = [output_of(tracer) for tracer in inputs]
-    return tracers_of(current_scope().add(op, outputs, **attrs), [dims])[0]
+    """Add a node, and give its output, or a list if it has several of one shape."""
+    node = current_scope().add(op, [output_of(tracer) for tracer in inputs], **attrs)
+    outputs = tracers_of(node, [dims] * len(node.dtypes))
+    return outputs[0] if len(outputs) == 1 else outputs
 
 
 def tracers_of(node: Node, dims: Iterable[Dims]) -> list[Tracer]:
@@ -65,7 +66,7 @@ def constant(array: NDArray[Any], form: ValueForm | None = None) -> Any:
 
 
 def _frozen(array: NDArray[Any]) -> NDArray[Any]:
-    """A copy. Traces that each compute one large array, such as `w * scale`, share it."""
+    """Copy an array. Traces that each compute one large array, such as `w * scale`, share it."""
     copy = np.array(array)
     if copy.nbytes < _SHARED_BYTES or copy.dtype.hasobject:
         return copy

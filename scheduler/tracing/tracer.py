@@ -38,15 +38,15 @@ class ValueForm(IntEnum):
 
 
 class NoSuchAttribute(Error, AttributeError):
-    """Both, so that `hasattr` works on a tracer."""
+    """An Error that is also an AttributeError, so that `hasattr` works on a tracer."""
 
 
 class NoLength(Error, TypeError):
-    """Both, so that `np.iterable` works on a tracer."""
+    """An Error that is also a TypeError, so that `np.iterable` works on a tracer."""
 
 
 def lowered(name: str, /, *args: Any) -> Any:
-    """Call a function of `lowering`. If it fails, the tracers that it was given are suspects."""
+    """Call a function of `lowering`. If it fails, the tracers that it was given are blamed."""
     if this_thread.is_lowering or (scope := this_thread.scope) is None:
         return getattr(lowering, name)(*args)
     hook = sys.getprofile()
@@ -76,7 +76,7 @@ def _operator(ufunc: np.ufunc) -> Callable[..., Any]:
 
 
 def _operators(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
-    """`x + y`, `y + x` and `x += y`."""
+    """The three methods of an operator, as for `x + y`, `y + x` and `x += y`."""
     operate = _operator(ufunc)
 
     def in_place(self: "Tracer", other: Any) -> Any:
@@ -94,7 +94,7 @@ class _Featureless:
 class _TracerType(type):
     @property  # type: ignore[misc]
     def __mro__(cls) -> tuple[type, ...]:
-        """Where `Iterable` and `Sized` look for methods. They then go by `__class__` alone."""
+        """Hide a tracer's methods from `Iterable` and `Sized`, which then go by `__class__`."""
         return (_Featureless,)
 
 
@@ -102,18 +102,8 @@ class Tracer(Symbolic, metaclass=_TracerType):
     """A tensor of the graph that is being traced. Only `views` changes one, as `+=` asks."""
 
     __slots__ = (
-        *(
-            "bound",
-            "captured_as",
-            "dims",
-            "dtype",
-            "form",
-            "form_at_run",
-            "output",
-            "read_only",
-            "scope",
-        ),
-        *("view_of", "writes", "written_at"),
+        *("bound", "captured_as", "dims", "dtype", "form", "form_at_run", "output", "read_only"),
+        *("scope", "view_of", "writes", "written_at"),
     )
 
     def __init__(
@@ -125,16 +115,16 @@ class Tracer(Symbolic, metaclass=_TracerType):
         form: ValueForm | None = None,
     ) -> None:
         self.scope = scope
-        self.output: Output | None = output  # None once a write has left its value in doubt.
+        self.output: Output | None = output  # None once a write has left its value undefined.
         self.dtype = dtype
         self.dims = dims
         self.form = form or (ValueForm.SCALAR if dims == () else ValueForm.ARRAY)
         self.view_of: ViewLink | None = None
-        self.writes = 0  # To its memory, if it is no view.
+        self.writes = 0  # The number of writes to its memory, if it is no view.
         self.written_at: str | None = None
-        self.read_only: str | None = None  # Why it is.
-        self.captured_as: str | None = None  # If it stands for an array that the function captured.
-        self.bound: int | None = None  # On a Python int's magnitude, if one is known.
+        self.read_only: str | None = None  # The reason, if it can't be written.
+        self.captured_as: str | None = None  # The label of the captured array that it stands for.
+        self.bound: int | None = None  # A bound on a Python int's magnitude, if one is known.
         # For a scalar from an op: a tracer for the ValueForm in which the op returns it.
         self.form_at_run: Tracer | None = None
 
@@ -144,7 +134,7 @@ class Tracer(Symbolic, metaclass=_TracerType):
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """An open size is None to the tracer's own code, and a traced number to the user's."""
+        """The shape. An open size is None to our code, and a traced number to the user's."""
         if self.dims is None:
             raise self.refusal(
                 "This array's rank is not known until the run. State a shape in the Spec of the "
@@ -155,7 +145,7 @@ class Tracer(Symbolic, metaclass=_TracerType):
         return self.dims
 
     def sizes(self) -> tuple[Any, ...]:
-        """Python would take a None for a whole slice, or compare it, without an error."""
+        """The shape with traced numbers for open sizes, since Python would misread a None."""
         sizes = enumerate(self.shape)
         return tuple(np.size(self, axis) if size is None else size for axis, size in sizes)
 
@@ -177,7 +167,7 @@ class Tracer(Symbolic, metaclass=_TracerType):
 
     @property
     def python_class(self) -> type:
-        """That of the value which it stands for."""
+        """The class of the value that this tracer stands for."""
         if self.is_array:
             return np.ndarray
         if self.form is ValueForm.WEAK:
@@ -186,12 +176,11 @@ class Tracer(Symbolic, metaclass=_TracerType):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """`isinstance` asks for this when its first answer is no."""
+        """The class to show to `isinstance`, which asks when `type` has not matched."""
         if this_thread.is_lowering or package_of(sys._getframe(1)) in OURS:
             return Tracer
-        is_unsure = (
-            self.form_at_run is not None and self.dtype.kind not in "fc"
-        )  # NumPy's are Python's.
+        # NumPy's floats are also Python's, so for them the form makes no difference.
+        is_unsure = self.form_at_run is not None and self.dtype.kind not in "fc"
         if is_unsure and package_of(sys._getframe(1)) not in LIBRARIES:
             self.refusal(
                 "Only the run knows whether this op returns a Python value or a NumPy scalar. "
@@ -202,7 +191,7 @@ class Tracer(Symbolic, metaclass=_TracerType):
         return self.python_class
 
     def refusal(self, message: str, code: Code = Code.INVALID_ARGUMENT) -> Error:
-        """An error that its value might have avoided."""
+        """An error that blames this tracer, so that the next attempt may make it a constant."""
         self.scope.trace.blamed.append(self)
         return refusal(message, code)
 
@@ -227,15 +216,15 @@ class Tracer(Symbolic, metaclass=_TracerType):
         return lowered("call", function, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        is_real = not name.startswith("_") and hasattr(self.python_class, name)
+        exists = not name.startswith("_") and hasattr(self.python_class, name)
         if self.python_class is not str and (found := lowering.ATTRIBUTES.get(name)):
             return found(self)
         message = (
             f"A traced array has no `{name}`. To use the array's value in Python, do so in a "
             "@scheduler.op, or return the array."
         )
-        if is_real:
-            self.refusal(message, Code.UNIMPLEMENTED)  # Which `hasattr` would hide.
+        if exists:
+            self.refusal(message, Code.UNIMPLEMENTED)  # Record it, as `hasattr` would hide it.
         raise NoSuchAttribute(Code.UNIMPLEMENTED, message, source=users_line())
 
     def __getitem__(self, key: Any) -> Any:
@@ -264,11 +253,10 @@ class Tracer(Symbolic, metaclass=_TracerType):
     def __iter__(self) -> Iterator[Any]:
         return (self[row] for row in range(len(self)))
 
-    def __copy__(self) -> Any:
+    def __deepcopy__(self, memo: Any = None) -> Any:
         return self.copy()
 
-    def __deepcopy__(self, memo: Any) -> Any:
-        return self.copy()
+    __copy__ = __deepcopy__
 
     def __round__(self, ndigits: int | None = None) -> NoReturn:
         raise self.refusal("Python's round() can't be traced. Write np.round(x).")

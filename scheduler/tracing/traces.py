@@ -33,7 +33,7 @@ class Traced(Function):
 
     @staticmethod
     def of(attempt: TraceAttempt, types: Types) -> tuple["Traced", list[Any]]:
-        """With the tensors that the attempt found, which another thread may since have replaced."""
+        """The trace, and its inputs as the attempt found them. Threads may since replace them."""
         known, arguments = attempt.specializer.inputs, set(map(id, attempt.arguments.values()))
         captured = (name for name, found in known.items() if id(found) not in arguments)
         inputs = [known[name] for name in attempt.scope.drop_unused(captured, attempt.outputs)]
@@ -65,7 +65,7 @@ class Traced(Function):
 
     @cached_property
     def serves_any_size(self) -> bool:
-        """Python's `2 ** n` is exact for any size, where a run would fail past 64 bits."""
+        """Whether it has nothing like `2 ** n`, which a large open size would overflow."""
         return not any(
             node.op in ("LeftShift", "Pow")
             and node.dtypes[0] == INT64
@@ -106,7 +106,7 @@ class Traced(Function):
                 )
 
     def freeze(self, tensors: Sequence[Any]) -> None:
-        """Have the captured values among these as constants. No guard fits it afterwards."""
+        """Make the captured values among these inputs constants. The guard is useless after."""
         concrete, count = self._concrete, len(self.inputs)
         graph = concrete.body.graph
         values = dict(zip(graph.parameters[count:], tensors[count:], strict=True))
@@ -123,7 +123,7 @@ class Traced(Function):
 
 
 class TraceCache:
-    """What lasts from one call of a function to the next.
+    """A function's traces, and what its calls have shown about the values and sizes that vary.
 
     A thread adds to it while the loop reads it, so its tables are replaced, and never changed.
     """
@@ -142,7 +142,7 @@ class TraceCache:
         return None
 
     def add(self, new: Traced, function: Any) -> None:
-        """Older ones go if there are too many, or if they hold weights that have been replaced."""
+        """Add a trace. Older ones go if there are too many, or if they hold replaced weights."""
         known = [new, *itertools.chain(*self.by_types.values())]
         known.sort(key=lambda traced: -traced.last_use)
         by_types: dict[Types, list[Traced]] = {}
@@ -158,7 +158,7 @@ _of_owners = WeakValueDictionary[Hashable, TraceCache]()
 
 
 def cache_of(owner: Any, key: Hashable) -> TraceCache:
-    """Those of a method for one instance, say. Whoever holds them must hold `owner` too."""
+    """The cache of a method for one instance, say. Whoever holds it must hold `owner` too."""
     return _of_owners.setdefault((id(owner), key), TraceCache())
 
 

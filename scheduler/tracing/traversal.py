@@ -35,7 +35,7 @@ from scheduler.tracing import objects, proxies
 from scheduler.tracing.bytecode import names_in
 from scheduler.tracing.captures import Captures, TrackedObject
 from scheduler.tracing.guards import Source
-from scheduler.tracing.objects import Item, Slots, Wrapper, is_immutable, is_library
+from scheduler.tracing.objects import Item, Slots, Wrapper, is_immutable, is_library, top_package
 from scheduler.tracing.specialization import Hint
 
 MAX_ITEMS_COPIED = 64  # Of a larger container, only the items that are looked up are tracked.
@@ -43,7 +43,7 @@ MAX_ITEMS_COPIED = 64  # Of a larger container, only the items that are looked u
 _REFLECTION = frozenset(
     {"__dict__", "attrgetter", "format_map", "getattr", "hasattr", "methodcaller"}
 )
-_FIXED_PACKAGES = frozenset({"math", "numpy", "scheduler", "scipy"})
+_TRUSTED_PACKAGES = frozenset({"math", "numpy", "scheduler", "scipy"})
 _METHODS = (FunctionType, Wrapper, staticmethod, classmethod)
 _COMPOSITES = (tuple, partial, MappingProxyType, *_METHODS[1:])
 
@@ -61,15 +61,13 @@ class ClosureTraversal:
         self._classes: set[type] = set()
         self._methods: dict[CodeType, list[tuple[type, str, FunctionType]]] = defaultdict(list)
         self._known_codes: set[CodeType] = set()  # Of functions whose cells need not be searched.
-        self._lookups: list[
-            Source
-        ] = []  # Original caches and weak references, whose use is unseen.
+        self._lookups: list[Source] = []  # Original caches and weak references.
         # What the code that has run so far does.
         self._entered: set[tuple[CodeType, int]] = set()
         self._attributes: set[str] = set()
         self._imports: set[str] = set()
         self._evaluated: dict[int, Any] = {}  # Dicts that the trace made, to be `eval`'s globals.
-        self._tests_identity = self._matches_patterns = self._is_reflective = False
+        self._tests_identity = self._matches = self._is_reflective = False
 
     def function(self, function: Callable[..., Any]) -> Any:
         """The stand-in for the function that is traced."""
@@ -84,17 +82,15 @@ class ClosureTraversal:
         return given
 
     def track_immutable(self, value: Any, label: str) -> None:
-        """Track what can be reached through a class or an immutable value, as an enum's fields."""
+        """Track what is reached through a class or an immutable value, like an enum's fields."""
         if isinstance(value, type):
             self._track_original(value, value.__name__)
         elif isinstance(value, tuple | frozenset):
             for item in (*value, *([type(value)] if not is_library(type(value)) else ())):
                 self.track_immutable(item, label)
         elif not is_library(type(value)) and not self.captures.is_original(value):
-            self.captures.visited[id(value), True] = (
-                (root := self.captures.add_root(value, label, is_original=True)),
-                value,
-            )
+            root = self.captures.add_root(value, label, is_original=True)
+            self.captures.visited[id(value), True] = root, value
             self._track(root, value, objects.contents(value))
 
     def enter(self, frame: FrameType) -> None:
@@ -112,14 +108,9 @@ class ClosureTraversal:
         self._imports |= used.imports
         self._known_codes.update(c for c in code.co_consts if type(c) is CodeType)
         self._tests_identity |= "IS_OP" in used.operations
-        self._matches_patterns |= not used.operations.isdisjoint(
-            {"MATCH_MAPPING", "MATCH_SEQUENCE"}
-        )
-        if (
-            id(names) not in self.captures.globals
-            and "__name__" not in names
-            and code.co_name == "<module>"
-        ):
+        self._matches |= not used.operations.isdisjoint({"MATCH_MAPPING", "MATCH_SEQUENCE"})
+        is_eval = code.co_name == "<module>" and "__name__" not in names
+        if is_eval and id(names) not in self.captures.globals:
             self._evaluated[id(names)] = names
         if id(names) not in self._evaluated:
             self._open_globals(code, names)
@@ -148,7 +139,7 @@ class ClosureTraversal:
         """Find a running function, to track its cells. A frame doesn't lead to it."""
         for base, name, method in self._methods.get(code, ()):
             self._track_original(method, "")
-            namespace = self._namespace(base, vars(base), base.__name__, is_original=True)
+            namespace = self._namespace(base, is_original=True)
             self._pending.append((namespace, [name]))
         if code.co_freevars and code not in self._methods and code not in self._known_codes:
             for function in gc.get_referrers(code):
@@ -169,15 +160,11 @@ class ClosureTraversal:
         """Track what was imported on the way, and guard the attributes that were not found."""
         for name in self._imports & sys.modules.keys():
             self._track_original(sys.modules[name], name)
-        for source in self.specializer.large if self._matches_patterns else ():
+        for source in self.specializer.large if self._matches else ():
             self.specializer.ask(Hint.COPY_WHOLE, source)
         if self._tests_identity:
-            copied = (
-                source for source, _ in self.captures.visited.values() if not source.is_original
-            )
-            self.captures.distinct = [
-                source for source in copied if isinstance(source.value, np.ndarray)
-            ]
+            copied = (s for s, _ in self.captures.visited.values() if not s.is_original)
+            self.captures.distinct = [s for s in copied if isinstance(s.value, np.ndarray)]
         for source in self._lookups:
             source.require_identity()
             for answer in objects.possible_answers(source.value):
@@ -206,9 +193,8 @@ class ClosureTraversal:
             if not source.is_trusted:
                 self.track_immutable(value, source.label)
             return self.specializer.value(source)
-        source.is_original |= self.specializer.has_hint(Hint.ORIGINAL, source) or hasattr(
-            cls, "__del__"
-        )
+        if self.specializer.has_hint(Hint.ORIGINAL, source) or hasattr(cls, "__del__"):
+            source.is_original = True
         if cls is FunctionType:
             source.is_original |= (Hint.ORIGINAL, id(value.__globals__)) in self.specializer.hints
         if (key := (id(value), source.is_original)) in self.captures.visited:
@@ -218,13 +204,10 @@ class ClosureTraversal:
             else:
                 self.captures.aliases.append((first, source))
             return given
-        given = (
-            self.specializer.array(source)
-            if issubclass(cls, np.ndarray)
-            else self._make_stand_in(source)
-        )
+        is_array = issubclass(cls, np.ndarray)
+        given = self.specializer.array(source) if is_array else self._make_stand_in(source)
         self.captures.visited[key] = source, given
-        if issubclass(cls, np.ndarray) and value.dtype == object:
+        if is_array and value.dtype == object:
             for item in (item for item in value.flat if not is_immutable(item)):
                 self._track_original(item, source.label)
         if given is not value:
@@ -250,9 +233,8 @@ class ClosureTraversal:
             self.captures.opaque[id(value)] = source
             return value
         is_large = cls in (dict, list, set) and len(value) > MAX_ITEMS_COPIED
-        if is_large and not (
-            source.is_original or self.specializer.has_hint(Hint.COPY_WHOLE, source)
-        ):
+        is_whole = source.is_original or self.specializer.has_hint(Hint.COPY_WHOLE, source)
+        if is_large and not is_whole:
             self.specializer.large.append(source)
             return proxies.by_item(source, self)
         return self._visit_object(source)
@@ -262,7 +244,7 @@ class ClosureTraversal:
         value = source.value
         if isinstance(value, ModuleType):
             own = self.captures.add_root(value, source.label, is_original=source.is_original)
-            own.is_trusted = objects.top_package(value.__name__) in _FIXED_PACKAGES
+            own.is_trusted = top_package(value.__name__) in _TRUSTED_PACKAGES
             if not source.is_original:
                 return proxies.by_attribute(own, self)
             namespace = self._globals(vars(value), is_original=True)
@@ -270,17 +252,12 @@ class ClosureTraversal:
             self._follow_attributes(namespace)
         elif isinstance(value, type):
             for base in self._add_classes(value):
-                self._follow_attributes(
-                    self._namespace(base, vars(base), base.__name__, is_original=True)
-                )
+                self._follow_attributes(self._namespace(base, is_original=True))
         elif isinstance(value, logging.Logger | logging.LoggerAdapter):
             source.require("{0}.getEffectiveLevel() == {1}", value.getEffectiveLevel())
         elif isinstance(value, operator.attrgetter | operator.methodcaller):
             self._become_reflective()
-        elif (
-            inspect.isroutine(value)
-            and objects.top_package(type(value).__module__) not in objects.OURS
-        ):
+        elif inspect.isroutine(value) and top_package(type(value).__module__) not in objects.OURS:
             self.specializer.may_be_impure |= not is_library(value)
             if inner := getattr(value, "__wrapped__", None):  # The wrapper calls the original.
                 self._track_original(inner, source.label)
@@ -294,7 +271,7 @@ class ClosureTraversal:
         cells = [self._visit(source.child(c, "{0}.__closure__[{1}]", n, v)) for n, (v, c) in named]
         parts = {
             name: self._visit(source.child(part, f"{{0}}.{name}"))
-            for name in ("__defaults__", "__kwdefaults__")
+            for name in objects.DEFAULTS
             if (part := getattr(function, name))
         }
         if source.is_original:
@@ -364,27 +341,28 @@ class ClosureTraversal:
             self._follow_attributes(tracked)
 
     def _follow_attributes(self, tracked: TrackedObject) -> None:
-        """Follow the attributes that code has named so far, and later those that more code names."""
+        """Follow the attributes that code has named, and later those that more code names."""
         if tracked not in self._with_attributes:
             self._with_attributes[tracked] = None
             self._pending.append((tracked, self._names_for(tracked)))
 
     def _names_for(self, tracked: TrackedObject) -> set[str]:
         cls = type(tracked.source.value)
-        if tracked.is_namespace or cls is FunctionType:
-            return self._attributes.copy()
-        if not (self._is_reflective or objects.is_read_by_libraries(cls)):
+        is_plain = not (tracked.is_namespace or cls is FunctionType)
+        if not (is_plain and (self._is_reflective or objects.is_read_by_libraries(cls))):
             return self._attributes.copy()
         return self._attributes | {*filter(None, map(objects.name_of_slot, tracked.found))}
 
     def _globals(self, names: dict[str, Any], *, is_original: bool) -> TrackedObject:
-        namespace = self._namespace(names, names, "", is_original=is_original)
+        namespace = self._namespace(names, is_original=is_original)
         return self.captures.globals.setdefault(id(namespace.used), namespace)
 
-    def _namespace(self, owner: Any, names: Any, label: str, *, is_original: bool) -> TrackedObject:
+    def _namespace(self, owner: Any, *, is_original: bool) -> TrackedObject:
+        """Track a class's attributes, or a dict of globals."""
         if (key := (id(owner), is_original)) not in self._namespaces:
-            source = self.captures.add_root(names, label, is_original=is_original)
             cls = owner if isinstance(owner, type) else None
+            names, label = (owner, "") if cls is None else (vars(cls), cls.__name__)
+            source = self.captures.add_root(names, label, is_original=is_original)
             source.path, used = (id(owner),), names if is_original else names.copy()
             self._namespaces[key] = TrackedObject(source, used, used.copy(), True, cls)
             self.captures.add(self._namespaces[key], owner)
@@ -424,9 +402,7 @@ class ClosureTraversal:
         is_original = tracked.source.is_original or not cls.__dictoffset__
         for base in cls.__mro__:
             if not is_library(base):
-                namespace = self._namespace(
-                    base, vars(base), base.__name__, is_original=is_original
-                )
+                namespace = self._namespace(base, is_original=is_original)
             if name in vars(base):
                 break
         if name not in vars(base) or is_library(base):

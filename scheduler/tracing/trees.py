@@ -14,7 +14,7 @@ _STRINGS = frozenset({str})
 
 
 class _TypedKeys(tuple[Any, ...]):
-    """A dict takes 1, 1.0 and True for one key, but code that reads the keys does not."""
+    """A dict's keys, compared with their types, since code can tell 1, 1.0 and True apart."""
 
     __hash__ = tuple.__hash__
 
@@ -98,7 +98,7 @@ def paths(structure: Structure) -> Iterator[tuple[Any, ...]]:
 
 
 def outline(structure: Structure) -> str:
-    """Such as `(array, {'loss': array})`."""
+    """Describe a structure for a message, as `(array, {'loss': array})`."""
     return repr(unflatten(structure, [_Word() for _ in paths(structure)]))
 
 

@@ -46,10 +46,12 @@ class Variable:
 
     @property
     def dtype(self) -> DType:
+        """The dtype of its value, which is that of `initial`."""
         return self.spec.dtype
 
     @property
     def shape(self) -> tuple[int | None, ...] | None:
+        """The shape of its value, which is that of `initial`."""
         return self.spec.shape
 
     def __repr__(self) -> str:
@@ -59,7 +61,7 @@ class Variable:
         raise refusal("A Variable is not an array. Close over it, and write variable.read().")
 
     def read(self) -> Any:
-        """Its value at this point in the function."""
+        """Read the value that it has at this point in a traced function."""
         scope = current_scope("Reading a Variable")
         inputs = [self._handle(scope)]
         node = scope.add_in_order([self.model], "ReadVariableOp", inputs, dtype=self.dtype)

@@ -3,7 +3,7 @@
 A write points a tracer at a new tensor, and does the same for each array that it is a view of.
 Other views of the same memory catch up when they are next read. NumPy makes some results views
 or copies by the layout in memory, which a trace can't know: after a write to one of such a pair,
-the other is *in doubt*, and reading it is an error.
+the other is *undefined*, and reading it is an error.
 """
 
 from collections.abc import Callable
@@ -27,6 +27,8 @@ from scheduler.tracing.tracer import Tracer, ValueForm
 
 @define(eq=False)
 class ViewLink:
+    """How a view is related to the array that it was made from."""
+
     base: Tracer
     owner: Tracer  # The end of the chain of bases.
     seen: int  # The owner's count of writes when this view was last right.
@@ -44,7 +46,7 @@ def output_of(tracer: Tracer) -> Output:
 
 
 def detached(tracer: Tracer, form: ValueForm | None = None) -> Tracer:
-    """A copy, which no write to the original reaches."""
+    """A copy of a tracer, which no write to the original reaches."""
     return Tracer(tracer.scope, _value(tracer), tracer.dtype, tracer.dims, form or tracer.form)
 
 

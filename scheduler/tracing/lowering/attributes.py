@@ -15,7 +15,7 @@ def _like(function: Any) -> Callable[..., Any]:
 
 
 def _spread(function: Any) -> Callable[..., Any]:
-    """For `x.reshape(2, 3)` as well as `x.reshape((2, 3))`."""
+    """A method that takes `x.reshape(2, 3)` as well as `x.reshape((2, 3))`."""
     return lambda x, /, *a, **kwargs: lowered(
         "call", function, (x, *a) if len(a) < 2 else (x, a), kwargs
     )

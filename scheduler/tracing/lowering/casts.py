@@ -27,7 +27,7 @@ _PYTHON_TYPES = {dtype: kind for kind, dtype in WEAK_DTYPES.items()}
 
 
 def operand(value: Any) -> Any:
-    """A tracer, a Python number or an ndarray. A constant waits until its dtype is settled."""
+    """Make a value a tracer, a Python number or an ndarray. A constant gets its node later."""
     if type(value) in WEAK_DTYPES:
         return value
     return as_tracer(value) if has_tracer(value) else as_tensor(value, "An operand")
@@ -71,13 +71,13 @@ def _castable(source: DType, target: DType, kind: type | None = None) -> DType:
 
 
 def cast(x: Tensor, dtype: Any) -> Any:
-    """`astype`. The result is no longer a Python number, if `x` was one."""
+    """Convert as `astype` does. The result is no longer a Python number, if `x` was one."""
     if x.dtype == (dtype := _castable(x.dtype, as_dtype(dtype))):
         return local_copy(x) if x.form is ValueForm.WEAK else x
     if dtype == BOOL and x.dtype.kind == "c":  # Cast would look at the real part alone.
         return elementwise("NotEqual", x, scalar(0, x.dtype))
     if x.dtype in INEXACT and dtype in INTEGERS and dtype.itemsize < 4:
-        x = cast(x, INT32)  # From which it wraps around, where a direct Cast would saturate.
+        x = cast(x, INT32)  # From int32 it wraps around, where a direct Cast would saturate.
     return elementwise("Cast", x, DstT=dtype)
 
 
@@ -104,7 +104,7 @@ def _exactly(x: Tracer, dtype: DType, message: str) -> Any:
 
 
 def accepted(x: Tracer, spec: Spec, name: str) -> Any:
-    """What `Spec.accept` does to an array. What only the values can show is checked in the run."""
+    """Do to a tracer what `Spec.accept` does to an array. The run checks the values."""
     if x.dtype != spec.dtype:
         given, wanted = kind_of(x.dtype), kind_of(spec.dtype)
         is_typed = x.form is not ValueForm.WEAK and x.dtype != FLOAT64

@@ -7,7 +7,7 @@ A lowering has NumPy's parameters, but for `out`, and its annotations say what e
     Operand    passed as it is, traced or not
     any other  a setting, which must not be traced
 
-It ignores in-place writes. `call` ties its results to its first argument as `Result` says.
+A lowering ignores in-place writes. `call` makes its results views or copies, as `Result` says.
 """
 
 import inspect
@@ -25,6 +25,7 @@ from devices.errors import Error
 from scheduler.tracing import trees
 from scheduler.tracing.lowering.casts import cast_safely
 from scheduler.tracing.lowering.primitives import broadcast_like, count_of, flatten, reshape
+from scheduler.tracing.objects import signature_of
 from scheduler.tracing.scope import located, refusal, unsupported
 from scheduler.tracing.tensors import as_tracer, constant, emit, has_tracer, may_be_equal
 from scheduler.tracing.tracer import Tracer, ValueForm
@@ -37,18 +38,18 @@ AnySize = TypeAliasType("AnySize", Any)
 Operand = TypeAliasType("Operand", Any)
 
 _NOT_GIVEN = inspect.signature(np.sum).parameters["keepdims"].default  # NumPy's <no value>.
-_LAYOUT_OPTIONS = {"subok": (True, False), "device": (None, "cpu")}  # Which change no value.
+_LAYOUT_OPTIONS = {"subok": (True, False), "device": (None, "cpu")}  # These change no value.
 
 
 class Result(Enum):
-    """What NumPy's result is."""
+    """How the result of a NumPy function is related to the memory of its first argument."""
 
-    NEW = auto()  # A scalar, if it has no axes.
-    NEW_ARRAY = auto()
+    NEW = auto()  # New memory, or a scalar if it has no axes.
+    NEW_ARRAY = auto()  # New memory, and an array even if it has no axes.
     VIEW = auto()
     READ_ONLY_VIEW = auto()
     VIEW_OR_COPY = auto()
-    AS_RETURNED = auto()  # No array, or one that the lowering sees to.
+    AS_RETURNED = auto()  # It is no array, or the lowering makes any view itself.
 
 
 @frozen(slots=False)
@@ -101,13 +102,13 @@ def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
             if isinstance(out, Tracer) and not may_be_equal(out.dims, result.dims):
                 raise ValueError(f"`out` has the shape {out.dims}, and the result {result.dims}")
             return store(result, out)
-        return _with_aliasing(result, first, lowering, bound)
+        return _as_views(result, first, lowering, bound)
 
 
 def _out_by_keyword(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Sequence[Any], Mapping[str, Any]]:
-    """A lowering takes the parameters that follow NumPy's `out` only by keyword."""
+    """Make keywords of NumPy's `out` and of the arguments after it, as lowerings take them."""
     names = _positional_names(function)
     if "out" not in names[: len(args)] or len(args) > len(names):
         return args, kwargs
@@ -117,10 +118,7 @@ def _out_by_keyword(
 
 @cache
 def _positional_names(function: Any) -> list[str]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # It is written in C.
-        return []
+    parameters = signature_of(function).parameters.values()
     return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
@@ -146,9 +144,7 @@ def with_static_shape(x: Tracer, name: str) -> Tracer:
     return x
 
 
-def _with_aliasing(
-    result: Any, base: Any, lowering: _Lowering, bound: inspect.BoundArguments
-) -> Any:
+def _as_views(result: Any, base: Any, lowering: _Lowering, bound: inspect.BoundArguments) -> Any:
     returns = lowering.returns
     if returns is Result.AS_RETURNED:
         return result
@@ -182,7 +178,7 @@ def _write(read: Callable[[Tracer], Any], base: Tracer, value: Tracer) -> Any:
 
 
 def store(result: Tracer, out: Any, casting: Any = "same_kind", where: Any = True) -> Any:
-    """`out=`."""
+    """Write a result into the array that was given as `out`."""
     if not isinstance(out, Tracer):
         raise unsupported(
             "A traced value can't be written into a NumPy array. In place of `total += x` write "
@@ -213,7 +209,7 @@ def only(name: str, value: Any, *choices: Any) -> None:
 
 @contextmanager
 def explained(name: str) -> Iterator[None]:
-    """Lowerings have NumPy vet their axes, shapes and dtypes. This adds the user's line."""
+    """Turn the errors of NumPy's own checks into refusals that name the user's line."""
     try:
         yield
     except Error as error:

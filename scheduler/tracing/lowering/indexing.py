@@ -102,7 +102,7 @@ class _Index:
                 basic.append(int(item) if isinstance(item, np.ndarray) else item)
             else:
                 item = np.array(item) if isinstance(item, int) else item
-                is_flag = item.dtype == BOOL and not item.ndim  # Which indexes a new axis.
+                is_flag = item.dtype == BOOL and not item.ndim  # A 0-d mask indexes a new axis.
                 arrays[len(basic)] = item.reshape(1) if is_flag else item
                 basic += [None] if is_flag else [ALL] * _axes_taken(item)
                 spots.append(spot)
@@ -142,7 +142,7 @@ def _is_array(item: Any) -> bool:
 
 
 def _is_whole_array(item: Any) -> bool:
-    """Whether it is an array and no scalar, so that NumPy would copy. A 0-d argument is either."""
+    """Whether an index is an array and no scalar, so that NumPy would copy."""
     if isinstance(item, Tracer):
         return item.is_array and not item.read_only
     return isinstance(item, np.ndarray)
@@ -205,7 +205,7 @@ def _fill(basic: Sequence[Any], x: Tracer, value: Tracer) -> Any:
 
 
 def _fitted(value: Any, sizes: Sequence[Size]) -> Any:
-    """Assignment broadcasts, and also drops leading axes of size one."""
+    """Broadcast a value as assignment does, which also drops leading axes of size one."""
     extra = value.ndim - len(sizes)
     if extra > 0 and set(value.shape[:extra]) == {1}:
         value = reshape(value, sizes_of(value)[extra:])
@@ -229,7 +229,7 @@ def from_the_start(positions: Any, size: Size) -> Any:
 
 
 def coordinates(mask: Any) -> Any:
-    """A row for each true element."""
+    """The coordinates of a mask's true elements, one to a row."""
     if isinstance(mask, np.ndarray):
         return constant(np.argwhere(mask))
     return emit("Where", mask, dims=(None, mask.ndim))
@@ -276,7 +276,7 @@ def _gather(x: Tracer, index: _Index) -> Any:
         return gather(x, from_the_start(first, size_of(x, axis)), axis)
     points, table = _points(x, index), transpose(x, _indexed_first(x, index))
     inner = range(points.shape[-1], x.ndim)
-    if 0 in table.shape[inner.start :]:  # Which GatherNd refuses.
+    if 0 in table.shape[inner.start :]:  # GatherNd refuses an empty table.
         zero = scalar(b"" if x.dtype == STRING else 0, x.dtype)
         rows = filled([*sizes_of(points)[:-1], *sizes_of(table, inner)], zero)
     else:
@@ -306,7 +306,7 @@ def _scatter(op: str, x: Tracer, index: _Index, value: Any) -> Any:
 
 
 def _only_last_counts(rows: Any, points: Any, table: Tracer) -> Any:
-    """Of the rows that are written to one place, only the last may get a gradient."""
+    """Stop the gradient of each row that a later one overwrites."""
     ends = (convert(end, INT64) for end in (0, count_of(points, [0]), 1))
     numbers = emit("Range", *ends, dims=points.shape[:1])
     blank = filled(sizes_of(table, range(points.shape[1])), scalar(0, INT64))

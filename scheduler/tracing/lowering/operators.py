@@ -29,7 +29,7 @@ _BOUNDS: dict[np.ufunc, Callable[[list[Any]], Any]] = {
 
 
 def operate(ufunc: np.ufunc, is_users: bool, /, *operands: Any) -> Any:
-    """Our own arithmetic on sizes needs none of the checks that the user's gets."""
+    """Apply a Python operator. Only the user's arithmetic is checked, and not ours on sizes."""
     if any(getattr(type(x), "__array_ufunc__", ufunc) is None for x in operands):
         return NotImplemented
     if any(x is None for x in operands):
@@ -39,9 +39,8 @@ def operate(ufunc: np.ufunc, is_users: bool, /, *operands: Any) -> Any:
     result = _apply(ufunc, operands, {})
     if all(_is_text(x) for x in operands):
         return detached(result, ValueForm.WEAK)
-    if type(result) is Tracer and all(
-        python_type(x) or _form_at_run(x) is not None for x in operands
-    ):
+    are_scalars = (python_type(x) or _form_at_run(x) is not None for x in operands)
+    if type(result) is Tracer and all(are_scalars):
         if is_users and result.dtype == INT64:  # The op may have returned Python's integers.
             for condition, message in _range_conditions(ufunc, operands):
                 result = required(as_tracer(condition), message, result)
@@ -72,7 +71,7 @@ def _apply(ufunc: np.ufunc, operands: tuple[Any, ...], options: dict[str, Any]) 
 
 
 def _as_python_does(ufunc: np.ufunc, numbers: tuple[Any, ...], *, is_checked: bool) -> Any:
-    """Python numbers give a Python number, and among them a bool is an int."""
+    """Operate on Python numbers, which gives a Python number. Among them a bool is an int."""
     kinds = set(map(python_type, numbers))
     if ufunc is np.invert and kinds == {bool}:
         raise refusal("`~` on a Python bool gives -1 or -2. Write np.logical_not.")
@@ -87,7 +86,7 @@ def _as_python_does(ufunc: np.ufunc, numbers: tuple[Any, ...], *, is_checked: bo
 
 
 def _as_number(ufunc: np.ufunc, numbers: tuple[Any, ...], result: Any, is_checked: bool) -> Tracer:
-    """The run fails where Python would raise, or would give what 64 bits can't hold."""
+    """A result as a Python number. The run fails where Python would raise or pass 64 bits."""
     bound = _bound(ufunc, numbers) if result.dtype == INT64 else None
     for condition, message in _conditions(ufunc, numbers, result, bound) if is_checked else ():
         result = required(as_tracer(condition), message, result)

@@ -1,6 +1,7 @@
 """Elementwise functions that are no ufuncs."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -70,16 +71,11 @@ def round_(a: AnySize, decimals: int = 0) -> Any:
         return from_parts(round_(a.real, decimals), round_(a.imag, decimals))
     if a.dtype in INTEGERS:
         return a if decimals >= 0 else cast(round_(cast(a, FLOAT64), decimals), a.dtype)
-    np.round(np.zeros(1, a.dtype), decimals)  # Which refuses to scale bools.
+    np.round(np.zeros(1, a.dtype), decimals)  # NumPy refuses to scale bools.
     scale = 10.0 ** abs(decimals)
     if decimals:
         return np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale
     return np.rint(a)
-
-
-@implements(np.fix)
-def fix(x: AnySize) -> Any:
-    return np.trunc(x)
 
 
 @implements(np.real, returns=Result.AS_RETURNED)
@@ -112,24 +108,17 @@ def angle(z: AnySize, deg: bool = False) -> Any:
     return radians * (180 / math.pi) if deg else radians
 
 
-@implements(np.iscomplex)
-def iscomplex(x: AnySize) -> Any:
-    return x.imag != 0
+def _declare_unary(function: Any, formula: Callable[[Any], Any]) -> None:
+    @implements(function)
+    def unary(x: AnySize) -> Any:
+        return formula(x)
 
 
-@implements(np.isreal)
-def isreal(x: AnySize) -> Any:
-    return x.imag == 0
-
-
-@implements(np.isposinf)
-def isposinf(x: AnySize) -> Any:
-    return np.isinf(x) & (x > 0)
-
-
-@implements(np.isneginf)
-def isneginf(x: AnySize) -> Any:
-    return np.isinf(x) & (x < 0)
+_declare_unary(np.fix, np.trunc)
+_declare_unary(np.iscomplex, lambda x: x.imag != 0)
+_declare_unary(np.isreal, lambda x: x.imag == 0)
+_declare_unary(np.isposinf, lambda x: np.isinf(x) & (x > 0))
+_declare_unary(np.isneginf, lambda x: np.isinf(x) & (x < 0))
 
 
 @implements(np.nan_to_num)

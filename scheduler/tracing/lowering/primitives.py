@@ -123,7 +123,7 @@ def flatten(x: Tensor) -> Any:
 
 
 def flat_unless_axis(x: Tensor, axis: int | None) -> tuple[Any, int]:
-    """For the functions in which no axis means all the elements, in order."""
+    """An array and an axis of it, where no axis means all the elements, in order."""
     if axis is None or x.dims == ():
         return flatten(x), normalize_axis_index(axis or 0, 1)
     return x, normalize_axis_index(axis, x.ndim)
@@ -183,7 +183,7 @@ def filled_like(model: Tensor, value: Tensor) -> Any:
 
 
 def gather(x: Tensor, positions: Tensor, axis: int) -> Any:
-    """The run refuses a position that is negative, or past the end."""
+    """Take positions along an axis. The run refuses one that is negative, or past the end."""
     dims = (*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :])
     return emit("GatherV2", x, positions, integers(axis), dims=dims)
 

@@ -34,7 +34,7 @@ Term = tuple[Any, str]
 
 
 def _working_dtype(dtype: DType) -> DType:
-    """One that TensorFlow multiplies. Integers wrap around to the same answer in a wider type."""
+    """A dtype that TensorFlow multiplies. Integers wrap to the same answer in a wider one."""
     if dtype in INEXACT or dtype in INDICES:
         return dtype
     return INT32 if dtype.itemsize <= 4 and dtype != BOOL else INT64
@@ -195,7 +195,7 @@ def _parse(equation: str, xs: Sequence[Tracer]) -> tuple[list[Term], str]:
 
 
 def _squeezed(terms: Sequence[Term]) -> list[Term]:
-    """Without the axes of size one that NumPy would broadcast."""
+    """Drop the axes of size one that NumPy would broadcast."""
     wide: dict[str, set[int | None]] = {}
     for x, labels in terms:
         for label, size in zip(labels, x.shape, strict=True):
@@ -211,13 +211,11 @@ def _squeezed(terms: Sequence[Term]) -> list[Term]:
 
 
 def _broadcast(terms: list[Term]) -> list[Term]:
-    """Einsum does not broadcast, and an open size may turn out to be 1."""
+    """Broadcast the open sizes, which may turn out to be 1, since Einsum does not."""
     axes = [(label, x, axis) for x, labels in terms for axis, label in enumerate(labels)]
     uses = Counter(label for _, labels in terms for label in set(labels))
-    open_labels = dict.fromkeys(k for k, x, axis in axes if x.shape[axis] is None and uses[k] > 1)
-    wide = {
-        k: broadcast_size([size_of(x, a) for own, x, a in axes if own == k]) for k in open_labels
-    }
+    unsized = dict.fromkeys(k for k, x, axis in axes if x.shape[axis] is None and uses[k] > 1)
+    wide = {k: broadcast_size([size_of(x, a) for own, x, a in axes if own == k]) for k in unsized}
 
     def widened(x: Tracer, labels: str) -> Any:
         sizes = [wide[k] if k in wide else size_of(x, axis) for axis, k in enumerate(labels)]
@@ -227,7 +225,7 @@ def _broadcast(terms: list[Term]) -> list[Term]:
 
 
 def _with_one_pair_contracted(terms: Sequence[Term], output: str) -> list[Term]:
-    """Einsum takes two operands, so take the two whose product is the smallest."""
+    """Contract the two terms whose product is the smallest, since Einsum takes only two."""
     sizes = {k: size for x, labels in terms for k, size in zip(labels, x.shape, strict=True)}
 
     def still_needed(pair: tuple[int, int]) -> str:

@@ -39,13 +39,13 @@ def axes_of(x: Tracer, axis: Axis) -> Axes:
 
 
 def with_axes(x: Tracer, axis: Axis, keepdims: bool = False) -> tuple[Any, Axes]:
-    """An array of unknown rank can still be reduced as a whole."""
+    """An array and the axes to reduce. One of unknown rank can still be reduced as a whole."""
     x = flatten(x) if x.dims is None and axis is None and not keepdims else x
     return x, axes_of(x, axis)
 
 
 def as_rows(x: Tracer, axes: Axes) -> Any:
-    """With these axes merged into one, which comes last."""
+    """Merge these axes into one, which comes last."""
     others = [axis for axis in range(x.ndim) if axis not in axes]
     moved = transpose(x, [*others, *axes])
     return moved if len(axes) == 1 else reshape(moved, [*sizes_of(x, others), count_of(x, axes)])
@@ -113,7 +113,7 @@ def _declare_total(function: Any, skipping_nans: Any, op: str, ufunc: np.ufunc) 
         x = masked(cast(a, dtype), where, dtype.type(ufunc.identity))
         x, axes = with_axes(x, axis, keepdims)
         if not axes and dtype in INEXACT:
-            x = ufunc(x, ufunc.identity)  # Which makes 0.0 of -0.0.
+            x = ufunc(x, ufunc.identity)  # This makes 0.0 of -0.0, as NumPy does.
         result = reduce(op, x, axes, keepdims)
         return result if initial is None else ufunc(convert(operand(initial), dtype), result)
 
@@ -248,7 +248,7 @@ def _without_dtype(function: Any) -> Callable[..., Any]:
     return reduction
 
 
-# For `ufunc.reduce`.
+# The functions that `ufunc.reduce` stands for.
 REDUCTIONS: dict[np.ufunc, Callable[..., Any]] = {
     np.add: np.sum,
     np.multiply: np.prod,

@@ -126,9 +126,8 @@ def _declare_permutation(function: Any) -> None:
         return primitives.transpose(a, order)
 
 
-for _function in (np.transpose, np.swapaxes, np.moveaxis, np.rollaxis):
+for _function in (np.transpose, np.swapaxes, np.moveaxis, np.rollaxis, np.matrix_transpose):
     _declare_permutation(_function)
-_declare_permutation(np.matrix_transpose)
 _declare_permutation(np.linalg.matrix_transpose)
 
 
@@ -138,7 +137,7 @@ def broadcast_to(array: AnySize, shape: Operand) -> Any:
 
 
 def as_shape(shape: Any) -> tuple[Tensor, tuple[int | None, ...]]:
-    """A shape as NumPy takes one: as a vector, and what is known of it."""
+    """A shape that the user gives, as a vector, with what is known of its sizes."""
     sizes = nonnegative(as_sizes(shape))
     return vector(sizes), dims_of(sizes)
 

@@ -8,9 +8,7 @@ from devices.dtypes import FLOAT64, HALVES, INEXACT
 from scheduler.tracing.lowering.casts import cast, promote
 from scheduler.tracing.lowering.dispatch import Array, implements
 from scheduler.tracing.lowering.primitives import broadcast, required
-from scheduler.tracing.scope import current_scope
-from scheduler.tracing.tensors import emit, tracers_of
-from scheduler.tracing.views import output_of
+from scheduler.tracing.tensors import emit
 
 _SlogdetResult = type(np.linalg.slogdet(np.eye(0)))  # A namedtuple that has no public name.
 
@@ -39,8 +37,7 @@ def det(a: Array) -> Any:
 
 @implements(np.linalg.slogdet)
 def slogdet(a: Array) -> Any:
-    node = current_scope().add("LogMatrixDeterminant", [output_of(_square(a))])
-    sign, logarithm = tracers_of(node, [a.shape[:-2]] * 2)
+    sign, logarithm = emit("LogMatrixDeterminant", _square(a), dims=a.shape[:-2])
     return _SlogdetResult(sign, logarithm.real)
 
 

@@ -18,10 +18,8 @@ from scheduler.tracing.lowering.primitives import (
 )
 from scheduler.tracing.lowering.taking import pick
 from scheduler.tracing.lowering.ufuncs import bits_of, unordered
-from scheduler.tracing.scope import current_scope
-from scheduler.tracing.tensors import as_tracer, emit, may_be_equal, tracers_of
+from scheduler.tracing.tensors import as_tracer, emit, may_be_equal
 from scheduler.tracing.tracer import Tracer
-from scheduler.tracing.views import output_of
 
 
 def _keys(x: Any) -> Any:
@@ -36,9 +34,8 @@ def _keys(x: Any) -> Any:
 
 def _order(rows: Tracer) -> Any:
     # TopKV2 puts the largest first, and equals from left to right. Negating could overflow.
-    inputs = [~_keys(rows), cast(as_tracer(size_of(rows, -1)), INT32)]
-    node = current_scope().add("TopKV2", [*map(output_of, inputs)])
-    return tracers_of(node, [rows.dims] * 2)[1]
+    keys, count = ~_keys(rows), cast(as_tracer(size_of(rows, -1)), INT32)
+    return emit("TopKV2", keys, count, dims=rows.dims)[1]
 
 
 def _rows(a: Tracer, axis: int | None) -> tuple[Any, int]:

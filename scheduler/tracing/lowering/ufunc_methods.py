@@ -91,7 +91,7 @@ def _promotion_type(x: Any) -> DType | type:
 
 
 def _beyond_range(ufunc: np.ufunc, operands: list[Any]) -> Any:
-    """NumPy compares integers with a Python int of any size. The answer, if it needn't fit."""
+    """Compare integers with a Python int that may not fit their dtype, or else give None."""
     for side, (number, other) in enumerate((operands, operands[::-1])):
         if python_type(number) is not int or python_type(other) or other.dtype not in INTEGERS:
             continue

@@ -220,7 +220,7 @@ def _power(x: Any, y: Any) -> Any:
 
 
 def _without_zeros(divisor: Any) -> Any:
-    """NumPy's integer division by zero gives 0, where TensorFlow's fails."""
+    """Replace a divisor's zeros, at which TensorFlow's integer division fails."""
     known = known_value(divisor)
     return divisor if known is not None and known.all() else np.where(divisor == 0, 1, divisor)
 
@@ -259,7 +259,7 @@ def _fmod(x: Any, y: Any) -> Any:
 @_ufunc("hypot")
 @_halves_in_float32
 def _hypot(x: Any, y: Any) -> Any:
-    return part("ComplexAbs", from_parts(x, y))  # Which, unlike the squares, can't overflow.
+    return part("ComplexAbs", from_parts(x, y))  # Unlike the squares, this can't overflow.
 
 
 def _snapped(estimate: Any, inverse: Lowering, x: Any) -> Any:
