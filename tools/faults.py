@@ -123,7 +123,8 @@ FAULTS = [
     Fault(12, "threaded", "plain ops run in the order in which results are needed",
           "scheduler/passes/order.py", "if len(held) < 2:", "if held or not held:"),
 
-    Fault(13, "plain", "a guard does not look at plain values", "scheduler/tracing/specialization.py",
+    Fault(13, "plain", "a guard does not look at plain values",
+          "scheduler/tracing/specialization.py",
           'source.require("{0} is {1}[0] or {1}[1]({0}, {1}[0])", (value, are_same))', "pass"),
     Fault(13, "simulated", "a guard does not look at a container's length",
           "scheduler/tracing/traversal.py", "if test := objects.test_of_keys(cls, found):",

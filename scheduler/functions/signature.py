@@ -54,11 +54,6 @@ class Signature(ModelFunction):
             for key, info in sorted(self._definition.inputs.items())
         }
 
-    @property
-    def _likely_inputs(self) -> Mapping[str, Spec]:
-        """The Specs that placement may expect the inputs to have."""
-        return self.flat_inputs
-
     def concrete(self, attrs: Attrs) -> Concrete:
         tensors = {key: str(self._definition.inputs[key].tensor) for key in self.flat_inputs}
         specs = _grouped(self.fed_inputs, self._definition.composite_inputs)
@@ -67,7 +62,8 @@ class Signature(ModelFunction):
             flatten = partial(self._taken_apart, flatten)
         if self.defaults:
             flatten = partial(_with_defaults, flatten, self.defaults)
-        shapes = {tensors[key]: spec.partial_shape for key, spec in self._likely_inputs.items()}
+        declared = self.model.definition.signatures[self.name].inputs  # These guide placement.
+        shapes = {tensors[key]: declared[key].shape for key in self.flat_inputs}
         if len(shapes) < len(tensors):
             flatten = partial(_feed_once, flatten, tensors)
         return Concrete(
@@ -108,11 +104,6 @@ class UncheckedSignature(Signature):
     @property
     def identity(self) -> Hashable:
         return self.model, "unchecked signature", self.name, frozenset(self.flat_outputs)
-
-    @property
-    def _likely_inputs(self) -> Mapping[str, Spec]:
-        declared: Signature = self.model.signatures[self.name]
-        return declared.flat_inputs
 
 
 def _grouped(flat: Mapping[str, Spec], composites: Mapping[str, Composite]) -> Mapping[str, Spec]:

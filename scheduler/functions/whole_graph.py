@@ -47,14 +47,12 @@ class WholeGraph:
 
     def require(self, name: str) -> Node:
         if name not in self.nodes:
-            raise Error(Code.NOT_FOUND, f"The graph has no node {name!r}.{self._hint(name)}")
+            from difflib import get_close_matches
+
+            close = get_close_matches(name, list(self.nodes)[:10_000], 1)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            raise Error(Code.NOT_FOUND, f"The graph has no node {name!r}.{hint}")
         return self.nodes[name]
-
-    def _hint(self, name: str) -> str:
-        from difflib import get_close_matches
-
-        close = get_close_matches(name, list(self.nodes)[:10_000], 1)
-        return f" Did you mean {close[0]!r}?" if close else ""
 
     def shape(self, feed: Output) -> Shape:
         node = self.require(feed.node)

@@ -10,19 +10,17 @@ from attrs import evolve
 from devices.device import Device
 from devices.device_set import spec_of
 from devices.dtypes import BOOL, DType
-from devices.errors import Error
 from scheduler.functions.values import Spec
 from scheduler.graph.nodes import Node, Output
 from scheduler.passes.polling import polls_of
 from scheduler.tracing import trees
-from scheduler.tracing.eager import by_value
 from scheduler.tracing.function import name_of_callable
 from scheduler.tracing.mutations import call_branch
 from scheduler.tracing.scope import (
     TraceScope,
+    at_users_line,
     current_scope,
     entered,
-    located,
     refusal,
     this_thread,
     users_line,
@@ -44,10 +42,8 @@ def device(name: str | Device) -> Iterator[None]:
 
     Blocks nest: what an inner name leaves out, it takes from the outer one.
     """
-    try:
+    with at_users_line():
         spec = spec_of(name)
-    except Error as error:
-        raise located(error) from None
     if (scope := this_thread.scope) is None:
         yield
         return
@@ -68,7 +64,7 @@ def cond(pred: Any, if_true: Callable[[*Ts], T], if_false: Callable[[*Ts], T], *
     Both functions are traced, and must return the same structure, dtypes and shapes.
     """
     if this_thread.scope is None:
-        return cast(T, by_value((if_true if pred else if_false)(*by_value(operands))))
+        return cast(T, _by_value((if_true if pred else if_false)(*_by_value(operands))))
     truth = _truth(pred, "The predicate of cond")
     then, then_tree = _branch(if_true, operands)
     other, other_tree = _branch(if_false, operands)
@@ -76,7 +72,7 @@ def cond(pred: Any, if_true: Callable[[*Ts], T], if_false: Callable[[*Ts], T], *
     other_leaves = _leaves_like(structure, other_tree, "cond's if_false", "if_true returns")
     types = []
     for path, a, b in zip(trees.paths(structure), then_leaves, other_leaves, strict=True):
-        if (joined := _AbstractValue.of(a).join(_AbstractValue.of(b))) is None:
+        if (joined := TracerType.of(a).join(TracerType.of(b))) is None:
             raise refusal(
                 f"cond's branches must return the same dtypes and shapes, but if_true gives "
                 f"{a.spec}{_at(path)} and if_false {b.spec}. Use astype or np.broadcast_to."
@@ -104,16 +100,15 @@ def while_loop(cond: Callable[[T], Any], body: Callable[[T], T], state: T) -> T:
     """
     state = trees.map_leaves(lambda leaf: np.bool_(leaf) if type(leaf) is bool else leaf, state)
     if this_thread.scope is None:
-        while cond(state := by_value(state)):
+        while cond(state := _by_value(state)):
             state = body(state)
         return state
     leaves, structure = trees.flatten(state)
     initial = [as_tracer(leaf) for leaf in leaves]
-    step, outputs, types = _trace_body(body, structure, list(map(_AbstractValue.of, initial)))
+    step, outputs, types = _trace_body(body, structure, list(map(TracerType.of, initial)))
     with entered(_inner_scope(cond)) as test:
-        go_on = output_of(
-            _truth(call_branch(cond, _state(structure, types)), "while_loop's condition")
-        )
+        truth = _truth(call_branch(cond, _state(structure, types)), "while_loop's condition")
+        go_on = output_of(truth)
     captured = step.captures | test.captures
     scope = current_scope()
     node = add_call(
@@ -129,8 +124,8 @@ def while_loop(cond: Callable[[T], Any], body: Callable[[T], T], state: T) -> T:
 
 
 def _trace_body(
-    body: Callable[[Any], Any], structure: trees.Structure, types: list["_AbstractValue"]
-) -> tuple[TraceScope, list[Output], list["_AbstractValue"]]:
+    body: Callable[[Any], Any], structure: trees.Structure, types: list["TracerType"]
+) -> tuple[TraceScope, list[Output], list["TracerType"]]:
     """Trace until the state's types hold: a Python number takes the dtype that the body gives."""
     while True:
         with entered(_inner_scope(body)) as step:
@@ -138,7 +133,7 @@ def _trace_body(
         leaves = _leaves_like(structure, returned, "while_loop's body", "the state is")
         joined = []
         for path, type_, leaf in zip(trees.paths(structure), types, leaves, strict=True):
-            if (both := type_.join(_AbstractValue.of(leaf))) is None:
+            if (both := type_.join(TracerType.of(leaf))) is None:
                 raise refusal(
                     f"while_loop's body must keep the state's dtypes and shapes, but it takes "
                     f"{Spec(type_.dtype, type_.dims)}{_at(path)} and returns {leaf.spec}. "
@@ -150,30 +145,29 @@ def _trace_body(
         types = joined
 
 
-class _AbstractValue(NamedTuple):
-    """What is known of a branch's result, or of a loop's state."""
+class TracerType(NamedTuple):
+    """What is known of a value that enters or leaves a branch, a loop or a gradient."""
 
     dtype: DType
     dims: Dims
     form: ValueForm | None  # WEAK, or None.
 
     @staticmethod
-    def of(tracer: Tracer) -> "_AbstractValue":
-        return _AbstractValue(
-            tracer.dtype, tracer.dims, ValueForm.WEAK if tracer.form is ValueForm.WEAK else None
-        )
+    def of(tracer: Tracer) -> "TracerType":
+        weak = ValueForm.WEAK if tracer.form is ValueForm.WEAK else None
+        return TracerType(tracer.dtype, tracer.dims, weak)
 
-    def join(self, other: "_AbstractValue") -> "_AbstractValue | None":
+    def join(self, other: "TracerType") -> "TracerType | None":
         """The type of a value that has one or the other, if they are near enough."""
         if not may_be_equal(self.dims, other.dims):
             return None
         dims, form = common_dims(self.dims, other.dims), self.form and other.form
         for kept, converted in ((other, self), (self, other)):
             if converted.dtype == kept.dtype or converted._adapts_to(kept):
-                return _AbstractValue(kept.dtype, dims, form)
+                return TracerType(kept.dtype, dims, form)
         return None
 
-    def _adapts_to(self, other: "_AbstractValue") -> bool:
+    def _adapts_to(self, other: "TracerType") -> bool:
         if not self.form or not {self.dtype, other.dtype} <= NUMERIC:
             return False
         kind = {"u": "i", "V": "f"}.get(other.dtype.kind, other.dtype.kind)
@@ -195,6 +189,11 @@ def add_call(
     return node
 
 
+def _by_value(tree: Any) -> Any:
+    """Copy the arrays that enter or leave a branch or a loop's body. 0-d ones become scalars."""
+    return trees.map_leaves(lambda x: x.copy("K")[()] if isinstance(x, np.ndarray) else x, tree)
+
+
 def passed_in(leaf: Any) -> Any:
     """An operand as an inner scope gets it: arrays are passed by value."""
     return _local_tracer(leaf) if isinstance(leaf, Tracer | np.ndarray) else leaf
@@ -202,7 +201,7 @@ def passed_in(leaf: Any) -> Any:
 
 def _local_tracer(leaf: Any) -> Tracer:
     tracer = as_tracer(leaf)
-    return local_copy(tracer, _AbstractValue.of(tracer).form)
+    return local_copy(tracer, TracerType.of(tracer).form)
 
 
 def _inner_scope(function: Callable[..., Any]) -> TraceScope:
@@ -218,7 +217,7 @@ def _branch(function: Callable[..., Any], operands: Sequence[Any]) -> tuple[Trac
         return scope, trees.map_leaves(_local_tracer, returned)
 
 
-def _state(structure: trees.Structure, types: Sequence[_AbstractValue]) -> Any:
+def _state(structure: trees.Structure, types: Sequence[TracerType]) -> Any:
     return trees.unflatten(structure, [parameter("state", *type_) for type_ in types])
 
 
@@ -244,15 +243,13 @@ def _leaves_like(structure: trees.Structure, tree: Any, who: str, model: str) ->
     return leaves
 
 
-def _outputs(
-    scope: TraceScope, leaves: Sequence[Tracer], types: Sequence[_AbstractValue]
-) -> list[Output]:
+def _outputs(scope: TraceScope, leaves: list[Tracer], types: list[TracerType]) -> list[Output]:
     with entered(scope):
         pairs = zip(leaves, types, strict=True)
         return [output_of(lowered("convert", leaf, type_.dtype)) for leaf, type_ in pairs]
 
 
-def _results(node: Node, types: Sequence[_AbstractValue]) -> list[Tracer]:
+def _results(node: Node, types: Sequence[TracerType]) -> list[Tracer]:
     pairs = zip(node.outputs, types, strict=False)  # A loop also returns what it captured.
     return [Tracer(current_scope(), output, *type_) for output, type_ in pairs]
 

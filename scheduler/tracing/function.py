@@ -14,7 +14,8 @@ from devices.errors import Error, invalid
 from scheduler.functions.function import P, Polymorphic, R
 from scheduler.functions.values import Spec
 from scheduler.tracing import trees
-from scheduler.tracing.eager import call_eagerly
+from scheduler.tracing.constant_arrays import have_same_contents
+from scheduler.tracing.mutations import Snapshot, lost_write
 from scheduler.tracing.objects import Wrapper, is_immutable, signature_of
 from scheduler.tracing.open_axes import OpenAxes, Types, family_of
 from scheduler.tracing.retracing import TraceRequest, trace_call
@@ -93,7 +94,7 @@ class TracedFunction(Polymorphic[P, R], Wrapper):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Add the function's operations to the current trace, or outside any run it as NumPy."""
         if this_thread.scope is None:
-            return cast(R, call_eagerly(partial(self._apply, self.__wrapped__), args, kwargs))
+            return cast(R, _call_eagerly(partial(self._apply, self.__wrapped__), args, kwargs))
         return cast(R, self._apply(self.__wrapped__, *args, **kwargs))
 
     def _apply(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -113,7 +114,7 @@ class TracedFunction(Polymorphic[P, R], Wrapper):
     def _flatten(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[list[Any], trees.Structure]:
-        if kwargs:  # So that f(x, y) and f(x, y=y) share a trace.
+        if kwargs:  # Binding them lets f(x, y) and f(x, y=y) share a trace.
             bound = self._bind(args, kwargs)
             args, kwargs = bound.args, bound.kwargs
         return trees.flatten((*args, kwargs or None))
@@ -282,6 +283,29 @@ class _ForExamples(Polymorphic):
                 raise invalid(f"{self.name!r} was instantiated for other arguments: {wanted}.")
             leaves = found
         return [*map(_accepted, leaves, self._types[1:], self._specs, self._labels)]
+
+
+def _call_eagerly(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """Run a function as plain NumPy. As in a run, the outermost one gets copies of arrays."""
+    if this_thread.is_eager:
+        return function(*args, **kwargs)
+    theirs, structure = trees.flatten((tuple(args), dict(kwargs)))
+    ours = [leaf.copy("K") if isinstance(leaf, np.ndarray) else leaf for leaf in theirs]
+    args, kwargs = trees.unflatten(structure, ours)
+    containers = Snapshot.of_arguments(args, kwargs)
+    this_thread.is_eager = True
+    try:
+        returned = function(*args, **kwargs)
+    finally:
+        this_thread.is_eager = False
+    kept = set(map(id, trees.flatten(returned)[0]))
+    copies = (pair for pair in zip(ours, theirs, strict=True) if isinstance(pair[0], np.ndarray))
+    if any(id(copy) not in kept and not have_same_contents(copy, own) for copy, own in copies):
+        raise lost_write("An argument", None)
+    containers.refuse_lost_writes(returned, None)
+    return returned
 
 
 def _spec_of(example: Any, described: Any) -> Spec | None:

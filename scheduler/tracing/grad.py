@@ -7,22 +7,22 @@ from typing import Any
 import numpy as np
 
 from devices.dtypes import FLOATS
-from devices.errors import Error, invalid
+from devices.errors import invalid
 from scheduler.functions.function import P
 from scheduler.tracing import trees
-from scheduler.tracing.control import add_call, passed_in
+from scheduler.tracing.control import TracerType, add_call, passed_in
 from scheduler.tracing.function import TracedFunction, require_synchronous
 from scheduler.tracing.scope import (
     TraceScope,
+    at_users_line,
     call_users,
     current_scope,
     entered,
-    located,
     refusal,
     this_thread,
 )
 from scheduler.tracing.tensors import as_tracer, constant, parameter, tracers_of
-from scheduler.tracing.tracer import Tracer, ValueForm
+from scheduler.tracing.tracer import Tracer
 from scheduler.tracing.traces import TraceCache, cache_of
 from scheduler.tracing.views import output_of
 
@@ -72,8 +72,7 @@ class Gradient(TracedFunction[P, Any]):
         xs = [self._variable(leaf) for leaf in leaves]
         with entered(TraceScope(self._of, outer)) as inner:
             inner.is_differentiated = True
-            forms = [ValueForm.WEAK if x.form is ValueForm.WEAK else None for x in xs]
-            own = [parameter("x", x.dtype, x.dims, f) for x, f in zip(xs, forms, strict=True)]
+            own = [parameter("x", *TracerType.of(x)) for x in xs]
             given = dict(zip(positions, trees.unflatten(structure, own), strict=True))
             arguments = [
                 given[position] if position in given else trees.map_leaves(_passed_in, argument)
@@ -83,11 +82,9 @@ class Gradient(TracedFunction[P, Any]):
                 call_users(function, *arguments, **trees.map_leaves(_passed_in, kwargs))
             )
             result = output_of(y)
-        try:
+        with at_users_line():
             body = gradient(inner.finish([result], inner.captures), tuple(range(len(xs))))
             outer.trace.size += len(body.graph.nodes)  # Building it reports a missing gradient.
-        except Error as error:
-            raise located(error) from None
         seed = output_of(constant(np.ones((), y.dtype)))
         node = add_call(
             ("StatefulPartitionedCall", "PartitionedCall"),

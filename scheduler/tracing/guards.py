@@ -77,9 +77,8 @@ def write_guard(
 
     lines = []
     for source in (source for source in sources if source in needed or source.tests):
-        lines.append(
-            f"{names[source]} = {filled(source.expression, source.parent, source.constant)}"
-        )
+        expression = filled(source.expression, source.parent, source.constant)
+        lines.append(f"{names[source]} = {expression}")
         if tests := [f"({filled(test, source, constant)})" for test, constant in source.tests]:
             lines.append(f"if not ({' and '.join(tests)}): return None")
     lines += (f"if {names[first]} is not {names[second]}: return None" for first, second in aliases)

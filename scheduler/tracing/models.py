@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from devices.errors import Error
 from scheduler.functions.function import Concrete, Function
 from scheduler.functions.signature import Signature
 from scheduler.graph.attributes import fingerprint
@@ -11,7 +10,7 @@ from scheduler.graph.graph import reachable
 from scheduler.ops.deadness import RECVS, SENDS
 from scheduler.ops.transfers import key_of
 from scheduler.passes.check import UnknownOps
-from scheduler.tracing.scope import TraceState, current_scope, located
+from scheduler.tracing.scope import TraceState, at_users_line, current_scope
 from scheduler.tracing.tensors import as_tracer, has_tracer, tracers_of
 from scheduler.tracing.tracer import Dims, Tracer
 from scheduler.tracing.views import output_of
@@ -20,12 +19,10 @@ from scheduler.tracing.views import output_of
 def call_loaded(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     scope = current_scope(f"The loaded function {function.name!r}")
     args, kwargs = [*map(_stacked, args)], {key: _stacked(v) for key, v in kwargs.items()}
-    try:
+    with at_users_line():
         concrete = _concrete(function, args, scope.trace)
         inputs = [as_tracer(tensor) for tensor in concrete.flatten(args, kwargs)]
         dims = _output_dims(function, concrete, inputs)
-    except Error as error:
-        raise located(error) from None
     node = scope.add_in_order(
         (*function.models, *_own_transfers(concrete)),
         "StatefulPartitionedCall",

@@ -32,10 +32,9 @@ class Mutation(NamedTuple):
     @property
     def is_initialization(self) -> bool:
         """Whether it looks like the filling of a cache, which does no harm if it happens early."""
-        cls, is_unset = type(self.tracked.used), self.old is ABSENT or self.old is None
-        is_cached = type(self.slot) is str and isinstance(
-            getattr(cls, self.slot, None), cached_property
-        )
+        is_unset = self.old is ABSENT or self.old is None
+        defined = type(self.slot) is str and getattr(type(self.tracked.used), self.slot, None)
+        is_cached = isinstance(defined, cached_property)
         return is_unset and (is_cached or not objects.is_immutable(self.new))
 
     def source(self, captures: Captures) -> Source:

@@ -84,8 +84,13 @@ class Observer:
             self.captures.check_copies()
         else:
             self._trace.harmless_blocks += _BLOCKS[frame.f_code]
-            if _BLOCKS[frame.f_code] > 0 and package_of(frame.f_back or frame) not in LIBRARIES:
-                _refuse_raising(frame)
+            is_errstate = frame.f_code is np.errstate.__enter__.__code__
+            is_users = package_of(frame.f_back or frame) not in LIBRARIES
+            if is_errstate and is_users and "raise" in np.geterr().values():
+                raise final_refusal(
+                    "np.errstate can't make a traced operation raise. Test its result with "
+                    "np.isfinite."
+                )
 
     def _on_call(self, frame: FrameType) -> None:
         package = package_of(frame)
@@ -155,10 +160,3 @@ def _impure_call(name: str) -> Exception:
         f"`{name}` would be called only as the function is traced, and not at each call. "
         "Call it in a @scheduler.op, or pass what it gives as an argument."
     )
-
-
-def _refuse_raising(frame: FrameType) -> None:
-    if frame.f_code is np.errstate.__enter__.__code__ and "raise" in np.geterr().values():
-        raise final_refusal(
-            "np.errstate can't make a traced operation raise. Test its result with np.isfinite."
-        )

@@ -9,15 +9,14 @@ from typing import Any, Concatenate, Generic, Self, overload
 import numpy as np
 from attrs import evolve
 
-from devices.errors import Error, invalid
+from devices.errors import invalid
 from scheduler.functions.function import P, needs_a_runtime
 from scheduler.ops.user import supplied_ops
 from scheduler.tracing import op_call, trees
 from scheduler.tracing.function import Q
-from scheduler.tracing.named_op import NamedOp
-from scheduler.tracing.op_call import OpCall, OpDefinition, flat_specs, specs_of
+from scheduler.tracing.op_call import NamedOp, OpCall, OpDefinition, flat_specs, specs_of
 from scheduler.tracing.proxies import Proxy
-from scheduler.tracing.scope import current_scope, located, refusal, this_thread
+from scheduler.tracing.scope import at_users_line, current_scope, located, refusal, this_thread
 from scheduler.tracing.tensors import as_tensor, as_tracer, tracers_of
 from scheduler.tracing.tracer import Tracer
 from scheduler.tracing.views import output_of
@@ -73,12 +72,10 @@ class UserOp(Generic[P]):
         """Add the op to the current trace, or outside any traced function just call it."""
         if this_thread.scope is None and not this_thread.is_eager:
             return self._definition.function(*args, **kwargs)
-        try:
+        with at_users_line():
             leaves, call = self._bind(args, kwargs)
             if this_thread.scope is not None:
                 return self._add_node(call, leaves)
-        except Error as error:
-            raise located(error) from None
         if self._definition.is_async:
             raise located(needs_a_runtime(f"The async op {self.name!r}"))
         inputs = [as_tensor(leaf, f"An argument of {self.name!r}") for leaf in leaves]
@@ -114,7 +111,7 @@ class UserOp(Generic[P]):
         returns = with_originals(op.returns, [])
         if function is not op.function or returns is not op.returns:
             op = OpDefinition(function, returns, op.given_name)
-        return leaves, OpCall(op, structure, settings, objects, scope.trace.ops.watch(made))
+        return leaves, OpCall(op, structure, settings, objects, scope.trace.ops.snapshot(made))
 
     def _add_node(self, call: OpCall, leaves: Sequence[Any]) -> Any:
         scope = current_scope()

@@ -56,10 +56,10 @@ class OpTracker:
             )
         return value
 
-    def watch(self, made: Iterable[Any]) -> Snapshot:
+    def snapshot(self, made: Iterable[Any]) -> Snapshot:
         """Snapshot objects that the trace made. All calls share them, so no op may change them."""
-        self._snapshots.append(snapshot := Snapshot(made))
-        return snapshot
+        self._snapshots.append(Snapshot(made))
+        return self._snapshots[-1]
 
     def is_given(self, value: Any) -> bool:
         return id(value) in self._given

@@ -20,7 +20,7 @@ from attrs import frozen
 from devices.errors import Error, invalid
 from scheduler.functions.values import Spec
 from scheduler.graph.attributes import fingerprint
-from scheduler.graph.nodes import Node
+from scheduler.graph.nodes import Node, Output
 from scheduler.ops.user import UserCode
 from scheduler.tracing import trees
 from scheduler.tracing.captures import Captures
@@ -34,7 +34,7 @@ from scheduler.tracing.proxies import refuse_untrackable
 from scheduler.tracing.scope import TraceScope, entered, final_refusal, users_line_in
 from scheduler.tracing.specialization import Hint, Retrace, Specializer, TraceInput, ValueHistory
 from scheduler.tracing.tensors import as_tensor, constant
-from scheduler.tracing.tracer import Tracer
+from scheduler.tracing.tracer import Tracer, ValueForm
 from scheduler.tracing.traversal import ClosureTraversal
 from scheduler.tracing.views import output_of
 
@@ -148,7 +148,7 @@ class TraceAttempt:
         if self.trace.refusal:
             raise self.trace.refusal
         leaves, self.results = trees.flatten(returned)
-        self.outputs = [output_of(self._result(leaf)) for leaf in leaves]
+        self.outputs = [self._result(leaf) for leaf in leaves]
         self._refuse_lost_writes(returned)
         containers.refuse_lost_writes(returned, self._request.defined_at)
         self._traversal.finish()
@@ -180,8 +180,8 @@ class TraceAttempt:
         described = zip(request.leaves, request.specs, request.names, strict=True)
         for n, (leaf, spec, name) in enumerate(described):
             source = self._root.child(leaf, "{0}[{1}]", n, name)
-            if spec:
-                given.append(self.specializer.argument(source, name, spec))
+            if spec:  # Its dtype and shape have selected the trace, and so need no guard.
+                given.append(self.specializer.add_input(source, name, spec, ValueForm.ARRAY))
             else:
                 self._traversal.track_immutable(leaf, name)
                 is_open = request.is_for_export or not isinstance(leaf, str | bytes)
@@ -204,18 +204,17 @@ class TraceAttempt:
                 ) from None
             raise
 
-    def _result(self, leaf: Any) -> Tracer:
+    def _result(self, leaf: Any) -> Output:
         try:
             if isinstance(leaf, Tracer):
-                output_of(leaf)
-                return leaf
-            if not (is_immutable(leaf) or hasattr(type(leaf), "__array__")):  # It may hold tracers.
+                return output_of(leaf)
+            # Any other object may hold tracers.
+            if not (is_immutable(leaf) or hasattr(type(leaf), "__array__")):
                 raise invalid(
                     f"A result is a {type(leaf).__name__}, which is not a number, a string or an "
                     "array of them. Return a dict, a tuple or a namedtuple of those."
                 )
-            tracer: Tracer = constant(as_tensor(leaf, "A result"))
-            return tracer
+            return output_of(constant(as_tensor(leaf, "A result")))
         except Error as error:  # The line that returned it is no longer on the stack.
             where = {"function": self._request.name, "source": self._request.defined_at}
             raise Error(error.code, error.message, **where) from None

@@ -248,6 +248,15 @@ def unsupported(message: str) -> Error:
     return refusal(message, Code.UNIMPLEMENTED)
 
 
+@contextmanager
+def at_users_line() -> Iterator[None]:
+    """Add the user's line to any Error that this block raises."""
+    try:
+        yield
+    except Error as error:
+        raise located(error) from None
+
+
 def located(error: Error) -> Error:
     """Add the user's line to an error, and record it as the trace's refusal."""
     scope = this_thread.scope

@@ -123,14 +123,10 @@ class Specializer:
                 source.require("-{1} < {0} < {1}", MAX_INTEGER)
             form = ValueForm.WEAK if cls is str or cls in WEAK_DTYPES else ValueForm.SCALAR
             convert = _text if cls is str else partial(np.array, dtype=dtype)
-            return self._input(source, name, Spec(dtype, ()), form, convert)
+            return self.add_input(source, name, Spec(dtype, ()), form, convert)
         source.require("{0} is {1}[0] or {1}[1]({0}, {1}[0])", (value, are_same))
         self.constants.append((source.path, value))
         return value
-
-    def argument(self, source: Source, name: str, spec: Spec) -> Tracer:
-        """A tracer for an array argument, whose dtype and shape need no guard."""
-        return self._input(source, name, spec, ValueForm.ARRAY, None)
 
     def array(self, source: Source) -> Any:
         """A tracer for a captured array that may change, or else the array as a constant."""
@@ -145,9 +141,8 @@ class Specializer:
         may_change = not is_steady or self.history.varies(source.path, id(array))
         if is_plain and may_change and self._may_be_input(source):
             convert = None if cls is np.ndarray else np.asarray
-            tracer = self._input(
-                source, None, Spec(array.dtype, array.shape), ValueForm.ARRAY, convert
-            )
+            spec = Spec(array.dtype, array.shape)
+            tracer = self.add_input(source, None, spec, ValueForm.ARRAY, convert)
             tracer.captured_as = source.label
             return tracer
         constant = as_constant_array(array)
@@ -212,14 +207,12 @@ class Specializer:
         return inputs, is_pure
 
     def _may_be_input(self, source: Source) -> bool:
-        paths = (
-            source.path[: length + 1] for length in range(len(source.path) if self.hints else 0)
-        )
-        is_constant = any((Hint.CONSTANT, path) in self.hints for path in paths)
+        lengths = range(1, len(source.path) + 1) if self.hints else ()
+        is_constant = any((Hint.CONSTANT, source.path[:n]) in self.hints for n in lengths)
         return not (source.is_original or source.is_trusted or is_constant)
 
-    def _input(
-        self, source: Source, name: str | None, spec: Spec, form: ValueForm, convert: Any
+    def add_input(
+        self, source: Source, name: str | None, spec: Spec, form: ValueForm, convert: Any = None
     ) -> Tracer:
         output = self.scope.parameter(name or source.name or "captured", spec.dtype)
         tracer = Tracer(self.scope, output, spec.dtype, spec.shape, form)

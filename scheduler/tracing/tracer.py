@@ -91,14 +91,14 @@ class _Featureless:
     __hash__ = None  # type: ignore[assignment]
 
 
-class _TracerType(type):
+class _TracerMeta(type):
     @property  # type: ignore[misc]
     def __mro__(cls) -> tuple[type, ...]:
         """Hide a tracer's methods from `Iterable` and `Sized`, which then go by `__class__`."""
         return (_Featureless,)
 
 
-class Tracer(Symbolic, metaclass=_TracerType):
+class Tracer(Symbolic, metaclass=_TracerMeta):
     """A tensor of the graph that is being traced. Only `views` changes one, as `+=` asks."""
 
     __slots__ = (

@@ -34,8 +34,8 @@ class Traced(Function):
     @staticmethod
     def of(attempt: TraceAttempt, types: Types) -> tuple["Traced", list[Any]]:
         """The trace, and its inputs as the attempt found them. Threads may since replace them."""
-        known, arguments = attempt.specializer.inputs, set(map(id, attempt.arguments.values()))
-        captured = (name for name, found in known.items() if id(found) not in arguments)
+        known = attempt.specializer.inputs
+        captured = (name for name, found in known.items() if found.is_captured)
         inputs = [known[name] for name in attempt.scope.drop_unused(captured, attempt.outputs)]
         return Traced(attempt, types, inputs), [found.tensor for found in inputs]
 
@@ -110,13 +110,11 @@ class Traced(Function):
         concrete, count = self._concrete, len(self.inputs)
         graph = concrete.body.graph
         values = dict(zip(graph.parameters[count:], tensors[count:], strict=True))
-        constants = {
-            name: make_const(name, np.asarray(as_constant_array(x))) for name, x in values.items()
-        }
-        nodes = tuple(constants.get(node.name, node) for node in graph.nodes)
+        arrays = {name: np.asarray(as_constant_array(x)) for name, x in values.items()}
+        nodes = [make_const(n.name, arrays[n.name]) if n.name in arrays else n for n in graph.nodes]
         self._concrete = evolve(
             concrete,
-            body=Body.of(Graph(graph.name, nodes, graph.parameters[:count])),
+            body=Body.of(Graph(graph.name, tuple(nodes), graph.parameters[:count])),
             flatten=by_position(self.name, [*self.inputs.items()]),
             shapes=concrete.shapes[:count],
         )

@@ -3,15 +3,13 @@
 import itertools
 from typing import Any
 
-from devices.dtypes import DType
-from devices.errors import Error
 from devices.names import ANYWHERE
 from scheduler.functions.model import Model
 from scheduler.functions.values import Spec
 from scheduler.graph.definitions import ModelDef, SetupStep
 from scheduler.graph.nodes import Node, Output
 from scheduler.passes.place import REQUESTED
-from scheduler.tracing.scope import TraceScope, current_scope, located, refusal, this_thread
+from scheduler.tracing.scope import TraceScope, at_users_line, current_scope, refusal, this_thread
 from scheduler.tracing.tensors import as_tensor, as_tracer, has_tracer, tracers_of
 from scheduler.tracing.views import output_of
 
@@ -22,6 +20,7 @@ class Variable:
     """An array that traced functions read and assign, in the order in which they are written.
 
     Each runtime starts from `initial`, and keeps its value on the device that first uses it.
+    Its `dtype` and `shape` are those of `initial`.
     """
 
     def __init__(self, initial: Any) -> None:
@@ -32,6 +31,7 @@ class Variable:
             )
         value = as_tensor(initial, "A Variable's initial value").copy()
         value.flags.writeable = False
+        self.dtype, self.shape = value.dtype, value.shape
         self.spec = Spec(value.dtype, value.shape)
         self.name = f"variable_{next(_serial_numbers)}"
         typed = {"dtype": value.dtype, "shape": self.spec.partial_shape}
@@ -43,16 +43,6 @@ class Variable:
         )
         setup = SetupStep("initialize", {Output("initial"): value}, ("assign",))
         self.model = Model(ModelDef(self.name, nodes, setup=(setup,)))
-
-    @property
-    def dtype(self) -> DType:
-        """The dtype of its value, which is that of `initial`."""
-        return self.spec.dtype
-
-    @property
-    def shape(self) -> tuple[int | None, ...] | None:
-        """The shape of its value, which is that of `initial`."""
-        return self.spec.shape
 
     def __repr__(self) -> str:
         return f"<Variable {self.spec}>"
@@ -71,11 +61,9 @@ class Variable:
         """Give it a value of its shape, converted to its dtype as a model's input would be."""
         scope = current_scope("Assigning to a Variable")
         scope.trace.ops.require_uncovered("An assignment to a Variable")
-        try:
+        with at_users_line():
             value = as_tracer(value) if has_tracer(value) else value
             accepted = self.spec.accept(value, "The value assigned to a Variable")
-        except Error as error:
-            raise located(error) from None
         inputs = [self._handle(scope), output_of(as_tracer(accepted))]
         scope.targets.append(scope.add_in_order([self.model], "AssignVariableOp", inputs).name)
 

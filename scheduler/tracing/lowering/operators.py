@@ -37,7 +37,7 @@ def operate(ufunc: np.ufunc, is_users: bool, /, *operands: Any) -> Any:
     if all(map(python_type, operands)):
         return _as_python_does(ufunc, operands, is_checked=is_users)
     result = _apply(ufunc, operands, {})
-    if all(_is_text(x) for x in operands):
+    if all((x.python_class if type(x) is Tracer else type(x)) is str for x in operands):
         return detached(result, ValueForm.WEAK)
     are_scalars = (python_type(x) or _form_at_run(x) is not None for x in operands)
     if type(result) is Tracer and all(are_scalars):
@@ -46,10 +46,6 @@ def operate(ufunc: np.ufunc, is_users: bool, /, *operands: Any) -> Any:
                 result = required(as_tracer(condition), message, result)
         result.form_at_run = next(f for x in operands if (f := _form_at_run(x)) is not None)
     return result
-
-
-def _is_text(x: Any) -> bool:
-    return (x.python_class if type(x) is Tracer else type(x)) is str
 
 
 def _form_at_run(x: Any) -> Any:

@@ -144,7 +144,7 @@ def nan_to_num(
 def sinc(x: AnySize) -> Any:
     y = math.pi * x
     is_zero = y == 0
-    y = np.where(is_zero, 1, y)  # So that the gradient there is no NaN.
+    y = np.where(is_zero, 1, y)  # The gradient at 0 would otherwise be NaN.
     return np.where(is_zero, 1, np.sin(y) / y)
 
 

@@ -153,7 +153,7 @@ def einsum(
             terms = _with_one_pair_contracted(terms, output)
         result = cast(_einsum(terms, output), dtype)
     if output and not others and set(labels) == set(output) and isinstance(arrays[0], Tracer):
-        return make_view(result, arrays[0], None, None)  # As NumPy does when nothing is summed.
+        return make_view(result, arrays[0], None, None)  # With no sum, NumPy gives a view.
     return local_copy(result)
 
 
