@@ -47,6 +47,7 @@ class Subgraph(ModelFunction):
         return {str(feed): Spec(graph.dtype(feed), graph.shape(feed)) for feed in self.feeds}
 
     def body(self) -> Body:
+        """Cut its graph out of the model's, and check it."""
         dtypes = [spec.dtype for spec in self.inputs.values()]
         graph = self.model.graph.cut(self.name, self.feeds, dtypes, self.fetches, self.targets)
         return Body.of(graph)
