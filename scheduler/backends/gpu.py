@@ -9,7 +9,7 @@ A node on a GPU is of one of three kinds:
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from attrs import evolve
@@ -62,8 +62,8 @@ _MOVABLE = DTYPES | {VARIANT}
 
 
 @internal("Download")
-def DOWNLOAD(tensor: Tensor[T], /, *, gpu: Any) -> Waits[Tensor[T]]:
-    return (yield from _fetched(gpu.stream, tensor))
+def DOWNLOAD(tensor: Tensor[T], /, *, gpu: Device) -> Waits[Tensor[T]]:
+    return (yield from _fetched(cast(Gpu, gpu).stream, tensor))
 
 
 class GpuBackend(Backend):

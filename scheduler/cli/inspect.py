@@ -16,7 +16,7 @@ from scheduler.text import printable
 
 if TYPE_CHECKING:
     from scheduler.functions.model import Model
-    from scheduler.functions.survey import Survey
+    from scheduler.functions.requirements import Requirements
     from scheduler.graph.nodes import Node
     from scheduler.plans import Plan
 
@@ -104,21 +104,21 @@ def _signature(model: Model, name: str) -> Iterator[str]:
     inputs = {key: f"{spec}{optional.get(key, '')}" for key, spec in signature.inputs.items()}
     yield from _table("inputs", inputs)
     yield from _table("outputs", {key: str(spec) for key, spec in signature.outputs.items()})
-    yield from _needs(signature.survey())
+    yield from _needs(signature.requirements())
 
 
 def _graph(model: Model) -> Iterator[str]:
-    from scheduler.functions.survey import Survey
+    from scheduler.functions.requirements import Requirements
 
     nodes = model.definition.nodes
-    survey = Survey.of(nodes, model.bodies)
+    requirements = Requirements.of(nodes, model.bodies)
     ends = _ends(nodes)
     is_output = {node.name: _has_value(node, model) for node in ends}
 
     def describe(ends: Sequence[Node]) -> dict[str, str]:
         rows = {node.name: node.op for node in ends[:_MAX_ENDS]}
-        for name in rows if survey.unsupported else ():
-            if unsupported := model.subgraph([], [], [name]).survey().unsupported:
+        for name in rows if requirements.unsupported else ():
+            if unsupported := model.subgraph([], [], [name]).requirements().unsupported:
                 rows[name] += f", needs unsupported {', '.join(unsupported)}"
         return rows | ({"...": f"and {len(ends) - len(rows)} more"} if ends[_MAX_ENDS:] else {})
 
@@ -128,7 +128,7 @@ def _graph(model: Model) -> Iterator[str]:
     yield from _table("likely outputs (--fetch)", describe([n for n in ends if is_output[n.name]]))
     if targets := [node for node in ends if not is_output[node.name]]:
         yield from _table("likely targets (--target)", describe(targets))
-    yield from _needs(survey)
+    yield from _needs(requirements)
 
 
 def _placeholder(node: Node, model: Model) -> str:
@@ -148,13 +148,13 @@ def _has_value(node: Node, model: Model) -> bool:
     return declared is None or bool(declared[0])
 
 
-def _needs(survey: Survey) -> Iterator[str]:
+def _needs(requirements: Requirements) -> Iterator[str]:
     from scheduler.passes.check import advice_on
 
-    yield from _paragraph("requested devices", sorted(map(str, survey.devices)))
-    yield from _paragraph("ops", (f"{op}({count})" for op, count in survey.ops.items()))
-    yield from _paragraph("unsupported ops", survey.unsupported)
-    for advice, ops in advice_on(survey.unsupported).items():
+    yield from _paragraph("requested devices", sorted(map(str, requirements.devices)))
+    yield from _paragraph("ops", (f"{op}({count})" for op, count in requirements.ops.items()))
+    yield from _paragraph("unsupported ops", requirements.unsupported)
+    for advice, ops in advice_on(requirements.unsupported).items():
         yield from _paragraph(", ".join(ops), [advice], indent="    ")
 
 

@@ -53,6 +53,9 @@ def partition(path: str, output: str, devices: list[str], tags: list[str], **cho
 def _named_devices(function: Signature | Subgraph) -> list[str]:
     from devices.names import LOCALHOST
 
-    requests = {*function.survey().devices, *(n.device for n in function.model.definition.nodes)}
+    requests = {
+        *function.requirements().devices,
+        *(n.device for n in function.model.definition.nodes),
+    }
     named = {request.filled_from(LOCALHOST) for request in requests} - {LOCALHOST}
     return [str(LOCALHOST), *sorted(map(str, named))]

@@ -13,7 +13,7 @@ from devices.errors import Error, invalid
 from devices.kernels.schema import check_inputs
 from scheduler.functions.function import Concrete, by_position
 from scheduler.functions.model_function import ModelFunction
-from scheduler.functions.survey import needed_in
+from scheduler.functions.requirements import needed_in
 from scheduler.functions.values import Spec, as_dtype
 from scheduler.graph.attributes import Attrs, FunctionRef
 from scheduler.graph.nodes import Node

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from typing import TYPE_CHECKING
 
 from scheduler.functions.function import Function
-from scheduler.functions.survey import Survey
+from scheduler.functions.requirements import Requirements
 from scheduler.graph.attributes import Attrs
 from scheduler.graph.nodes import Node
 
@@ -24,15 +24,15 @@ class ModelFunction(Function):
     def size(self) -> int:
         return len(self.model.definition.nodes) + self.model.definition.function_nodes
 
-    def survey(self, attrs: Attrs | None = None) -> Survey:
+    def requirements(self, attrs: Attrs | None = None) -> Requirements:
         """The ops and devices that a call needs, the model's setup included."""
         setup = (node for step, _ in self.model.setup for node in step.needed_nodes())
         callees = Node("", "NoOp", attrs=attrs or {})
         nodes = {*self.needed_nodes(), *setup, *([callees] if attrs else [])}
-        return Survey.of(nodes, self.model.bodies)
+        return Requirements.of(nodes, self.model.bodies)
 
     def unsupported_ops(self, attrs: Attrs) -> list[str]:
-        return self.survey(attrs).unsupported
+        return self.requirements(attrs).unsupported
 
     @abstractmethod
     def needed_nodes(self) -> list[Node]:

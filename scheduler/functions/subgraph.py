@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from devices.errors import invalid
 from scheduler.functions.function import Concrete, by_position
 from scheduler.functions.model_function import ModelFunction
-from scheduler.functions.survey import needed_between
+from scheduler.functions.requirements import needed_between
 from scheduler.functions.values import Spec
 from scheduler.graph.attributes import Attrs
 from scheduler.graph.graph import Body

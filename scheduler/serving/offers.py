@@ -12,8 +12,8 @@ from devices.kernels import find_op
 from devices.kernels.schema import Op
 from scheduler.functions.function import Function
 from scheduler.functions.model import Model
+from scheduler.functions.requirements import Requirements
 from scheduler.functions.signature import UncheckedSignature
-from scheduler.functions.survey import Survey
 from scheduler.functions.values import Spec
 from scheduler.graph.graph import all_nodes
 
@@ -34,7 +34,7 @@ class Offer:
     @staticmethod
     def of_signature(model: Model, name: str) -> "Offer":
         signature = model.signatures[name]
-        ops = Survey.of(signature.needed_nodes(), model.bodies).ops
+        ops = Requirements.of(signature.needed_nodes(), model.bodies).ops
         return Offer(
             signature.fed_inputs,
             signature.flat_outputs,

@@ -381,7 +381,8 @@ class ClosureTraversal:
     def _follow_pending(self) -> None:
         while self._pending:  # Not recursion: objects may form long chains, and cycles.
             tracked, slots = self._pending.popleft()
-            for slot in slots:
+            # The order of a set of names would differ between processes, and so would the inputs'.
+            for slot in sorted(slots) if isinstance(slots, set | frozenset) else slots:
                 self._open(tracked, tracked.members.get(slot, slot))
 
     def _open(self, tracked: TrackedObject, slot: Any) -> None:

@@ -47,4 +47,4 @@ def test_the_script(capsys):
 
 def test_the_models_layers_ask_for_two_devices():
     function = scheduler.load("examples/digits").signatures["serving_default"]
-    assert {device.local_name for device in function.survey().devices} == {"CPU:0", "CPU:1"}
+    assert {device.local_name for device in function.requirements().devices} == {"CPU:0", "CPU:1"}

@@ -178,7 +178,7 @@ assert "scheduler.passes.gradients" not in sys.modules
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
 
 
-def test_a_survey_follows_the_table(g):
+def test_the_requirements_follow_the_table(g):
     g.function(F, name="exotic")(lambda f, x: f.op("Forward", x))
     g.function(F, F, name="exotic_gradient")(lambda f, x, dy: f.op("Backward", dy))
     calls = g.function(F, name="calls")(lambda f, x: f.op("exotic", x))
@@ -186,5 +186,5 @@ def test_a_survey_follows_the_table(g):
     gradients = [symbolic_gradient(g, f, [x], [x])[0] for f in (calls, "exotic", "Unknown")]
     fetches = [g.op(calls, x), *gradients]
     model = model_of(g, exotic="exotic_gradient")
-    needs = [model.subgraph([x], [fetch]).survey().unsupported for fetch in fetches]
+    needs = [model.subgraph([x], [fetch]).requirements().unsupported for fetch in fetches]
     assert needs == [["Forward"], ["Backward", "Forward"], ["Backward"], ["Unknown"]]

@@ -17,14 +17,14 @@ from scheduler.passes.check import is_known
 
 
 @frozen
-class Survey:
+class Requirements:
     """The ops and devices that some nodes need, with those of the functions that they call."""
 
     ops: Mapping[str, int]  # How many nodes have each op. A function's nodes count once.
     devices: frozenset[DeviceSpec]  # The devices that nodes ask for.
 
     @staticmethod
-    def of(nodes: Iterable[Node], library: Library) -> "Survey":
+    def of(nodes: Iterable[Node], library: Library) -> "Requirements":
         visits = [(node, False) for node in nodes]  # Each with whether it is differentiated.
         seen: set[_Callee] = set()
         for visit in visits:  # The list grows as it is read.
@@ -34,7 +34,9 @@ class Survey:
                     visits += [(node, call.is_differentiated) for node in _run_by(call, library)]
         needed = {node for node, _ in visits}
         ops = Counter(node.op for node in needed if node.op not in library)
-        return Survey(dict(sorted(ops.items())), frozenset(n.device for n in needed if n.device))
+        return Requirements(
+            dict(sorted(ops.items())), frozenset(n.device for n in needed if n.device)
+        )
 
     @property
     def unsupported(self) -> list[str]:
