@@ -183,9 +183,7 @@ def strided_slice_assign(
     shrink_axis_mask: int = 0,
 ) -> Ref[T]:
     masks = (begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask)
-    index = strided_index(ref.peek(value.dtype).shape, begin, end, strides, *masks)
-    if (part := ref.writable(index)[index]).size:
-        part[...] = value
+    _assign_slice(ref, value, begin, end, strides, *masks)
     return ref
 
 
@@ -205,15 +203,11 @@ def resource_strided_slice_assign(
     shrink_axis_mask: int = 0,
 ) -> None:
     ref.peek(missing=Code.NOT_FOUND)
-    strided_slice_assign(
-        ref,
-        begin,
-        end,
-        strides,
-        value,
-        begin_mask=begin_mask,
-        end_mask=end_mask,
-        ellipsis_mask=ellipsis_mask,
-        new_axis_mask=new_axis_mask,
-        shrink_axis_mask=shrink_axis_mask,
-    )
+    masks = (begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask)
+    _assign_slice(ref, value, begin, end, strides, *masks)
+
+
+def _assign_slice(variable: Variable, value: Any, *selection: Any) -> None:
+    index = strided_index(variable.peek(value.dtype).shape, *selection)
+    if (part := variable.writable(index)[index]).size:
+        part[...] = value

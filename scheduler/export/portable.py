@@ -10,7 +10,14 @@ from devices.errors import Code, Error
 from scheduler.export.edits import refusal, when_done
 from scheduler.formats.writing import SOFT_PLACEMENT
 from scheduler.graph.editing import in_place_of, rewired
-from scheduler.graph.graph import Body, Graph, all_nodes, callees, everywhere, with_callees
+from scheduler.graph.graph import (
+    Graph,
+    all_nodes,
+    callees,
+    everywhere,
+    nodes_called_by,
+    with_callees,
+)
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
 from scheduler.graph.structure import ARG, RETURN, make_identity
@@ -85,18 +92,15 @@ def _portable(node: Node) -> Node:
         node = in_place_of(node, "StatefulPartitionedCall", node.inputs, body.input_dtypes, **attrs)
     if node.op in PARTITIONED_CALLS:
         node = evolve(node, attrs={**node.attrs, "config": b"", "config_proto": SOFT_PLACEMENT})
-    if any(map(_uses_state, callees(node))):
+    if any(map(_uses_state, nodes_called_by(node))):
         node = _as_one_step(node)
     # Soft placement forgets a device's type and number, but never its job.
     return evolve(node, device=evolve(node.device, job=None, replica=None, task=None))
 
 
-def _uses_state(body: Body) -> bool:
-    return any(node.schema.stateful and not _is_structure(node) for node in all_nodes(body.graph))
-
-
-def _is_structure(node: Node) -> bool:
-    return node.schema.waits or node.schema in (ARG, RETURN)
+def _uses_state(node: Node) -> bool:
+    op = node.schema
+    return op.stateful and not op.waits and op not in (ARG, RETURN)
 
 
 def _as_one_step(node: Node) -> Node:

@@ -11,7 +11,7 @@ from scheduler.graph.graph import Body, Graph
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
 from scheduler.graph.order import is_back_edge, stable_order
-from scheduler.graph.structure import RETURN, make_arg, make_identity, make_return
+from scheduler.graph.structure import RETURN, make_arg, make_identity, make_node, make_return
 from scheduler.ops.deadness import ENTERS, EXITS, FRAME, NEXT_ITERATIONS
 
 Frame = tuple[str, ...]  # The names of the loops that a node is in, outermost first.
@@ -82,23 +82,18 @@ def _lift(
     )
     iteration = stable_order(Graph(name, nodes, tuple(node.name for node in parameters)))
     requests = {node.device for node in inside}
-    dtypes = tuple(node.dtypes[0] for node in exits)
-    frame = Node(
+    frame = make_node(
         namer.fresh(name),
-        FRAME.name,
-        tuple(Output(node.name) for node in enters),
-        device=requests.pop() if len(requests) == 1 else ANYWHERE,
-        attrs={
-            "iteration": Body.of(iteration),
-            "is_constant": tuple(node.attrs["is_constant"] for node in enters),
-            "carried": len(nexts),
-            "Tout": dtypes,
-            "T": tuple(node.dtypes[0] for node in enters),
-        },
-        schema=FRAME,
-        dtypes=dtypes,
-        origin=enters[0].origin,
+        FRAME,
+        [Output(node.name) for node in enters],
+        [node.dtypes[0] for node in enters],
+        iteration=Body.of(iteration),
+        is_constant=tuple(node.attrs["is_constant"] for node in enters),
+        carried=len(nexts),
+        Tout=tuple(node.dtypes[0] for node in exits),
     )
+    device = requests.pop() if len(requests) == 1 else ANYWHERE
+    frame = evolve(frame, device=device, origin=enters[0].origin)
     pairs = zip(exits, frame.outputs, strict=True)
     return [frame, *(make_identity(node.name, output, node.dtypes[0]) for node, output in pairs)]
 

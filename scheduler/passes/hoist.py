@@ -1,7 +1,7 @@
 """Move out of a While what each iteration would otherwise do again."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -34,29 +34,21 @@ def hoist_from_loops(graph: Graph, *, for_native: bool = False) -> Graph:
 
     A loop that then has no reads left is pure, so for native code more of them are hoisted.
     """
-    has_effects = cache(lambda: _has_effects(graph))
-    assigned = cache(lambda: _surely_assigned(graph))
-
-    def hoist(loop: _LoopHoister) -> None:
-        eagerly = for_native and not may_write(graph)
-        loop.hoist_reads(assigned(), keep_order=has_effects() and not eagerly, eagerly=eagerly)
-        loop.hoist_products()
-        loop.hoist_arithmetic()
-
-    return _for_each_loop(graph, hoist)
-
-
-def _for_each_loop(graph: Graph, hoist: Callable[["_LoopHoister"], None]) -> Graph:
     whiles = {node.name for node in graph.nodes if node.schema.name in WHILES}
     if not whiles:
         return graph
+    has_effects = cache(lambda: _has_effects(graph))
+    assigned = cache(lambda: _surely_assigned(graph))
     names = whiles - possibly_dead(graph)
     editor, changed = GraphBuilder(graph.name, graph.by_name), False
     for node in graph.nodes:
         if node.name in names:
-            hoist(loop := _LoopHoister(node, editor))
-            changed = changed or loop.has_changed
-            node = loop.rebuilt() if loop.has_changed else node
+            loop, eagerly = _LoopHoister(node, editor), for_native and not may_write(graph)
+            loop.hoist_reads(assigned(), keep_order=has_effects() and not eagerly, eagerly=eagerly)
+            loop.hoist_products()
+            loop.hoist_arithmetic()
+            if loop.has_changed:
+                node, changed = loop.rebuilt(), True
         editor.keep(node)
     return prune(editor.edited(graph)) if changed else graph
 
@@ -94,11 +86,8 @@ class _LoopHoister:
         return len(self._inputs) > len(self._node.inputs)
 
     def rebuilt(self) -> Node:
-        dtypes = tuple(map(self._outside.dtype, self._inputs))
-        bodies = {"cond": Body.of(self._cond), "body": Body.of(self._body)}
-        attrs = {**self._node.attrs, **bodies, "T": dtypes, "output_shapes": ()}
-        inputs, after = tuple(self._inputs), tuple(dict.fromkeys(self._after))
-        return evolve(self._node, inputs=inputs, control_inputs=after, attrs=attrs, dtypes=dtypes)
+        after = [*dict.fromkeys(self._after)]
+        return loops.rebuilt(self._node, self._cond, self._body, self._inputs, after)
 
     def hoist_reads(self, assigned: set[Output], *, keep_order: bool, eagerly: bool) -> None:
         if _has_effects(self._body):

@@ -1,16 +1,27 @@
-"""What can be told about a While from its condition and its body."""
+"""Analyze a While by its condition and its body, and rebuild it with new ones."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from attrs import evolve
 
 from devices.errors import Error
 from devices.kernels import Trait
-from scheduler.graph.graph import Graph
+from scheduler.graph.graph import Body, Graph
 from scheduler.graph.nodes import Node, Output
 from scheduler.graph.structure import ARG
+
+
+def rebuilt(
+    loop: Node, cond: Graph, body: Graph, inputs: Sequence[Output], after: Sequence[str]
+) -> Node:
+    """A While with other functions, and the inputs and control inputs that go with them."""
+    functions = {"cond": Body.of(cond), "body": Body.of(body)}
+    dtypes = functions["body"].input_dtypes
+    attrs = {**loop.attrs, **functions, "T": dtypes, "output_shapes": ()}
+    return evolve(loop, inputs=(*inputs,), control_inputs=(*after,), attrs=attrs, dtypes=dtypes)
 
 
 def source_of(value: Output, graph: Graph) -> Output:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from attrs import evolve
 
-from scheduler.graph.graph import Body, Graph
+from scheduler.graph.graph import Graph
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
 from scheduler.graph.traversal import prune, readers_of
@@ -26,24 +26,13 @@ def drop_unused_variables(graph: Graph) -> Graph:
         kept = [index for index in range(len(node.inputs)) if index not in unused]
         if not unused or not kept:
             return None
-        dtypes = tuple(node.dtypes[index] for index in kept)
         # The loop still comes after what made those inputs, unless that could have no effect.
         makers = (nodes[node.inputs[index].node] for index in sorted(unused))
         after = [maker.name for maker in makers if not _is_negligible(maker)]
-        narrowed = evolve(
-            node,
-            name=namer.fresh(node.name),
-            inputs=tuple(node.inputs[index] for index in kept),
-            control_inputs=(*node.control_inputs, *after),
-            dtypes=dtypes,
-            attrs={
-                **node.attrs,
-                "cond": Body.of(_narrowed(cond, kept, range(1))),
-                "body": Body.of(_narrowed(body, kept, kept)),
-                "T": dtypes,
-                "output_shapes": (),
-            },
-        )
+        functions = _narrowed(cond, kept, range(1)), _narrowed(body, kept, kept)
+        inputs = [node.inputs[index] for index in kept]
+        narrowed = loops.rebuilt(node, *functions, inputs, [*node.control_inputs, *after])
+        narrowed = evolve(narrowed, name=namer.fresh(node.name))
         outputs = dict(zip(kept, narrowed.outputs, strict=True))
         replaced = [outputs.get(index, unread) for index, unread in enumerate(node.inputs)]
         return Replacement(replaced, (narrowed.name,), (narrowed,))

@@ -46,15 +46,11 @@ def _written(graph: Graph) -> set[Output]:
     """The variables that the graph itself changes. Packing those for each call would be a waste."""
     return {
         value
-        for node in graph.nodes
-        if node.schema.stateful and not node.schema.waits and not _only_reads(node)
+        for node in graph.nodes[:-1]
+        if node.schema.stateful and not (node.schema.waits or node.has(Trait.READ_ONLY))
         for value in node.inputs
         if graph.dtype(value) == RESOURCE or is_reference(graph[value.node], value.slot)
     }
-
-
-def _only_reads(node: Node) -> bool:
-    return node.has(Trait.READ_ONLY) or node.schema is RETURN
 
 
 def may_write(graph: Graph) -> bool:
@@ -66,8 +62,8 @@ def _is_harmless(node: Node) -> bool:
     if node.schema.waits:
         return any(callees(node)) and node.op != "RemoteCall" and not polls_of(node)
     is_a_draw = "seed" in node.attrs and not node.schema.name.startswith("Stateful")
-    is_plain = node.schema is ARG or node.op == "Assert" or is_handle(node) or _only_reads(node)
-    return not node.schema.stateful or is_a_draw or is_plain
+    is_plain = node.schema in (ARG, RETURN) or node.op == "Assert" or is_handle(node)
+    return not node.schema.stateful or is_a_draw or is_plain or node.has(Trait.READ_ONLY)
 
 
 def weight_arithmetic(nodes: Iterable[Node], graph: Graph, weights: Set[Output]) -> set[str]:

@@ -1,7 +1,7 @@
 """Abstract values: what is known of a value before the run, should it be made at all."""
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Sequence
 from enum import Enum
 from typing import TypeAlias
 
@@ -84,10 +84,12 @@ class AbstractValue:
         )
 
 
+AbstractValues: TypeAlias = Sequence[AbstractValue]
+
 UNKNOWN = AbstractValue()
 
 
-def key_of(values: Iterable[AbstractValue]) -> Hashable:
+def key_of(values: AbstractValues) -> Hashable:
     return tuple([known.key for known in values])
 
 

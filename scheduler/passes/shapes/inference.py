@@ -4,7 +4,7 @@ What is assumed of an open size, or guessed for a `batch`, must never decide a r
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from functools import reduce
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from scheduler.ops.deadness import ENTERS, EXITS, FRAME, NEXT_ITERATIONS
 from scheduler.passes import loops
 from scheduler.passes.fold import Folder
 from scheduler.passes.inline import MAX_DEPTH
-from scheduler.passes.shapes.abstract_values import UNKNOWN, AbstractValue, key_of
+from scheduler.passes.shapes.abstract_values import UNKNOWN, AbstractValue, AbstractValues, key_of
 from scheduler.passes.shapes.rules import infer_outputs
 
 MAX_VERSIONS = 8  # Any further calls of one callee are told nothing about their arguments.
@@ -88,12 +88,12 @@ class ShapeInference:
         self._versions: dict[Body, dict[Hashable, InferredGraph]] = {}
         self._callers: list[Body] = []
 
-    def infer(self, graph: Graph, arguments: Sequence[AbstractValue]) -> InferredGraph:
+    def infer(self, graph: Graph, arguments: AbstractValues) -> InferredGraph:
         inferred = InferredGraph(graph, {})
         given = dict(zip(graph.parameters, arguments, strict=False))
         for node in graph.nodes:
             inputs = [inferred.facts[value] for value in node.inputs]
-            outputs: Sequence[AbstractValue]
+            outputs: AbstractValues
             if node.schema is ARG:
                 outputs = [given.get(node.name, UNKNOWN)]
             elif node.schema.name in _CROSSINGS:
@@ -108,9 +108,7 @@ class ShapeInference:
             inferred.facts.update(zip(node.outputs, outputs, strict=True))
         return inferred
 
-    def _called(
-        self, node: Node, inputs: Sequence[AbstractValue], calls: Callees
-    ) -> Sequence[AbstractValue]:
+    def _called(self, node: Node, inputs: AbstractValues, calls: Callees) -> AbstractValues:
         bodies = [*callees(node)]
         is_too_deep = len(self._callers) >= MAX_DEPTH or any(b in self._callers for b in bodies)
         if not bodies or is_too_deep or node.schema.name == "RemoteCall":
@@ -127,8 +125,8 @@ class ShapeInference:
         return [reduce(AbstractValue.join, outputs) for outputs in each_result]
 
     def _while(
-        self, cond: Body, body: Body, initial: Sequence[AbstractValue], calls: Callees
-    ) -> Sequence[AbstractValue]:
+        self, cond: Body, body: Body, initial: AbstractValues, calls: Callees
+    ) -> AbstractValues:
         unchanged = set(loops.invariants(body.graph).values())
         state = [
             known if n in unchanged else known.without_value() for n, known in enumerate(initial)
@@ -143,9 +141,7 @@ class ShapeInference:
         calls |= {cond: (self._version(cond, state), trips), body: (iteration, trips)}
         return state
 
-    def _frame(
-        self, node: Node, entering: Sequence[AbstractValue], calls: Callees
-    ) -> Sequence[AbstractValue]:
+    def _frame(self, node: Node, entering: AbstractValues, calls: Callees) -> AbstractValues:
         """The outputs of a Frame. When guessing, each variable keeps its entering shape."""
         body, carried = node.attrs["iteration"], node.attrs["carried"]
         graph: Graph = body.graph
@@ -164,7 +160,7 @@ class ShapeInference:
             AbstractValue(before.shape) if self._batch and joined.shape != before.shape else joined
         )
 
-    def _version(self, body: Body, arguments: Sequence[AbstractValue]) -> InferredGraph:
+    def _version(self, body: Body, arguments: AbstractValues) -> InferredGraph:
         versions = self._versions.setdefault(body, {})
         if len(versions) >= MAX_VERSIONS and key_of(arguments) not in versions:
             arguments = [UNKNOWN] * len(arguments)
@@ -175,7 +171,7 @@ class ShapeInference:
         return versions[key]
 
 
-def _taken_branch(node: Node, inputs: Sequence[AbstractValue]) -> Body | None:
+def _taken_branch(node: Node, inputs: AbstractValues) -> Body | None:
     """The branch that an If or a Case takes, if its choice is a known scalar."""
     if is_plain_call(node) or (choice := inputs[0].value) is None or choice.ndim:
         return None
@@ -202,8 +198,8 @@ def _count(known: AbstractValue) -> int | None:
 
 
 def _guessed(
-    node: Node, inputs: Sequence[AbstractValue], outputs: Sequence[AbstractValue], batch: int
-) -> Sequence[AbstractValue]:
+    node: Node, inputs: AbstractValues, outputs: AbstractValues, batch: int
+) -> AbstractValues:
     """Guess each unknown output's shape from that of an input, or from a product's weights."""
     if not inputs or all(known.shape is not None for known in outputs) or "Gather" in node.op:
         return outputs

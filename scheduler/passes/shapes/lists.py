@@ -1,7 +1,5 @@
 """The lengths and element shapes of TensorLists, and the shapes of what is read from them."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from attrs import evolve
 
@@ -15,15 +13,14 @@ from scheduler.passes.shapes.abstract_values import (
     UNKNOWN,
     AbstractList,
     AbstractValue,
+    AbstractValues,
     Items,
     Unset,
     join_items,
 )
 
 
-def infer_list_outputs(
-    node: Node, inputs: Sequence[AbstractValue]
-) -> Sequence[AbstractValue] | None:
+def infer_list_outputs(node: Node, inputs: AbstractValues) -> AbstractValues | None:
     """The outputs of an op that makes or takes a list. None if nothing is known of them."""
     try:
         tensors = inputs[0].tensors
@@ -32,7 +29,7 @@ def infer_list_outputs(
         return None
 
 
-def _of_new_list(node: Node, inputs: Sequence[AbstractValue]) -> Sequence[AbstractValue] | None:
+def _of_new_list(node: Node, inputs: AbstractValues) -> AbstractValues | None:
     match node.schema.name, inputs:
         case "EmptyTensorList", [element_shape, _]:
             return [_new(0, element_shape, Unset.ALL)]
@@ -43,9 +40,7 @@ def _of_new_list(node: Node, inputs: Sequence[AbstractValue]) -> Sequence[Abstra
     return None
 
 
-def _of_list(
-    node: Node, tensors: AbstractList, inputs: Sequence[AbstractValue]
-) -> Sequence[AbstractValue] | None:
+def _of_list(node: Node, tensors: AbstractList, inputs: AbstractValues) -> AbstractValues | None:
     length = tensors.length
     match node.schema.name, inputs[1:]:
         case "TensorListLength", []:

@@ -19,15 +19,15 @@ from scheduler.graph.nodes import Node, Output
 from scheduler.graph.structure import make_node
 from scheduler.ops.deadness import MERGES, SWITCHES
 from scheduler.passes.fold import Folder, attempt
-from scheduler.passes.shapes.abstract_values import UNKNOWN, AbstractValue, extent
+from scheduler.passes.shapes.abstract_values import UNKNOWN, AbstractValue, AbstractValues, extent
 from scheduler.passes.shapes.lists import infer_list_outputs
 
 MAX_BYTES = 1 << 28  # For one tensor of a trial. The shapes of a node with a larger stay unknown.
 
 
 def infer_outputs(
-    node: Node, inputs: Sequence[AbstractValue], dtypes: Sequence[DType], folder: Folder
-) -> Sequence[AbstractValue]:
+    node: Node, inputs: AbstractValues, dtypes: Sequence[DType], folder: Folder
+) -> AbstractValues:
     """The node's abstract outputs. `folder` computes the values that follow from constants."""
     outputs = (
         _of_stateful(node, inputs, dtypes)
@@ -38,8 +38,8 @@ def infer_outputs(
 
 
 def _of_pure(
-    node: Node, inputs: Sequence[AbstractValue], dtypes: Sequence[DType], folder: Folder
-) -> Sequence[AbstractValue] | None:
+    node: Node, inputs: AbstractValues, dtypes: Sequence[DType], folder: Folder
+) -> AbstractValues | None:
     name = node.schema.name
     if node.has(Trait.MEASURES):
         return _measured(node, inputs)
@@ -56,8 +56,8 @@ def _of_pure(
 
 
 def _of_stateful(
-    node: Node, inputs: Sequence[AbstractValue], dtypes: Sequence[DType]
-) -> Sequence[AbstractValue] | None:
+    node: Node, inputs: AbstractValues, dtypes: Sequence[DType]
+) -> AbstractValues | None:
     """The rules of the ops that can't be run ahead of time."""
     match node.schema.name:
         case "VarHandleOp" | "Variable" | "VariableV2":
@@ -76,7 +76,7 @@ def _of_stateful(
     return None
 
 
-def _of_plumbing(node: Node, inputs: Sequence[AbstractValue]) -> Sequence[AbstractValue] | None:
+def _of_plumbing(node: Node, inputs: AbstractValues) -> AbstractValues | None:
     name = node.schema.name
     if name == "Const":
         return [AbstractValue.constant(node.attrs["value"])]
@@ -93,7 +93,7 @@ def _of_plumbing(node: Node, inputs: Sequence[AbstractValue]) -> Sequence[Abstra
     return None
 
 
-def _measured(node: Node, inputs: Sequence[AbstractValue]) -> Sequence[AbstractValue] | None:
+def _measured(node: Node, inputs: AbstractValues) -> AbstractValues | None:
     zeros = [_hollow(known.shape or (), BOOL) for known in inputs]
     values = attempt(node.schema, node.attrs, zeros, MAX_BYTES)
     unmeasured = AbstractValue(()) if node.schema.name in ("Rank", "Size") else UNKNOWN
@@ -107,7 +107,7 @@ def _measured(node: Node, inputs: Sequence[AbstractValue]) -> Sequence[AbstractV
 
 def _gathered(
     node: Node, variable: Ints, indices: AbstractValue, index_dtype: DType
-) -> Sequence[AbstractValue] | None:
+) -> AbstractValues | None:
     """The output of a ResourceGather, by a trial of a GatherV2 on the narrowest dtype."""
     if not 0 <= (batch_dims := node.attrs["batch_dims"]) < len(variable):
         return None
@@ -123,7 +123,7 @@ def _sizes(shape: AbstractValue) -> Ints | None:
 
 
 def _by_trial(
-    op: Op, attrs: Attrs, inputs: Sequence[AbstractValue], dtypes: Sequence[DType]
+    op: Op, attrs: Attrs, inputs: AbstractValues, dtypes: Sequence[DType]
 ) -> Sequence[Ints]:
     """The outputs' shapes, or none if only a run can tell them or the inputs don't fit."""
     shapes = tuple([known.shape for known in inputs if known.shape is not None])

@@ -52,9 +52,8 @@ def cross_entropy(step: Step, *inputs: Expr) -> Gradients:
     """Differentiate the definition. The second output is right only if labels add up to one."""
 
     def definition(logits: Expr, labels: Expr) -> Sequence[Expr]:
-        logs = ops.LogSoftmax(
-            ops.BroadcastTo(logits, ops.BroadcastArgs(logits.shape, labels.shape))
-        )
+        shape = ops.BroadcastArgs(logits.shape, labels.shape)
+        logs = ops.LogSoftmax(ops.BroadcastTo(logits, shape))
         return -ops.Sum(labels * logs, -1), ops.Exp(logs) - labels
 
     return by_definition(step, definition)

@@ -89,11 +89,6 @@ def conjugate(step: Step, x: Expr) -> Gradients:
     return step.dy.conj()
 
 
-@rule("Real")
-def real(step: Step, x: Expr) -> Gradients:
-    return step.dy.astype(x.dtype)
-
-
 @rule("Imag")
 def imag(step: Step, x: Expr) -> Gradients:
     return ops.Complex(0.0, step.dy, Tout=x.dtype)
@@ -109,7 +104,7 @@ def modulus(step: Step, x: Expr) -> Gradients:
     return step.dy.astype(x.dtype) * ops.Sign(x)
 
 
-@rule("Cast")
+@rule("Cast", "Real")
 def cast(step: Step, x: Expr) -> Gradients:
     return step.dy.astype(x.dtype)
 
