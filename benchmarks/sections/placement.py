@@ -15,7 +15,7 @@ from benchmarks.task_graphs import CHEAP, DEAR, NARROW, WIDE, lower_bound, secon
 from devices.costs import Kernel, estimate
 from devices.dtypes import FLOAT32
 from scheduler.graph.nodes import Output
-from scheduler.ops.structure import make_node
+from scheduler.graph.structure import make_node
 
 COUNTS = (8, 64)
 SEEDS = range(3)

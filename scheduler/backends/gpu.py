@@ -26,10 +26,10 @@ from scheduler.compiler.program import Program
 from scheduler.graph.graph import Graph, callees
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
+from scheduler.graph.structure import internal, make_node
 from scheduler.ops.calls import WHILES
 from scheduler.ops.deadness import SENDS
-from scheduler.ops.protocol import Await, Run, Steps
-from scheduler.ops.structure import internal, make_node
+from scheduler.ops.protocol import Await, RunContext, Steps
 from scheduler.passes.colocate import is_handle, is_reference
 
 MAX_HOST_SIZE = 64  # Of integer tensors that are taken for shapes and counters.
@@ -141,7 +141,7 @@ class GpuBackend(Backend):
         )
 
 
-def _enter(entry: Callable[..., Steps], gpu: Gpu | None, run: Run, *args: Any) -> Steps:
+def _enter(entry: Callable[..., Steps], gpu: Gpu | None, run: RunContext, *args: Any) -> Steps:
     """Call a program on views of its arguments, since a GPU caches its copy of each array."""
     results = yield from entry(run, *map(_alias, args))
     if gpu:

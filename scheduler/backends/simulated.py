@@ -15,6 +15,7 @@ from devices.costs import Kernel, Shapes
 from devices.device import Device
 from devices.device_set import DeviceSet
 from devices.errors import invalid
+from devices.kernels import Trait
 from devices.simulated import Simulated
 from devices.sizes import size_in_bytes
 from devices.timeslice import Timeslice
@@ -24,7 +25,6 @@ from scheduler.compiler.backend import WRITTEN_OUT, Backend, flat
 from scheduler.compiler.program import Program
 from scheduler.graph.nodes import Node
 from scheduler.ops.protocol import Await, Steps
-from scheduler.ops.structure import INSTANT
 from scheduler.ops.user import ASYNC_OP, UsersException, op_name
 from scheduler.runtime.run import Run
 from scheduler.runtime.strand import Strand
@@ -174,7 +174,7 @@ class SimulatedBackend(Backend):
 
         if op is ASYNC_OP:
             return evolve(node, schema=evolve(op, run=wait))
-        if op.waits or op.name in INSTANT or op in WRITTEN_OUT:
+        if op.waits or Trait.INSTANT in op.traits or op in WRITTEN_OUT:
             return node
         # No kernel is taken for a small one, so the clock is read after each.
         return evolve(node, schema=evolve(op, run=run, elementwise=False))

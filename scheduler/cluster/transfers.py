@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 
+from devices.kernels import Trait
 from devices.names import DeviceSpec
 from scheduler.compiler.backend import TransferStubs
 from scheduler.graph.nodes import Node
-from scheduler.ops.structure import INSTANT
 from scheduler.ops.transfers import RECV_EDGE, SEND_EDGE
 
 
@@ -54,5 +54,5 @@ def _awaited_first(strand: Sequence[Node], parameters: Sequence[str]) -> str | N
     names = set(parameters)
     if any(not names.isdisjoint(node.predecessors) for node in strand):
         return None
-    first = next((node for node in strand if node.schema.name not in INSTANT), None)
+    first = next((node for node in strand if not node.has(Trait.INSTANT)), None)
     return first.attrs["route"] if first and first.schema is RECV_EDGE else None

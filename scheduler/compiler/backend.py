@@ -14,16 +14,16 @@ from scheduler.compiler.module import Module
 from scheduler.compiler.program import Program
 from scheduler.graph.graph import Body, Graph
 from scheduler.graph.nodes import Node
+from scheduler.graph.structure import ARG, RETURN
 from scheduler.ops.protocol import Steps
 from scheduler.ops.regions import NativeCode
-from scheduler.ops.structure import ARG, RETURN
 from scheduler.ops.transfers import RECV_EDGE, SEND_EDGE
-from scheduler.passes.place import Homes, Placement, Site
+from scheduler.passes.place import Placement, ResourcePlacement, Site
 
 WRITTEN_OUT = (ARG, RETURN, RECV_EDGE, SEND_EDGE)  # They are statements, with no kernel to wrap.
 
 
-class Bindings(Homes, Protocol):
+class Bindings(ResourcePlacement, Protocol):
     """What the compiler binds its code to: one runtime's devices and state."""
 
     devices: DeviceSet

@@ -6,9 +6,9 @@ from attrs import evolve, frozen
 
 from scheduler.graph.graph import Body, Graph, callees
 from scheduler.graph.nodes import Node
+from scheduler.graph.structure import is_constant
 from scheduler.ops.calls import WHILES
 from scheduler.ops.deadness import FRAME
-from scheduler.ops.structure import is_constant
 from scheduler.passes import loops
 from scheduler.passes.place import Site
 

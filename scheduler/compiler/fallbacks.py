@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from attrs import frozen
 
+from devices.kernels import Trait
 from scheduler.graph.nodes import Node
-from scheduler.ops.structure import ARG, INSTANT, RETURN
+from scheduler.graph.structure import ARG, RETURN
 
 TOO_LITTLE = "With its neighbours it is too little work to gain."
 
@@ -36,5 +37,5 @@ class LastCall:
 
 def fallbacks_of(nodes: Iterable[Node], reason: Callable[[Node], str]) -> Fallbacks:
     """Record those of these nodes that do any work, each with its reason."""
-    work = (n for n in nodes if n.schema not in (ARG, RETURN) and n.schema.name not in INSTANT)
+    work = (n for n in nodes if n.schema not in (ARG, RETURN) and not n.has(Trait.INSTANT))
     return Fallbacks(tuple(Fallback(node.name, node.op, reason(node)) for node in work))

@@ -18,7 +18,7 @@ from scheduler.ops.calls import polling
 from scheduler.ops.deadness import FRAME
 from scheduler.ops.protocol import Steps
 from scheduler.ops.transfers import SEND_EDGE
-from scheduler.passes.liveness import possibly_dead
+from scheduler.passes.deadness import possibly_dead
 from scheduler.passes.polling import polls_of
 
 

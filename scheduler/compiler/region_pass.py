@@ -13,11 +13,11 @@ from scheduler.compiler.outlining import outline, why_not_native
 from scheduler.compiler.regions import Outliner, pure_runs
 from scheduler.graph.graph import Body, Graph, callees, with_callees
 from scheduler.graph.nodes import Node, Output
+from scheduler.graph.structure import ARG, RETURN
 from scheduler.ops.deadness import ENTERS
-from scheduler.ops.structure import ARG, RETURN
 from scheduler.ops.transfers import RECV_EDGE, SEND_EDGE
 from scheduler.ops.user import SYNC_OP
-from scheduler.passes.liveness import possibly_dead
+from scheduler.passes.deadness import possibly_dead
 from scheduler.passes.place import Site
 from scheduler.passes.strands import segments
 

@@ -7,14 +7,15 @@ from typing import Any
 from attrs import evolve, frozen
 
 from devices.dtypes import INTEGERS, STRING
+from devices.kernels import Trait
 from devices.kernels.schema import REQUIRED
 from scheduler.compiler.module import RESERVED, Line, Module, identifier
 from scheduler.graph.attributes import fingerprint
 from scheduler.graph.graph import Graph
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
+from scheduler.graph.structure import ARG, RETURN, dead_result, is_constant
 from scheduler.ops.deadness import FRAME, MERGES, RECVS, SENDS
-from scheduler.ops.structure import ARG, INSTANT, RETURN, dead_result, is_constant
 from scheduler.ops.transfers import RECV_EDGE, SEND_EDGE
 
 # Reading the clock costs a fifth of a tiny op, so small elementwise ops share a reading.
@@ -189,7 +190,7 @@ class StrandWriter:
             return
         self._unchecked_ops += 1
         if self._unchecked_ops < OPS_PER_READING:
-            if op.name in INSTANT:
+            if Trait.INSTANT in op.traits:
                 return
             is_sent = node.name in self._before_a_send
             if op.elementwise and is_kept and not is_sent and _is_numeric(node):

@@ -21,12 +21,12 @@ from scheduler.background import Background, Job, holding_off_forks
 from scheduler.compiler.fallbacks import fallbacks_of
 from scheduler.graph.graph import Graph, reachable
 from scheduler.graph.nodes import Output
-from scheduler.ops.protocol import Await, Run
+from scheduler.ops.protocol import Await, RunContext
 from scheduler.passes.weights import weights_in
 
 if TYPE_CHECKING:
     from scheduler.compiler.native.codegen.target import Target
-    from scheduler.compiler.native.plans import Plan
+    from scheduler.compiler.native.plans import StagePlan
     from scheduler.compiler.native.program import Binding, Scratch
 
 MAX_PLANS = 32
@@ -71,7 +71,7 @@ class NativeRegion:
         self._setting = setting
         self._first = Stage(graph, setting)
 
-    def run(self, run: Run, args: Sequence[Any]) -> Waits[Sequence[Any] | None]:
+    def run(self, run: RunContext, args: Sequence[Any]) -> Waits[Sequence[Any] | None]:
         """The results, or None if it is for the plain code to find them or the error."""
         stage: Stage | None = self._first
         values: Sequence[Any] = self._first.with_weights(args)
@@ -97,11 +97,11 @@ class NativeRegion:
             stage = plan.rest
         return values
 
-    def _give_up(self, run: Run, reason: str) -> None:
+    def _give_up(self, run: RunContext, reason: str) -> None:
         run.fallbacks[fallbacks_of(self._first.graph.nodes, lambda _: reason)] = None
 
     @property
-    def plans(self) -> Iterator["Plan"]:
+    def plans(self) -> Iterator["StagePlan"]:
         stages = [self._first]
         for stage in stages:  # The list grows as the loop goes.
             yield from stage.plans
@@ -133,8 +133,8 @@ class Stage:
         self.weights = weights_in(graph)
         parameters = enumerate(map(Output, graph.parameters))
         self.weight_positions = [n for n, value in parameters if value in self.weights]
-        self.plans: list[Plan] = []
-        self.bindings: dict[Hashable, tuple[Plan, Any]] = {}
+        self.plans: list[StagePlan] = []
+        self.bindings: dict[Hashable, tuple[StagePlan, Any]] = {}
         self._bound_bytes = 0
         self._steering: frozenset[int] = frozenset()
         self._job: Job[Any] | None = None
@@ -158,7 +158,7 @@ class Stage:
         """What a plan takes for granted, with no guard."""
         return *map(len, call.shapes), *[call.shapes[n] for n in self.weight_positions]
 
-    def bind(self, args: Sequence[Any]) -> Waits[tuple["Plan", Any]]:
+    def bind(self, args: Sequence[Any]) -> Waits[tuple["StagePlan", Any]]:
         call = Call.of(args)
         while not (found := self._find(call)):
             if not self._plan_if_small(call):
@@ -177,7 +177,7 @@ class Stage:
         self._keep(self.key(args), plan, binding)
         return plan, binding
 
-    def pack(self, plan: "Plan", args: Sequence[Any], originals: Any) -> Waits[None]:
+    def pack(self, plan: "StagePlan", args: Sequence[Any], originals: Any) -> Waits[None]:
         """Pack a plan's weights. The job holds the `originals`, which a weight may only borrow."""
         from scheduler.compiler.native.packing import pack_all
 
@@ -188,7 +188,7 @@ class Stage:
         else:
             yield from self._off_the_loop(lambda _=originals: pack_all(wanted))  # type: ignore[misc]
 
-    def _find(self, call: Call) -> "tuple[Plan, list[Any]] | None":
+    def _find(self, call: Call) -> "tuple[StagePlan, list[Any]] | None":
         signature = self.signature(call)
         for plan in self.plans:
             if plan.signature == signature and (sizes := plan.tape.evaluate(call.find)) is not None:
@@ -209,7 +209,7 @@ class Stage:
         if not self._find(call):  # The job before may have ended since the caller looked.
             self._add(plans.plan(self, call), call)
 
-    def _add(self, plan: "Plan | None", call: Call) -> bool:
+    def _add(self, plan: "StagePlan | None", call: Call) -> bool:
         if plan:
             assert plan.tape.evaluate(call.find) is not None, "It would be planned for ever."
             self._steering |= plan.steering
@@ -228,7 +228,7 @@ class Stage:
             yield Await(job.wait)
         job.result()
 
-    def _keep(self, key: Hashable, plan: "Plan", binding: "Binding | None") -> None:
+    def _keep(self, key: Hashable, plan: "StagePlan", binding: "Binding | None") -> None:
         """Cache a binding. They are quick to make, so all are dropped when there are too many."""
         size = binding.nbytes if binding else 0
         if len(self.bindings) >= MAX_BINDINGS or self._bound_bytes + size > MAX_BOUND_BYTES:

@@ -17,7 +17,7 @@ from scheduler.graph.editing import renamed, rewired
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
 from scheduler.graph.structure import ARG, make_const, make_node
-from scheduler.passes.liveness import possibly_dead
+from scheduler.passes.deadness import possibly_dead
 
 RENAMED = "/partition_renamed"
 

@@ -29,7 +29,7 @@ def flatten(graph: Graph) -> Graph:
                 "Write it in NumPy as a @scheduler.function, or call it outside the exported "
                 "function and pass its result in as an argument.",
             )
-        if node.has(Trait.READS_FILE) or node.op == "RestoreV2":
+        if node.has(Trait.READS_FILE):
             raise refusal(
                 node,
                 "This op reads a file in the model's folder, which an export leaves behind. "

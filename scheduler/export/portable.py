@@ -24,7 +24,7 @@ from scheduler.graph.structure import ARG, RETURN, make_identity
 from scheduler.ops.calls import CALL_BY_NAME, PARTITIONED_CALLS, is_plain_call
 from scheduler.ops.deadness import RECVS, SENDS
 from scheduler.passes.colocate import is_handle
-from scheduler.passes.liveness import possibly_dead
+from scheduler.passes.deadness import possibly_dead
 
 _LOWER = "_lower_using_switch_merge"
 

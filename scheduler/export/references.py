@@ -15,7 +15,7 @@ from scheduler.graph.nodes import Node, Output
 from scheduler.graph.structure import READ_REF, RETURN, make_arg, make_node
 from scheduler.ops.deadness import FRAME
 from scheduler.passes.colocate import is_handle, is_reference, wants_reference
-from scheduler.passes.liveness import possibly_dead
+from scheduler.passes.deadness import possibly_dead
 
 # Any other op's counterpart has "Resource" before its name, lacks the "Ref", or ends in "V2".
 _COUNTERPARTS = {

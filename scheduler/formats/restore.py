@@ -10,7 +10,7 @@ import trio
 
 from devices.dtypes import ARRAYS, DType
 from devices.errors import Error, invalid
-from devices.kernels import Context, Mixed, Tensor, Waits, kernel
+from devices.kernels import Context, Mixed, Tensor, Trait, Waits, kernel
 from scheduler.background import has_virtual_clock
 from scheduler.formats.bundle import Bundle
 from scheduler.ops.protocol import Await
@@ -20,7 +20,7 @@ MAX_BYTES_ON_THE_LOOP = 1 << 20
 dtypes = TypeVar("dtypes")
 
 
-@kernel("RestoreV2", outputs="tensors", stateful=True, dtypes=ARRAYS)
+@kernel("RestoreV2", Trait.READS_FILE, outputs="tensors", stateful=True, dtypes=ARRAYS)
 def restore_v2(
     prefix: Tensor[bytes],
     tensor_names: Tensor[bytes],

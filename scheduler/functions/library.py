@@ -13,13 +13,13 @@ from devices.kernels import Arg, find_op
 from devices.kernels.schema import check_inputs, flat_dtypes
 from devices.names import ANYWHERE
 from scheduler.graph.attributes import Attrs, FunctionRef, fingerprint, substitute
+from scheduler.graph.builder import GraphBuilder
 from scheduler.graph.definitions import FunctionDef, ModelDef, Reference
 from scheduler.graph.graph import Body, Graph
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Origin, Output
-from scheduler.ops.structure import make_arg, make_node, make_return
+from scheduler.graph.structure import make_arg, make_node, make_return
 from scheduler.ops.user import supplied_ops
-from scheduler.passes.building import GraphBuilder
 from scheduler.passes.check import check_node, is_known
 from scheduler.passes.colocate import colocate
 from scheduler.passes.prepare import prepare

@@ -16,7 +16,7 @@ from scheduler.graph.editing import rewired
 from scheduler.graph.graph import Graph
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
-from scheduler.ops.structure import PLACEHOLDERS, make_arg, make_return
+from scheduler.graph.structure import PLACEHOLDERS, make_arg, make_return
 from scheduler.passes.colocate import colocate, is_handle
 from scheduler.passes.place import REQUESTED
 from scheduler.passes.prepare import prepare

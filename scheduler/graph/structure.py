@@ -92,10 +92,3 @@ def make_const(name: str, value: NDArray[Any]) -> Node:
 def is_constant(node: Node) -> bool:
     """Whether this is a Const that waits for nothing, and so can be had on any device."""
     return node.schema.name == "Const" and not node.control_inputs
-
-
-# Bookkeeping, which takes no time whatever the sizes of its values.
-INSTANT = frozenset(
-    "Const ControlTrigger Enter Exit Identity IdentityN LoopCond Merge NextIteration NoOp "
-    "ReadRef ReadVariableOp ReadWeight Shape Switch VarHandleOp VariableV2 WeightValue".split()
-)

@@ -14,7 +14,7 @@ from scheduler.graph.attributes import FunctionRef
 from scheduler.graph.graph import Body
 from scheduler.graph.nodes import Node
 from scheduler.graph.structure import internal
-from scheduler.ops.protocol import Run
+from scheduler.ops.protocol import RunContext
 
 Tcaptured = TypeVar("Tcaptured")
 Tcond = TypeVar("Tcond")
@@ -32,7 +32,7 @@ WHILES = frozenset({"While", "StatelessWhile"})
 
 @internal("Call", Trait.NO_EFFECT)
 def CALL_BY_NAME(
-    args: Mixed[Tin], /, *, run: Run, f: Callee, Tout: tuple[DType, ...]
+    args: Mixed[Tin], /, *, run: RunContext, f: Callee, Tout: tuple[DType, ...]
 ) -> Waits[Mixed[Tout]]:
     return (yield from f(run, *args))
 
@@ -43,7 +43,7 @@ def partitioned_call(
     args: Mixed[Tin],
     /,
     *,
-    run: Run,
+    run: RunContext,
     f: Callee,
     Tout: tuple[DType, ...],
     config: bytes = b"",
@@ -68,7 +68,13 @@ def batch_function(
 
 @kernel("RemoteCall", stateful=True)
 def remote_call(
-    target: Tensor[bytes], args: Mixed[Tin], /, *, run: Run, f: Callee, Tout: tuple[DType, ...]
+    target: Tensor[bytes],
+    args: Mixed[Tin],
+    /,
+    *,
+    run: RunContext,
+    f: Callee,
+    Tout: tuple[DType, ...],
 ) -> Waits[Mixed[Tout]]:
     """Call `f` on the target device. It is compiled for that device, and so takes it first."""
     if target.ndim:
@@ -83,7 +89,7 @@ def if_(
     input: Mixed[Tin],
     /,
     *,
-    run: Run,
+    run: RunContext,
     then_branch: Callee,
     else_branch: Callee,
     Tout: tuple[DType, ...],
@@ -101,7 +107,7 @@ def case(
     input: Mixed[Tin],
     /,
     *,
-    run: Run,
+    run: RunContext,
     branches: tuple[Callee, ...],
     Tout: tuple[DType, ...],
     output_shapes: tuple[Shape, ...] = (),
@@ -118,7 +124,7 @@ def while_(
     input: Mixed[T],
     /,
     *,
-    run: Run,
+    run: RunContext,
     cond: Callee,
     body: Callee,
     output_shapes: tuple[Shape, ...] = (),
@@ -140,7 +146,7 @@ def polling(callee: Callee, has_a_flag: bool, progress: Sequence[int]) -> Callee
     """Wrap a callee for one execution of a loop that polls, as `passes.polling` describes."""
     before: Sequence[Any] = ()
 
-    def call(run: Run, *args: Any) -> Waits[Sequence[Any]]:
+    def call(run: RunContext, *args: Any) -> Waits[Sequence[Any]]:
         nonlocal before
         earlier, before = before, [args[position] for position in progress]
         is_stalled = bool(earlier) and all(map(_may_be_equal, earlier, before))

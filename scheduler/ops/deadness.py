@@ -12,7 +12,7 @@ from devices.kernels.type_attrs import Tout
 from rendezvous import DEAD
 from scheduler.graph.structure import internal
 from scheduler.ops.calls import Callee
-from scheduler.ops.protocol import Run
+from scheduler.ops.protocol import RunContext
 
 ENTERS = frozenset({"Enter", "RefEnter"})
 EXITS = frozenset({"Exit", "RefExit"})
@@ -89,7 +89,7 @@ def FRAME(
     entering: Mixed[T],
     /,
     *,
-    run: Run,
+    run: RunContext,
     iteration: Callee,
     is_constant: tuple[bool, ...],
     carried: int,

@@ -26,7 +26,7 @@ class Await:
     args: tuple[Any, ...] = ()
 
 
-class Run(Protocol):
+class RunContext(Protocol):
     clock: Callable[[], float]
     slice_end: float
     send: Callable[[Key, Any], None]

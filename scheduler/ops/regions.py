@@ -8,12 +8,12 @@ from devices.kernels import Mixed, Waits
 from devices.kernels.type_attrs import Tin, Tout
 from scheduler.graph.structure import internal
 from scheduler.ops.calls import Callee
-from scheduler.ops.protocol import Run
+from scheduler.ops.protocol import RunContext
 
 if TYPE_CHECKING:
 
     class NativeCode(Protocol):
-        def run(self, run: Run, args: Sequence[Any]) -> Waits[Sequence[Any] | None]:
+        def run(self, run: RunContext, args: Sequence[Any]) -> Waits[Sequence[Any] | None]:
             """Return the results, or None to leave them, or the error, to the plain code."""
 
 else:
@@ -22,7 +22,13 @@ else:
 
 @internal("Region")
 def REGION(
-    args: Mixed[Tin], /, *, run: Run, native: NativeCode, plain: Callee, Tout: tuple[DType, ...]
+    args: Mixed[Tin],
+    /,
+    *,
+    run: RunContext,
+    native: NativeCode,
+    plain: Callee,
+    Tout: tuple[DType, ...],
 ) -> Waits[Mixed[Tout]]:
     """Run native code. If one of its checks fails, run the plain code to find the error."""
     results = yield from native.run(run, args)

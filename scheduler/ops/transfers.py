@@ -9,7 +9,7 @@ from devices.names import DeviceSpec
 from rendezvous import Key, route
 from scheduler.graph.nodes import Node
 from scheduler.graph.structure import internal
-from scheduler.ops.protocol import Run
+from scheduler.ops.protocol import RunContext
 
 tensor_type = TypeVar("tensor_type")
 
@@ -26,7 +26,7 @@ def send(
     tensor: Tensor[T],
     /,
     *,
-    run: Run,
+    run: RunContext,
     tensor_name: str,
     send_device: str,
     send_device_incarnation: int,
@@ -44,7 +44,7 @@ def send(
 @kernel("_HostRecv", outputs="tensor", stateful=True)
 def recv(
     *,
-    run: Run,
+    run: RunContext,
     tensor_type: DType,
     tensor_name: str,
     send_device: str,

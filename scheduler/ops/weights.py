@@ -16,7 +16,7 @@ from devices.kernels.variables import Variable
 from devices.weights import Weight, as_weight
 from scheduler.graph.structure import internal
 from scheduler.ops.calls import Callee
-from scheduler.ops.protocol import Run
+from scheduler.ops.protocol import RunContext
 
 _serial_number = operator.attrgetter("serial_number")
 # By recipe and sources, for as long as any function uses them.
@@ -53,7 +53,13 @@ class Derivation:
 
 @internal("Derive")
 def DERIVE(
-    weights: Mixed[Tin], /, *, run: Run, f: Callee, derivation: Derivation, Tout: tuple[DType, ...]
+    weights: Mixed[Tin],
+    /,
+    *,
+    run: RunContext,
+    f: Callee,
+    derivation: Derivation,
+    Tout: tuple[DType, ...],
 ) -> Waits[Mixed[Tout]]:
     """Give `f(*weights)`, which runs again only once one of them has been written."""
     numbers = [*map(_serial_number, map(as_weight, weights))]

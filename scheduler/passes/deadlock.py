@@ -8,7 +8,7 @@ from scheduler.graph.graph import Graph
 from scheduler.graph.nodes import Node
 from scheduler.ops.deadness import RECVS, SENDS
 from scheduler.ops.transfers import key_of
-from scheduler.passes.liveness import possibly_dead
+from scheduler.passes.deadness import possibly_dead
 
 
 def doomed_recvs(graph: Graph, callees: Iterable[Graph]) -> tuple[Node, ...]:

@@ -20,8 +20,8 @@ from scheduler.graph.structure import ARG, RETURN, is_constant, make_arg, make_n
 from scheduler.graph.traversal import prune
 from scheduler.ops.calls import WHILES
 from scheduler.passes import loops
+from scheduler.passes.deadness import possibly_dead
 from scheduler.passes.inline import inline
-from scheduler.passes.liveness import possibly_dead
 from scheduler.passes.simplify import simplify
 from scheduler.passes.weights import may_write, read_first
 

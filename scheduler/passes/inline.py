@@ -11,7 +11,7 @@ from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node
 from scheduler.graph.structure import make_identity, make_node
 from scheduler.ops.calls import is_plain_call
-from scheduler.passes.liveness import possibly_dead
+from scheduler.passes.deadness import possibly_dead
 
 MAX_DEPTH = 32  # Names grow with each level.
 MAX_REPEATED_NODES = 5_000  # A first copy of a callee is free; calls of calls would multiply.

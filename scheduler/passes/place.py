@@ -31,7 +31,7 @@ REQUESTED = "_requested"
 LOAN = "_loan"  # On a call, the devices that "auto" has left idle meanwhile.
 
 
-class Homes(Protocol):
+class ResourcePlacement(Protocol):
     """The record of where resources live. A handle's REQUESTED attr is part of its identity."""
 
     def find(self, handle: Node) -> DeviceSpec | None: ...
@@ -69,7 +69,11 @@ def _home(value: Output, placed: Graph) -> DeviceSpec | None:
 
 
 def place(
-    graph: Graph, site: Site, devices: DeviceSet, homes: Homes, placement: Placement | None = None
+    graph: Graph,
+    site: Site,
+    devices: DeviceSet,
+    resources: ResourcePlacement,
+    placement: Placement | None = None,
 ) -> PlacedGraph:
     """Set each node's `device` to a full name, but for constants, which any device can have.
 
@@ -92,7 +96,7 @@ def place(
 
     def settled(members: Sequence[Node]) -> DeviceSpec | None:
         handles = filter(is_handle, members)
-        known = [*(chosen.get(node.name) for node in members), *map(homes.find, handles)]
+        known = [*(chosen.get(node.name) for node in members), *map(resources.find, handles)]
         return next(filter(None, known), None)
 
     def choose(members: Sequence[Node], leader: Node) -> tuple[DeviceSpec, Reason]:
@@ -130,7 +134,7 @@ def place(
             tie = _reason_for_group(members) if members[1:] else reason
             for member in members:
                 if member.schema not in (ARG, RETURN) and not is_constant(member):
-                    home = homes.settle(member, device) if is_handle(member) else device
+                    home = resources.settle(member, device) if is_handle(member) else device
                     chosen[member.name] = home
                     reasons[member.name] = reason if member is leader and home == device else tie
     placed = tuple(evolve(node, device=chosen.get(node.name, ANYWHERE)) for node in nodes)

@@ -9,8 +9,8 @@ from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node
 from scheduler.graph.structure import ARG, is_constant
 from scheduler.ops.deadness import ENTERS
+from scheduler.passes.deadness import makes_dead
 from scheduler.passes.fold import fold_constants
-from scheduler.passes.liveness import makes_dead
 from scheduler.passes.rewrite import Replacement, Rule, rewrite
 
 MAX_CONSTANT_BYTES = 1024  # Larger constants are weights, which are not worth comparing.

@@ -19,7 +19,7 @@ from scheduler.graph.graph import Graph
 from scheduler.graph.nodes import Node
 from scheduler.graph.structure import ARG, is_constant
 from scheduler.ops.transfers import RECV_EDGE
-from scheduler.passes.liveness import possibly_dead
+from scheduler.passes.deadness import possibly_dead
 from scheduler.passes.partition import cut
 
 MAX_NODES = 1_000  # CPython's compiler takes more than linear time in a function's length.

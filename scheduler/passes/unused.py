@@ -10,7 +10,7 @@ from scheduler.graph.nodes import Node, Output
 from scheduler.graph.traversal import prune, readers_of
 from scheduler.ops.calls import WHILES
 from scheduler.passes import loops
-from scheduler.passes.liveness import possibly_dead
+from scheduler.passes.deadness import possibly_dead
 from scheduler.passes.rewrite import Replacement, rewrite
 
 

@@ -17,7 +17,7 @@ from scheduler.ops.regions import REGION
 from scheduler.ops.transfers import RECV_EDGE
 from scheduler.ops.weights import DERIVE, READ_WEIGHT, WEIGHT_VALUE
 from scheduler.passes.colocate import is_handle, is_reference
-from scheduler.passes.liveness import possibly_dead
+from scheduler.passes.deadness import possibly_dead
 from scheduler.passes.polling import polls_of
 
 MIN_WEIGHT_SIZE = 1_024  # Folding has already refused what is made of smaller constants.

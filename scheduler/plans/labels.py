@@ -5,7 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from scheduler.ops.structure import INSTANT
+from devices.kernels import Trait, find_op
+from scheduler.graph.structure import READ_REF
 from scheduler.plans.layout import Box
 from scheduler.plans.records import FunctionPlan, PlacedNode, PlannedTransfer
 from scheduler.plans.text import load
@@ -33,7 +34,7 @@ class Labels:
         """A box's two lines of text: its line of code or its names, and its chief ops."""
         if all(node.op == "Arg" and node.source for node in box.nodes):
             return counted(len(box.nodes), "argument"), ", ".join(node.name for node in box.nodes)
-        working = [node for node in box.fed if node.op not in INSTANT] or box.nodes
+        working = [node for node in box.fed if not _is_instant(node.op)] or box.nodes
         if len(box.nodes) == 1:
             name, details = _short(box.nodes[0]), self._details(box.nodes[0])
         else:
@@ -89,3 +90,8 @@ def _op_counts(nodes: Sequence[PlacedNode]) -> list[str]:
 
 def _short(node: PlacedNode) -> str:
     return _CALL_SCOPE.sub("", node.name)
+
+
+def _is_instant(op: str) -> bool:
+    schema = READ_REF if op == READ_REF.name else find_op(op)
+    return schema is not None and Trait.INSTANT in schema.traits

@@ -15,8 +15,8 @@ from scheduler.graph.definitions import ModelDef
 from scheduler.graph.nodes import Node, Output
 from scheduler.ops.user import op_name
 from scheduler.passes.choices import PlacedGraph, Reason
-from scheduler.passes.facts import Fact, key_of
-from scheduler.passes.sizes import LARGE, SMALL, OpenSizes, Sized, Sizer
+from scheduler.passes.shapes.abstract_values import AbstractValue, key_of
+from scheduler.passes.shapes.inference import LARGE, SMALL, InferredGraph, OpenSizes, ShapeInference
 from scheduler.plans.plan import Plan
 from scheduler.plans.records import FunctionPlan, Move, PlacedNode, PlannedTransfer
 
@@ -25,11 +25,11 @@ Shapes = Callable[[PlacedGraph, Output], Shape]
 
 def plan_of(program: Program, devices: DeviceSet) -> Plan:
     graphs = [graph for graph in program.graphs if isinstance(graph, PlacedGraph)]
-    sized = cache(lambda sizes: _sized(graphs, sizes))  # A plan with no transfers needs none.
+    inferred = cache(lambda sizes: _inferred(graphs, sizes))  # A plan with no transfers needs none.
 
     def shape_of(graph: PlacedGraph, value: Output) -> Shape:
         """The shape of a value, with the sizes that are the same for small and large inputs."""
-        small, large = (sized(sizes)[graph].facts[value].shape for sizes in (SMALL, LARGE))
+        small, large = (inferred(sizes)[graph].values[value].shape for sizes in (SMALL, LARGE))
         if small is None or large is None or len(small) != len(large):
             return UNKNOWN_SHAPE
         return Shape(tuple(a if a == b else None for a, b in zip(small, large, strict=True)))
@@ -99,27 +99,27 @@ def _transfers(graph: PlacedGraph, shape_of: Shapes) -> Iterator[PlannedTransfer
         )
 
 
-def _sized(graphs: Sequence[PlacedGraph], sizes: OpenSizes) -> dict[PlacedGraph, Sized]:
+def _inferred(graphs: Sequence[PlacedGraph], sizes: OpenSizes) -> dict[PlacedGraph, InferredGraph]:
     """Infer each function's shapes from what is true of its arguments at every call of it."""
-    sizer, entry = Sizer(), graphs[0]
+    inference, entry = ShapeInference(), graphs[0]
     by_signature: dict[tuple[str, int], list[PlacedGraph]] = {}
     for graph in graphs[1:]:
         by_signature.setdefault((graph.name, len(graph.parameters)), []).append(graph)
     arguments = {entry: [*map(sizes.fill, entry.choices.shapes)]}
-    sized: dict[PlacedGraph, Sized] = {}
+    inferred: dict[PlacedGraph, InferredGraph] = {}
     stale = {entry: None}
     while stale:
         graph, _ = stale.popitem()
-        sized[graph] = sizer.size(graph, arguments[graph])
+        inferred[graph] = inference.infer(graph, arguments[graph])
         for callee, _times in (
-            call for calls in sized[graph].calls.values() for call in calls.values()
+            call for calls in inferred[graph].calls.values() for call in calls.values()
         ):
             for placed in by_signature.get((callee.graph.name, len(callee.arguments)), ()):
                 known = arguments.get(placed)
-                joined = [*map(Fact.join, known or callee.arguments, callee.arguments)]
+                joined = [*map(AbstractValue.join, known or callee.arguments, callee.arguments)]
                 if known is None or key_of(joined) != key_of(known):
                     arguments[placed], stale[placed] = joined, None
-    return {graph: sized.get(graph) or sizer.size(graph, ()) for graph in graphs}
+    return {graph: inferred.get(graph) or inference.infer(graph, ()) for graph in graphs}
 
 
 def _requests_in(model: ModelDef, function: str | None) -> dict[str, DeviceSpec]:

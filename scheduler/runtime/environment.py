@@ -16,7 +16,7 @@ from scheduler.graph.attributes import Attrs
 from scheduler.graph.definitions import ModelDef
 from scheduler.graph.graph import Body, Graph
 from scheduler.graph.nodes import Node
-from scheduler.ops.protocol import Await, Run, Steps
+from scheduler.ops.protocol import Await, RunContext, Steps
 from scheduler.ops.regions import NativeCode
 from scheduler.runtime.backends import backends_of
 from scheduler.runtime.executable import Executable, Request
@@ -87,7 +87,7 @@ class Environment:
         return next(filter(None, offered), partial(self._call_remote, body, caller))
 
     def _call_remote(
-        self, body: Body, caller: DeviceSpec, run: Run, name: str, *args: Any
+        self, body: Body, caller: DeviceSpec, run: RunContext, name: str, *args: Any
     ) -> Steps:
         """Run the callee as a strand of the same run, on the device that `name` gives."""
         target = DeviceSpec.parse_any(name).filled_from(caller)
@@ -136,5 +136,5 @@ class RemoteFunction(Function):
         return Concrete(self._body, by_position(self.name, ()), tuple)
 
 
-def _serve(program: Program, run: Run, args: Sequence[Any], reply_to: Key) -> Steps:
+def _serve(program: Program, run: RunContext, args: Sequence[Any], reply_to: Key) -> Steps:
     run.send(reply_to, (yield program.entry(run, *args)))

@@ -7,7 +7,7 @@ try:
 except ModuleNotFoundError as missing:
     raise missing_extra("Serving needs", "serve", missing) from None
 
-from scheduler.serving.offers import Endpoint
+from scheduler.serving.servable import Endpoint
 from scheduler.serving.settings import Batching, ModelConfig
 
 __all__ = ["App", "Batching", "Endpoint", "ModelConfig"]

@@ -12,7 +12,7 @@ from devices.dtypes import STRING
 from devices.errors import Code, Error
 from scheduler.functions.values import Spec
 from scheduler.serving.admission import AdmissionControl
-from scheduler.serving.offers import Offer, Tensors
+from scheduler.serving.servable import Servable, Tensors
 from scheduler.serving.settings import Batching
 
 Execute = Callable[[Tensors, tuple[str, ...]], Awaitable[Tensors]]
@@ -34,22 +34,22 @@ class _Batch:
         self.done = trio.Event()
 
 
-def can_batch(offer: Offer) -> bool:
+def can_batch(servable: Servable) -> bool:
     """Whether a signature's first axes may all be rows, and its calls may be made again."""
-    specs = [*offer.inputs.values(), *offer.outputs.values()]
+    specs = [*servable.inputs.values(), *servable.outputs.values()]
     has_rows = all(spec.shape is None or spec.shape[:1] == (None,) for spec in specs)
-    return has_rows and not offer.has_effects and not _may_pad(offer)
+    return has_rows and not servable.has_effects and not _may_pad(servable)
 
 
-def _may_pad(offer: Offer) -> bool:
+def _may_pad(servable: Servable) -> bool:
     """Whether an output has a size that no input's shape decides, as a row of words does."""
 
     def is_open(spec: Spec) -> bool:
         return spec.shape is not None and None in spec.shape[1:]
 
-    inputs = offer.inputs.values()
+    inputs = servable.inputs.values()
     is_from_data = any(spec.dtype == STRING for spec in inputs) or not any(map(is_open, inputs))
-    return is_from_data and any(map(is_open, offer.outputs.values()))
+    return is_from_data and any(map(is_open, servable.outputs.values()))
 
 
 class Batcher:
@@ -57,14 +57,14 @@ class Batcher:
 
     def __init__(
         self,
-        offer: Offer,
+        servable: Servable,
         run: Execute,
         admission: AdmissionControl,
         batching: Batching,
         nursery: trio.Nursery,
         observe_size: Callable[[float], None],
     ) -> None:
-        self._offer, self._run, self._admission, self._batching = offer, run, admission, batching
+        self._offer, self._run, self._admission, self._batching = servable, run, admission, batching
         self._nursery, self._observe_size = nursery, observe_size
         self._open: dict[Hashable, _Batch] = {}
         self._waiting = 0

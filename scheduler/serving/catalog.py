@@ -16,7 +16,7 @@ from scheduler.runtime.failures import sole_exception
 from scheduler.serving.loading import open_threaded_runtime, version_of_functions
 from scheduler.serving.manager import VersionManager, Versions
 from scheduler.serving.metrics import Metrics
-from scheduler.serving.offers import DEFAULT_SIGNATURE, Endpoint
+from scheduler.serving.servable import DEFAULT_SIGNATURE, Endpoint
 from scheduler.serving.settings import ModelConfig, Settings, log, read_model_configs
 from scheduler.serving.version import AppContext, Version
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from devices.dtypes import FLOAT32, STRING, DType, name_of
 from devices.errors import Code, Error, invalid
 from scheduler.formats.tensors import Budget
-from scheduler.serving.offers import Offer, Tensors
+from scheduler.serving.servable import Servable, Tensors
 from scheduler.serving.version import Version
 
 
@@ -29,32 +29,34 @@ def in_braces(names: Iterable[str]) -> str:
 async def predict(
     version: Version, signature: str, inputs: Tensors, output_filter: Sequence[str] = ()
 ) -> Tensors:
-    if (offer := version.offers.get(signature)) is None:
+    if (servable := version.servables.get(signature)) is None:
         raise Error(Code.FAILED_PRECONDITION, f'Serving signature key "{signature}" not found.')
-    if inputs.keys() != offer.inputs.keys():
-        _check_names(offer, inputs)
+    if inputs.keys() != servable.inputs.keys():
+        _check_names(servable, inputs)
     for key, array in inputs.items():
-        if array.dtype != (dtype := offer.inputs[key].dtype):
+        if array.dtype != (dtype := servable.inputs[key].dtype):
             given = type_name(array.dtype)
             raise invalid(f"Expects input {key} to be {type_name(dtype)} but {given} is provided")
-    results = await version.run(signature, inputs, _outputs(offer, output_filter))
+    results = await version.run(signature, inputs, _outputs(servable, output_filter))
     for key, array in inputs.items():
-        if not offer.inputs[key].partial_shape.admits(array.shape):
-            _require_an_answer_for_each_row(offer, key, array, results)
+        if not servable.inputs[key].partial_shape.admits(array.shape):
+            _require_an_answer_for_each_row(servable, key, array, results)
     return results
 
 
-def _require_an_answer_for_each_row(offer: Offer, key: str, given: Any, results: Tensors) -> None:
+def _require_an_answer_for_each_row(
+    servable: Servable, key: str, given: Any, results: Tensors
+) -> None:
     """Refuse results in which an input of an undeclared shape has had its rows mixed up.
 
     TensorFlow Serving ignores declared shapes, so we run such an input too.
     """
     rows = len(given) if given.ndim else 1
-    declared = offer.inputs[key].partial_shape
+    declared = servable.inputs[key].partial_shape
     wrong = [name for name, array in results.items() if (array.shape or (1,))[0] != rows]
     # An output with another declared first axis need not have rows, but some output must.
     first = (declared.dims or ())[:1]
-    of_rows = [name for name in wrong if (offer.outputs[name].shape or ())[:1] == first]
+    of_rows = [name for name in wrong if (servable.outputs[name].shape or ())[:1] == first]
     if first and (of_rows or len(wrong) == len(results) > 0):
         name = (of_rows or wrong)[0]
         raise invalid(
@@ -64,35 +66,35 @@ def _require_an_answer_for_each_row(offer: Offer, key: str, given: Any, results:
         )
 
 
-def _check_names(offer: Offer, inputs: Tensors) -> None:
-    extra = inputs.keys() - offer.inputs.keys()
-    missing = offer.inputs.keys() - inputs.keys() - offer.defaults.keys()
-    if extra and len(inputs) == len(offer.inputs):
+def _check_names(servable: Servable, inputs: Tensors) -> None:
+    extra = inputs.keys() - servable.inputs.keys()
+    missing = servable.inputs.keys() - inputs.keys() - servable.defaults.keys()
+    if extra and len(inputs) == len(servable.inputs):
         raise invalid(
             f"input tensor alias not found in signature: {min(extra):.200}. "
-            f"Inputs expected to be in the set {in_braces(offer.inputs)}."
+            f"Inputs expected to be in the set {in_braces(servable.inputs)}."
         )
     if extra or missing:
         raise invalid(
-            f"input size does not match signature: {len(inputs)}!={len(offer.inputs)}. "
+            f"input size does not match signature: {len(inputs)}!={len(servable.inputs)}. "
             f"Sent extra: {in_braces(extra)}. Missing but required: {in_braces(missing)}."
         )
 
 
-def _outputs(offer: Offer, output_filter: Sequence[str]) -> tuple[str, ...]:
+def _outputs(servable: Servable, output_filter: Sequence[str]) -> tuple[str, ...]:
     if not output_filter:
-        return tuple(offer.outputs)
+        return tuple(servable.outputs)
     chosen: set[str] = set()
     for key in output_filter:
-        if key not in offer.outputs:
+        if key not in servable.outputs:
             raise invalid(
                 f"output tensor alias not found in signature: {key:.200} "
-                f"Outputs expected to be in the set {in_braces(offer.outputs)}."
+                f"Outputs expected to be in the set {in_braces(servable.outputs)}."
             )
         if key in chosen:
             raise invalid(f"duplicate output tensor alias: {key}")
         chosen.add(key)
-    return tuple(key for key in offer.outputs if key in chosen)
+    return tuple(key for key in servable.outputs if key in chosen)
 
 
 def with_context(examples: Sequence[bytes], context: bytes, budget: Budget) -> NDArray[Any]:
@@ -137,16 +139,16 @@ async def regress(version: Version, signature: str, examples: NDArray[Any]) -> N
 async def _run(
     version: Version, signature: str, examples: NDArray[Any], task: str, outputs: Sequence[str]
 ) -> Tensors:
-    if (offer := version.offers.get(signature)) is None:
+    if (servable := version.servables.get(signature)) is None:
         raise invalid(f"No signature was found with the name: {signature:.200}")
     wanted = (
         f"A {task} signature takes {{inputs}} and gives {' or '.join(outputs)}, but "
-        f"{signature!r} takes {in_braces(offer.inputs)} and gives {in_braces(offer.outputs)}."
+        f"{signature!r} takes {in_braces(servable.inputs)} and gives {in_braces(servable.outputs)}."
     )
-    if len(offer.inputs) != 1 or not 1 <= len(offer.outputs) <= len(outputs):
+    if len(servable.inputs) != 1 or not 1 <= len(servable.outputs) <= len(outputs):
         raise invalid(wanted)
-    offered = [key for key in outputs if key in offer.outputs]
-    if "inputs" not in offer.inputs or not offered:
+    offered = [key for key in outputs if key in servable.outputs]
+    if "inputs" not in servable.inputs or not offered:
         raise Error(Code.FAILED_PRECONDITION, wanted)
     return await predict(version, signature, {"inputs": examples}, offered)
 

@@ -19,7 +19,7 @@ from scheduler.formats.examples.making import make_examples
 from scheduler.formats.tensors import Budget
 from scheduler.functions.values import kind_of
 from scheduler.serving.inference import in_braces, type_name, with_context
-from scheduler.serving.offers import DEFAULT_SIGNATURE, Offer, Tensors
+from scheduler.serving.servable import DEFAULT_SIGNATURE, Servable, Tensors
 
 # Parsing holds the GIL, and each list or object takes far more time and memory than its two bytes.
 MAX_CONTAINERS = 1 << 21
@@ -69,34 +69,36 @@ def _finite(digits: str) -> float:
     return number
 
 
-def inputs_of(request: Mapping[str, Any], offer: Offer) -> Tensors:
+def inputs_of(request: Mapping[str, Any], servable: Servable) -> Tensors:
     if "instances" in request and "inputs" in request:
         raise invalid("Expecting only one of 'inputs' or 'instances' keys to exist")
     if "instances" in request:
-        columns = _columns_of_rows(request["instances"], offer)
+        columns = _columns_of_rows(request["instances"], servable)
     elif "inputs" in request:
-        columns = _named(request["inputs"], offer)
+        columns = _named(request["inputs"], servable)
     else:
         raise invalid("Missing 'inputs' or 'instances' key")
     tensors = {}
     for key, value in columns.items():
         try:
-            tensors[key] = _tensor(value, offer.inputs[key].dtype)
+            tensors[key] = _tensor(value, servable.inputs[key].dtype)
         except Error as error:
             raise Error(error.code, f"Failed to process input {key!r}: {error}") from None
     return tensors
 
 
-def _columns_of_rows(rows: Any, offer: Offer) -> dict[str, Any]:
+def _columns_of_rows(rows: Any, servable: Servable) -> dict[str, Any]:
     if type(rows) is not list:
         raise invalid("Expecting 'instances' to be a list")
     if not rows:
         raise invalid("No values in 'instances' array")
     if not _has_names(rows[0]):
-        return _sole_input(rows, offer, "instances is a plain list, but expecting list of objects")
+        return _sole_input(
+            rows, servable, "instances is a plain list, but expecting list of objects"
+        )
     keys = rows[0].keys()
-    if not offer.inputs.keys() - offer.defaults.keys() <= keys <= offer.inputs.keys():
-        keys = offer.inputs.keys()
+    if not servable.inputs.keys() - servable.defaults.keys() <= keys <= servable.inputs.keys():
+        keys = servable.inputs.keys()
     for index, row in enumerate(rows):
         if not _has_names(row) or row.keys() != keys:
             given = f"has the keys {in_braces(row)}" if _has_names(row) else "is not an object"
@@ -107,19 +109,19 @@ def _columns_of_rows(rows: Any, offer: Offer) -> dict[str, Any]:
     return {key: [row[key] for row in rows] for key in keys}
 
 
-def _named(given: Any, offer: Offer) -> dict[str, Any]:
+def _named(given: Any, servable: Servable) -> dict[str, Any]:
     if not _has_names(given):
-        return _sole_input(given, offer, "inputs is a plain value/list, but expecting an object")
-    for key in offer.inputs:
-        if key not in given and key not in offer.defaults:
+        return _sole_input(given, servable, "inputs is a plain value/list, but expecting an object")
+    for key in servable.inputs:
+        if key not in given and key not in servable.defaults:
             raise invalid(f"Missing named input: {key} in 'inputs' object.")
-    return {key: given[key] for key in offer.inputs if key in given}
+    return {key: given[key] for key in servable.inputs if key in given}
 
 
-def _sole_input(value: Any, offer: Offer, complaint: str) -> dict[str, Any]:
-    if len(offer.inputs) != 1:
-        raise invalid(f"{complaint}, as the signature's inputs are {in_braces(offer.inputs)}")
-    return dict.fromkeys(offer.inputs, value)
+def _sole_input(value: Any, servable: Servable, complaint: str) -> dict[str, Any]:
+    if len(servable.inputs) != 1:
+        raise invalid(f"{complaint}, as the signature's inputs are {in_braces(servable.inputs)}")
+    return dict.fromkeys(servable.inputs, value)
 
 
 def _has_names(value: Any) -> bool:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from devices.dtypes import BFLOAT16, FLOAT16, FLOAT32, STRING
 from devices.errors import invalid
 from scheduler.serving.inference import type_name
-from scheduler.serving.offers import Tensors
+from scheduler.serving.servable import Tensors
 
 _NOT_FINITE = {"nan": b"NaN", "inf": b"Infinity", "-inf": b"-Infinity"}
 

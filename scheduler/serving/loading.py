@@ -29,7 +29,7 @@ from scheduler.graph.nodes import Output
 from scheduler.serving.admission import AdmissionControl
 from scheduler.serving.exchange import TooLarge
 from scheduler.serving.methods import METHODS
-from scheduler.serving.offers import DEFAULT_SIGNATURE, Endpoint, Offer
+from scheduler.serving.servable import DEFAULT_SIGNATURE, Endpoint, Servable
 from scheduler.serving.settings import Settings, log
 from scheduler.serving.version import AppContext, Version
 from scheduler.text import printable
@@ -55,10 +55,10 @@ async def open_version(
     async with open_threaded_runtime(context.settings) as runtime:
         reading = process_of(runtime).background.start(partial(_read, folder, context.settings))
         await reading.wait()
-        offers, metadata, warmup = reading.result()
+        servables, metadata, warmup = reading.result()
         devices = len(runtime.devices)
         admission = _admission(context.settings, devices, RUNNING_PER_DEVICE * devices)
-        version = Version(name, number, offers, metadata, runtime, context, admission)
+        version = Version(name, number, servables, metadata, runtime, context, admission)
         await _prepare(version, {DEFAULT_SIGNATURE, *required}, warmup)
         del reading, warmup
         yield version
@@ -68,7 +68,7 @@ async def _prepare(version: Version, required: Collection[str], warmup: WarmUpRe
     """Compile and warm a version. Fail if a required signature does not compile, or none does."""
     await version.compile()
     for signature, error in version.compile_errors.items():
-        if signature in required or len(version.compile_errors) == len(version.offers):
+        if signature in required or len(version.compile_errors) == len(version.servables):
             raise error
         log.warning("%s cannot run its signature %r: %s", version, signature, printable(str(error)))
     if version.settings.warm_up:
@@ -81,7 +81,7 @@ def _admission(settings: Settings, min_running: int, by_default: int) -> Admissi
     return AdmissionControl(min_running, max_running, settings.max_queued_requests)
 
 
-def _read(folder: Path, settings: Settings) -> tuple[dict[str, Offer], Any, WarmUpRequests]:
+def _read(folder: Path, settings: Settings) -> tuple[dict[str, Servable], Any, WarmUpRequests]:
     """Read a SavedModel's signatures, their SignatureDefMap, and its warm-up requests."""
     model, meta_graph = load(folder, tags=settings.tags), read_meta_graph(folder, settings.tags)
     if not model.signatures:
@@ -90,7 +90,7 @@ def _read(folder: Path, settings: Settings) -> tuple[dict[str, Offer], Any, Warm
     if meta_graph.saver_def.restore_op_name and _lacks_checkpoint(model):
         raise Error(Code.NOT_FOUND, f"{quoted(folder / 'variables')} has no checkpoint in it.")
     return (
-        {name: Offer.of_signature(model, name) for name in model.signatures},
+        {name: Servable.of_signature(model, name) for name in model.signatures},
         messages.SignatureDefMap(signature_def=meta_graph.signature_def),
         read_warmup(folder.resolve()) if settings.warm_up else (),
     )
@@ -105,15 +105,15 @@ def _lacks_checkpoint(model: Model) -> bool:
 async def version_of_functions(
     name: str, endpoints: Mapping[str, Endpoint], runtime: Runtime, context: AppContext
 ) -> Version:
-    offers = {signature: endpoint.offer() for signature, endpoint in endpoints.items()}
+    servables = {signature: endpoint.servable() for signature, endpoint in endpoints.items()}
     signatures = {
-        signature: encode_signature(SignatureDef(_infos(offer.inputs), _infos(offer.outputs)))
-        for signature, offer in offers.items()
+        signature: encode_signature(SignatureDef(_infos(servable.inputs), _infos(servable.outputs)))
+        for signature, servable in servables.items()
     }
     metadata = messages.SignatureDefMap(signature_def=signatures)
     admission = _admission(context.settings, RUNNING_FUNCTIONS, RUNNING_FUNCTIONS)
-    version = Version(name, 1, offers, metadata, runtime, context, admission)
-    await _prepare(version, offers, ())
+    version = Version(name, 1, servables, metadata, runtime, context, admission)
+    await _prepare(version, servables, ())
     return version
 
 
@@ -154,11 +154,11 @@ async def _warm_up_with_zeros(version: Version) -> None:
 
 
 async def _call_with_zeros(version: Version) -> None:
-    for signature, offer in version.offers.items():
-        if not offer.has_effects and all(s.shape is not None for s in offer.inputs.values()):
+    for signature, servable in version.servables.items():
+        if not servable.has_effects and all(s.shape is not None for s in servable.inputs.values()):
             with suppress(Error):  # The model may well refuse zeros.
-                inputs = {key: _zeros(spec) for key, spec in offer.inputs.items()}
-                await version.run(signature, inputs, tuple(offer.outputs))
+                inputs = {key: _zeros(spec) for key, spec in servable.inputs.items()}
+                await version.run(signature, inputs, tuple(servable.outputs))
 
 
 def _zeros(spec: Spec) -> Any:

@@ -200,7 +200,7 @@ class VersionManager:
         if not (available := self.versions.available):
             return set()
         latest = available[max(available)]
-        return latest.offers.keys() - latest.compile_errors.keys()
+        return latest.servables.keys() - latest.compile_errors.keys()
 
     def _retire(self, number: int) -> None:
         del self.versions.available[number]

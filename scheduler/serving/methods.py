@@ -11,7 +11,7 @@ from devices.errors import Code, Error, invalid
 from scheduler.formats.serving import messages
 from scheduler.formats.tensors import Budget, decode_tensor, fill_listed
 from scheduler.serving import inference
-from scheduler.serving.offers import DEFAULT_SIGNATURE, Tensors
+from scheduler.serving.servable import DEFAULT_SIGNATURE, Tensors
 from scheduler.serving.sizes import convert, size_of, sizes_of
 from scheduler.serving.version import Version
 
@@ -114,7 +114,7 @@ async def _multi_inference(version: Version, request: Any, size: int, budget: Bu
             raise invalid("All ModelSpecs in a MultiInferenceRequest must access the same model.")
         if (signature := _signature(task)) in signatures:
             raise invalid(f"Duplicate evaluation of signature: {signature}")
-        if signature not in version.offers:
+        if signature not in version.servables:
             raise invalid(f"Requested signature not found in model graph: {signature:.200}")
         if (method := task.method_name) not in _TASKS:
             raise Error(Code.UNIMPLEMENTED, f"Unsupported signature method_name: {method:.200}")

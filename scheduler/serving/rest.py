@@ -12,7 +12,7 @@ from scheduler.formats.serving.messages import as_json
 from scheduler.serving import inference, json_input, json_output, metrics
 from scheduler.serving.catalog import Catalog
 from scheduler.serving.exchange import Exchange, PendingRequest, Reply, TooLarge
-from scheduler.serving.offers import Tensors
+from scheduler.serving.servable import Tensors
 from scheduler.serving.sizes import convert, size_of
 from scheduler.serving.version import Version
 
@@ -133,9 +133,9 @@ async def _infer(exchange: Exchange, version: Version, body: bytes) -> Reply:
 
 def _read_inputs(body: bytes, version: Version) -> tuple[str, Tensors, bool]:
     request, signature = json_input.parse(body)
-    if signature not in version.offers:
+    if signature not in version.servables:
         raise invalid(f'Serving signature name: "{signature:.200}" not found in signature def')
-    inputs = json_input.inputs_of(request, version.offers[signature])
+    inputs = json_input.inputs_of(request, version.servables[signature])
     return signature, inputs, "instances" in request
 
 

@@ -16,7 +16,7 @@ from scheduler.api.runtime import Runtime
 from scheduler.serving.admission import AdmissionControl
 from scheduler.serving.batching import Batcher, can_batch
 from scheduler.serving.metrics import Metrics
-from scheduler.serving.offers import Offer, Tensors
+from scheduler.serving.servable import Servable, Tensors
 from scheduler.serving.settings import Settings, log
 from scheduler.serving.sizes import sizes_of
 
@@ -48,13 +48,13 @@ class Version:
         self,
         name: str,
         number: int,
-        offers: Mapping[str, Offer],
+        servables: Mapping[str, Servable],
         metadata: Any,
         runtime: Runtime,
         context: AppContext,
         admission: AdmissionControl,
     ) -> None:
-        self.name, self.number, self.offers = name, number, offers
+        self.name, self.number, self.servables = name, number, servables
         self.metadata = metadata  # A SignatureDefMap.
         self.runtime, self.settings = runtime, context.settings
         self._instances: dict[tuple[str, tuple[str, ...]], Instance] = {}
@@ -65,12 +65,12 @@ class Version:
         self.admission = admission
         batching = context.settings.batching
         self._batchers: dict[str, Batcher] = {}
-        for signature, offer in offers.items() if batching else ():
-            if batching and can_batch(offer):
+        for signature, servable in servables.items() if batching else ():
+            if batching and can_batch(servable):
                 execute = partial(self._execute, signature)
                 observe_size = context.metrics.batch_rows.labels(name).observe
                 self._batchers[signature] = Batcher(
-                    offer, execute, admission, batching, context.nursery, observe_size
+                    servable, execute, admission, batching, context.nursery, observe_size
                 )
             else:
                 log.info("%s: %r is not batched, for its effects or shapes.", self, signature)
@@ -80,9 +80,9 @@ class Version:
 
     async def compile(self) -> None:
         """Instantiate each signature, the first of which restores the model's variables."""
-        for signature, offer in self.offers.items():
+        for signature, servable in self.servables.items():
             try:
-                await self._instance(signature, tuple(offer.outputs))
+                await self._instance(signature, tuple(servable.outputs))
             except Error as error:
                 self.compile_errors[signature] = error.at()  # A copy, with no traceback.
 
@@ -128,11 +128,11 @@ class Version:
 
     async def _instance(self, signature: str, outputs: tuple[str, ...]) -> Instance:
         if (signature, outputs) not in self._instances:
-            offer, settings = self.offers[signature], self.settings
-            if len(self._instances) >= MAX_INSTANCES + len(self.offers):
-                return self._instances[signature, tuple(offer.outputs)]
+            servable, settings = self.servables[signature], self.settings
+            if len(self._instances) >= MAX_INSTANCES + len(self.servables):
+                return self._instances[signature, tuple(servable.outputs)]
             self._instances[signature, outputs] = await self.runtime.instantiate(
-                offer.function(outputs), placement=settings.placement, jit=settings.jit
+                servable.function(outputs), placement=settings.placement, jit=settings.jit
             )
         return self._instances[signature, outputs]
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 from scheduler.compiler.module import node_at
 from scheduler.compiler.native.plans import plan_if_small
-from scheduler.compiler.native.program import Program
+from scheduler.compiler.native.program import NativeProgram
 from scheduler.graph.graph import callees
 from scheduler.graph.nodes import Node
 from scheduler.ops.deadness import RECVS, SENDS
@@ -25,7 +25,7 @@ from scheduler.ops.user import ASYNC_OP, op_name
 _CALLS_A_KERNEL = re.compile(r" *([\w\[\], ]+ = )?(yield from )?[A-Z]\w*\(")
 _NO_KERNELS = RECVS | SENDS | {ASYNC_OP.name}
 _PLAN = plan_if_small.__code__
-_NATIVE = Program.run.__code__
+_NATIVE = NativeProgram.run.__code__
 # Python 3.11 raises if two threads are in `settrace` at once, which an audit hook lets them be.
 _SETTING = threading.Lock()
 

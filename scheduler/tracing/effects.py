@@ -12,8 +12,8 @@ from attrs import evolve
 from devices.kernels.schema import Trait
 from scheduler.graph.graph import callees, reachable
 from scheduler.graph.nodes import Node, Output
+from scheduler.graph.structure import ARG
 from scheduler.graph.traversal import ancestors
-from scheduler.ops.structure import ARG
 from scheduler.ops.user import ASYNC_OP, SYNC_OP
 from scheduler.passes.polling import polls_of
 

@@ -66,11 +66,16 @@ def _concrete(function: Function, args: Sequence[Any], trace: TraceState) -> Con
 
 def _output_dims(function: Function, concrete: Concrete, inputs: Sequence[Tracer]) -> list[Dims]:
     """The results' shapes, as inferred from the inputs', or else as a signature declares them."""
-    from scheduler.passes.facts import Fact
-    from scheduler.passes.sizes import Sizer  # It is slow to load, and few traces need it.
+    from scheduler.passes.shapes.abstract_values import AbstractValue
+    from scheduler.passes.shapes.inference import (
+        ShapeInference,  # It is slow to load, and few traces need it.
+    )
 
-    given = [Fact.of(tracer.shape if tracer.is_static else None, tracer.dtype) for tracer in inputs]
-    inferred = [fact.shape for fact in Sizer().size(concrete.body.graph, given).results]
+    given = [
+        AbstractValue.of(tracer.shape if tracer.is_static else None, tracer.dtype)
+        for tracer in inputs
+    ]
+    inferred = [known.shape for known in ShapeInference().infer(concrete.body.graph, given).results]
     declared: list[Dims] = [None] * len(inferred)
     if isinstance(function, Signature):
         declared = [spec.shape for spec in function.flat_outputs.values()]

@@ -20,7 +20,7 @@ from scheduler.graph.graph import Body, Graph
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Origin, Output
 from scheduler.graph.order import stable_order
-from scheduler.ops.structure import make_arg, make_node, make_return
+from scheduler.graph.structure import make_arg, make_node, make_return
 from scheduler.ops.user import ASYNC_OP, POSITION, SYNC_OP, UserCode
 from scheduler.tracing.effects import in_written_order
 from scheduler.tracing.objects import LIBRARIES

@@ -16,7 +16,7 @@ from scheduler.functions.values import Spec
 from scheduler.graph.attributes import Attrs
 from scheduler.graph.graph import Body, Graph, reachable
 from scheduler.graph.names import Namer
-from scheduler.ops.structure import make_const
+from scheduler.graph.structure import make_const
 from scheduler.tracing import trees
 from scheduler.tracing.constant_arrays import as_constant_array
 from scheduler.tracing.open_axes import OpenAxes, Types

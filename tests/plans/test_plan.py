@@ -181,7 +181,7 @@ def test_nothing_is_loaded_until_it_is_asked_for():
         import sys, scheduler
         with scheduler.open_blocking_runtime() as runtime:
             runtime.instantiate(scheduler.function(abs))(1.0)
-        unwanted = {"scheduler.plans", "scheduler.passes.auto", "scheduler.passes.sizes"}
+        unwanted = {"scheduler.plans", "scheduler.passes.auto", "scheduler.passes.shapes.inference"}
         assert unwanted.isdisjoint(sys.modules)
     """
     subprocess.run([sys.executable, "-c", script], check=True)

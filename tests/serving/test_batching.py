@@ -6,7 +6,7 @@ import pytest
 from scheduler import Spec
 from scheduler.serving import App, Batching
 from scheduler.serving.batching import can_batch
-from scheduler.serving.offers import Offer
+from scheduler.serving.servable import Servable
 from tests.serving.models import ENDLESS, predict_request
 from tests.serving.servers import PATIENCE, eventually, post, serving
 
@@ -99,5 +99,5 @@ def test_the_queue_of_batches_is_bounded(server):
     ],
 )
 def test_a_signature_whose_width_may_depend_on_the_data_runs_alone(given, made, is_batched):
-    offer = Offer({"x": given}, {"y": Spec("int64", made)}, function=None, has_effects=False)
-    assert can_batch(offer) == is_batched
+    servable = Servable({"x": given}, {"y": Spec("int64", made)}, function=None, has_effects=False)
+    assert can_batch(servable) == is_batched

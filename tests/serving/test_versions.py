@@ -244,7 +244,7 @@ def test_an_endless_synthetic_call_is_tried_again_only_after_compiling(
 
     async def endless(version):
         tries.append(version)
-        background = version.runtime.background
+        background = process_of(version.runtime).background
         if is_compiling and len(tries) == 1:
             endless.job = background.start(compiled.wait)
         elif len(tries) == 2:

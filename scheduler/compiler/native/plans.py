@@ -14,7 +14,7 @@ from attrs import frozen
 from scheduler.compiler.fallbacks import TOO_LITTLE, Fallbacks, fallbacks_of
 from scheduler.compiler.module import Module
 from scheduler.compiler.native.codegen.target import Target
-from scheduler.compiler.native.program import Program
+from scheduler.compiler.native.program import NativeProgram
 from scheduler.compiler.native.rules.dispatch import objection
 from scheduler.compiler.native.rules.registry import RULES
 from scheduler.compiler.native.symbols import SizeProgram, Symbols, is_static
@@ -40,28 +40,28 @@ _ANY_TARGET = Target(lanes=8, registers=16, threads=1)
 
 
 @frozen(eq=False)
-class Plan:
+class StagePlan:
     """How a stage runs. The values that it has are its arguments and then its program's results."""
 
     signature: Any  # What `Stage.signature` gives for each call that it serves.
     tape: SizeProgram
     fallbacks: Fallbacks
     steering: frozenset[int] = frozenset()
-    program: Program | None = None
+    program: NativeProgram | None = None
     numpy: Callable[..., Steps] | None = None  # From those values to the ones that are passed on.
     module: Module | None = None  # The module that holds `numpy`.
     picks: Sequence[int] = ()  # Without it, the positions of the values that are passed on.
     rest: Stage | None = None  # The next stage. Without one, those values are the results.
 
 
-def plan_if_small(stage: Stage, call: Call) -> Plan | None:
+def plan_if_small(stage: Stage, call: Call) -> StagePlan | None:
     """The plan, if it has no program. This does not load LLVM."""
     translation = Translation(stage.graph, call, _ANY_TARGET)
     with closing(translation.symbols):
         return None if _is_worthwhile(stage, translation) else _plan(stage, call, translation, None)
 
 
-def plan(stage: Stage, call: Call) -> Plan:
+def plan(stage: Stage, call: Call) -> StagePlan:
     try:
         from scheduler.compiler.native.codegen.machine import HOST  # This loads LLVM.
 
@@ -70,18 +70,18 @@ def plan(stage: Stage, call: Call) -> Plan:
         with closing(translation.symbols):
             if _is_worthwhile(stage, translation):
                 (*_, last), results = translation.nodes, translation.results()
-                program = Program(f"{last}/native", translation.builder, results)
+                program = NativeProgram(f"{last}/native", translation.builder, results)
             return _plan(stage, call, translation, program)
     except Exception as failure:
         return _after_a_failure(stage, call, failure)
 
 
-def _after_a_failure(stage: Stage, call: Call, failure: Exception) -> Plan:
+def _after_a_failure(stage: Stage, call: Call, failure: Exception) -> StagePlan:
     """Plan for NumPy alone, which is still right if LLVM is missing or the compiler fails."""
     reason = f"It could not be compiled: {failure!r:.300}"
     fallbacks = fallbacks_of(stage.graph.nodes, lambda _: reason)
     entry, module = link_plainly(stage.graph, stage.setting)
-    return Plan(
+    return StagePlan(
         stage.signature(call), SizeProgram(Symbols(), []), fallbacks, numpy=entry, module=module
     )
 
@@ -110,7 +110,9 @@ def _computes(node: Node) -> bool:
     return node.schema.name in RULES and RULES[node.schema.name].computes
 
 
-def _plan(stage: Stage, call: Call, translation: Translation, program: Program | None) -> Plan:
+def _plan(
+    stage: Stage, call: Call, translation: Translation, program: NativeProgram | None
+) -> StagePlan:
     graph, repeatable = stage.graph, translation.repeatable
     native = translation.nodes if program else {}
     given = [*map(Output, graph.parameters), *(translation.exports if program else ())]
@@ -132,7 +134,7 @@ def _plan(stage: Stage, call: Call, translation: Translation, program: Program |
     if now or not {*passed} <= {*given} or (not rest and not stage.weights.isdisjoint(passed)):
         numpy = as_function(graph, graph.name, now, given, passed, described(stage.weights, {}))
         entry, module = link_with_regions(numpy, stage.setting, returns_weights=bool(rest))
-    return Plan(
+    return StagePlan(
         stage.signature(call),
         SizeProgram(translation.symbols, program.sizes if program else []),
         fallbacks_of(now, lambda node: reasons.get(node.name, TOO_LITTLE)),

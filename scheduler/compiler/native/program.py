@@ -21,7 +21,7 @@ from scheduler.compiler.native.packing import Packed, pack_all
 from scheduler.compiler.native.steps import walk
 from scheduler.compiler.native.symbols import Size, deferred_items, is_static
 from scheduler.compiler.native.views import Buffer, Ints, View, aligned_empty
-from scheduler.ops.protocol import Run
+from scheduler.ops.protocol import RunContext
 
 MAX_IDLE_BLOCKS = 4
 _COPIED_AT_ONCE = 1 << 18  # Elements of an argument that is not in C order.
@@ -68,7 +68,7 @@ class Scratch:
         scratch._idle.clear()
 
 
-class Program:
+class NativeProgram:
     """The builder's steps as native code, for all the shapes that its guards admit.
 
     A run is given its scratch, its results, its inputs and its weights, whose addresses become its
@@ -190,7 +190,12 @@ class Program:
         return [(weight, layout) for weight, layout in pairs if layout not in weight.forms]
 
     def run(
-        self, run: Run, binding: Binding, args: Sequence[Any], forms: list[Any], scratch: Scratch
+        self,
+        run: RunContext,
+        binding: Binding,
+        args: Sequence[Any],
+        forms: list[Any],
+        scratch: Scratch,
     ) -> Waits[list[Any] | None]:
         """The results, or None if a check has failed."""
         inputs = []
@@ -211,7 +216,7 @@ class Program:
         return results if position == FINISHED else None
 
 
-def _in_c_order(run: Run, array: NDArray[Any]) -> Waits[NDArray[Any]]:
+def _in_c_order(run: RunContext, array: NDArray[Any]) -> Waits[NDArray[Any]]:
     """A copy, made in parts between which the slice may end."""
     copy = np.empty(array.shape, array.dtype)
     parts = [(array, copy)]

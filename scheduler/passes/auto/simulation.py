@@ -116,7 +116,7 @@ class Simulation:
         route, machine, inferred = node.attrs["route"], self._work.machine, self._work.inferred
         if (target := self._targets[route]) != source:
             link, (value,) = machine.links[source][target], node.inputs
-            if value in inferred.facts and (length := inferred.size(value) / link.bandwidth):
+            if value in inferred.values and (length := inferred.size(value) / link.bandwidth):
                 now = max(now, self._links_idle_from[source, target]) + length
                 self._links_idle_from[source, target] = now
                 self._loads[source, target].append(length)

@@ -17,7 +17,7 @@ from scheduler.ops.deadness import SWITCHES
 from scheduler.ops.user import op_name
 from scheduler.passes.auto.constraints import ColocationConstraints
 from scheduler.passes.auto.machine import Machine
-from scheduler.passes.liveness import possibly_dead
+from scheduler.passes.deadness import possibly_dead
 from scheduler.passes.shapes.inference import InferredGraph
 from scheduler.passes.weights import weight_arithmetic, weights_in
 

@@ -59,19 +59,19 @@ class InferredGraph:
     """A graph with the abstract value of each of its tensors, for some abstract arguments."""
 
     graph: Graph
-    facts: dict[Output, AbstractValue]
+    values: dict[Output, AbstractValue]
     calls: dict[str, Callees] = field(factory=dict)  # By the name of the call.
 
     @property
     def arguments(self) -> list[AbstractValue]:
-        return [self.facts[Output(name)] for name in self.graph.parameters]
+        return [self.values[Output(name)] for name in self.graph.parameters]
 
     @property
     def results(self) -> list[AbstractValue]:
-        return [self.facts[value] for value in self.graph.results]
+        return [self.values[value] for value in self.graph.results]
 
     def shape(self, value: Output) -> Ints:
-        return self.facts[value].shape or ()
+        return self.values[value].shape or ()
 
     def size(self, value: Output) -> int:
         """A tensor's size in bytes. One of unknown shape counts as a scalar."""
@@ -92,7 +92,7 @@ class ShapeInference:
         inferred = InferredGraph(graph, {})
         given = dict(zip(graph.parameters, arguments, strict=False))
         for node in graph.nodes:
-            inputs = [inferred.facts[value] for value in node.inputs]
+            inputs = [inferred.values[value] for value in node.inputs]
             outputs: AbstractValues
             if node.schema is ARG:
                 outputs = [given.get(node.name, UNKNOWN)]
@@ -105,7 +105,7 @@ class ShapeInference:
                 outputs = infer_outputs(node, inputs, dtypes, self._folder)
             if self._batch and not inferred.calls.get(node.name):
                 outputs = _guessed(node, inputs, outputs, self._batch)
-            inferred.facts.update(zip(node.outputs, outputs, strict=True))
+            inferred.values.update(zip(node.outputs, outputs, strict=True))
         return inferred
 
     def _called(self, node: Node, inputs: AbstractValues, calls: Callees) -> AbstractValues:
@@ -186,7 +186,7 @@ def _trips(first_test: InferredGraph) -> int:
     """Estimate a loop's trips from a comparison with a limit, supposing that it counts by ones."""
     counts = []
     for node in (node for node in first_test.graph.nodes if node.op in ("Less", "LessEqual")):
-        start, limit = (_count(first_test.facts[value]) for value in node.inputs)
+        start, limit = (_count(first_test.values[value]) for value in node.inputs)
         if start is not None and limit is not None and limit < _NO_LIMIT:
             counts.append(max(limit - start + (node.op == "LessEqual"), 0))
     return min(counts, default=ASSUMED_TRIPS)

@@ -23,7 +23,7 @@ Tensors: TypeAlias = Mapping[str, NDArray[Any]]
 
 
 @frozen(eq=False)
-class Offer:
+class Servable:
     inputs: Mapping[str, Spec]
     outputs: Mapping[str, Spec]
     # Takes the inputs by keyword, and gives a dict of at least the outputs named.
@@ -32,10 +32,10 @@ class Offer:
     defaults: Tensors = field(factory=dict)
 
     @staticmethod
-    def of_signature(model: Model, name: str) -> "Offer":
+    def of_signature(model: Model, name: str) -> "Servable":
         signature = model.signatures[name]
         ops = Requirements.of(signature.needed_nodes(), model.bodies).ops
-        return Offer(
+        return Servable(
             signature.fed_inputs,
             signature.flat_outputs,
             partial(UncheckedSignature, model, name),
@@ -63,7 +63,7 @@ class Endpoint:
             )
         self._function, self._inputs = function, inputs
 
-    def offer(self) -> Offer:
+    def servable(self) -> Servable:
         """Trace the function, once for every size that its Specs leave open."""
         from scheduler.tracing import trees
         from scheduler.tracing.function import function
@@ -80,4 +80,4 @@ class Endpoint:
         body = traced.concrete({}).body
         outputs = dict(zip(names, map(Spec, body.output_dtypes), strict=True))
         ops = (node.schema for node in all_nodes(body.graph))
-        return Offer(traced.inputs, outputs, lambda _: endpoint, _has_effects(ops))
+        return Servable(traced.inputs, outputs, lambda _: endpoint, _has_effects(ops))

@@ -1,7 +1,7 @@
 """Deadness ends at a Merge of both sides of one predicate, and at no other."""
 
 from devices.dtypes import BOOL
-from scheduler.passes.liveness import possibly_dead
+from scheduler.passes.deadness import possibly_dead
 from tests.graphs import Graph
 
 
