@@ -4,7 +4,7 @@ In training, the first two reserve spaces carry the batch's mean and uncorrected
 gradient. TensorFlow leaves them unset in inference; here they are the statistics that were used.
 """
 
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -31,168 +31,20 @@ _OUTPUTS = "y batch_mean batch_variance reserve_space_1 reserve_space_2"
 _GRADIENTS = "x_backprop scale_backprop offset_backprop"
 
 
-@kernel("FusedBatchNorm", outputs=_OUTPUTS, shaped_by="", T=_SINGLE, gpu=_SINGLE)
-def fused_batch_norm(
-    x: Tensor[T],
-    scale: Tensor[T],
-    offset: Tensor[T],
-    mean: Tensor[T],
-    variance: Tensor[T],
-    /,
-    *,
-    epsilon: float = 0.0001,
-    exponential_avg_factor: float = 1.0,
-    data_format: Format2D = "NHWC",
-    is_training: bool = True,
-) -> tuple[Tensor[T], Tensor[T], Tensor[T], Tensor[T], Tensor[T]]:
-    factor = exponential_avg_factor if is_training else None
-    return _normalize(x, scale, offset, mean, variance, epsilon, factor, data_format)
-
-
-@kernel("FusedBatchNormV2", outputs=_OUTPUTS, shaped_by="", T=_MIXED, U=_SINGLE, gpu=_MIXED)
-def fused_batch_norm_v2(
-    x: Tensor[T],
-    scale: Tensor[U],
-    offset: Tensor[U],
-    mean: Tensor[U],
-    variance: Tensor[U],
-    /,
-    *,
-    epsilon: float = 0.0001,
-    exponential_avg_factor: float = 1.0,
-    data_format: Format2D = "NHWC",
-    is_training: bool = True,
-) -> tuple[Tensor[T], Tensor[U], Tensor[U], Tensor[U], Tensor[U]]:
-    factor = exponential_avg_factor if is_training else None
-    return _normalize(x, scale, offset, mean, variance, epsilon, factor, data_format)
-
-
-@kernel(
-    "FusedBatchNormV3",
-    outputs=f"{_OUTPUTS} reserve_space_3",
-    shaped_by="",
-    T=_MIXED,
-    U=_SINGLE,
-    gpu=_MIXED,
-)
-def fused_batch_norm_v3(
-    x: Tensor[T],
-    scale: Tensor[U],
-    offset: Tensor[U],
-    mean: Tensor[U],
-    variance: Tensor[U],
-    /,
-    *,
-    epsilon: float = 0.0001,
-    exponential_avg_factor: float = 1.0,
-    data_format: AnyFormat = "NHWC",
-    is_training: bool = True,
-) -> tuple[Tensor[T], Tensor[U], Tensor[U], Tensor[U], Tensor[U], Tensor[U]]:
-    factor = exponential_avg_factor if is_training else None
-    outputs = _normalize(x, scale, offset, mean, variance, epsilon, factor, data_format)
-    return *outputs, np.zeros((), FLOAT32)
-
-
-@kernel(
-    "FusedBatchNormGrad",
-    outputs=f"{_GRADIENTS} reserve_space_3 reserve_space_4",
-    shaped_by="",
-    T=_SINGLE,
-)
-def fused_batch_norm_grad(
-    y_backprop: Tensor[T],
-    x: Tensor[T],
-    scale: Tensor[T],
-    reserve_space_1: Tensor[T],
-    reserve_space_2: Tensor[T],
-    /,
-    *,
-    epsilon: float = 0.0001,
-    data_format: Format2D = "NHWC",
-    is_training: bool = True,
-) -> tuple[Tensor[T], Tensor[T], Tensor[T], Tensor[T], Tensor[T]]:
-    return _gradients(
-        y_backprop, x, scale, reserve_space_1, reserve_space_2, epsilon, is_training, data_format
-    )
-
-
-@kernel(
-    "FusedBatchNormGradV2",
-    outputs=f"{_GRADIENTS} reserve_space_3 reserve_space_4",
-    shaped_by="",
-    T=_MIXED,
-    U=_SINGLE,
-)
-def fused_batch_norm_grad_v2(
-    y_backprop: Tensor[T],
-    x: Tensor[T],
-    scale: Tensor[np.float32],
-    reserve_space_1: Tensor[U],
-    reserve_space_2: Tensor[U],
-    /,
-    *,
-    epsilon: float = 0.0001,
-    data_format: Format2D = "NHWC",
-    is_training: bool = True,
-) -> tuple[Tensor[T], Tensor[U], Tensor[U], Tensor[U], Tensor[U]]:
-    return _gradients(
-        y_backprop, x, scale, reserve_space_1, reserve_space_2, epsilon, is_training, data_format
-    )
-
-
-@kernel(
-    "FusedBatchNormGradV3",
-    outputs=f"{_GRADIENTS} reserve_space_4 reserve_space_5",
-    shaped_by="",
-    T=_MIXED,
-    U=_SINGLE,
-)
-def fused_batch_norm_grad_v3(
-    y_backprop: Tensor[T],
-    x: Tensor[T],
-    scale: Tensor[np.float32],
-    reserve_space_1: Tensor[U],
-    reserve_space_2: Tensor[U],
-    reserve_space_3: Tensor[U],
-    /,
-    *,
-    epsilon: float = 0.0001,
-    data_format: AnyFormat = "NHWC",
-    is_training: bool = True,
-) -> tuple[Tensor[T], Tensor[U], Tensor[U], Tensor[U], Tensor[U]]:
-    return _gradients(
-        y_backprop, x, scale, reserve_space_1, reserve_space_2, epsilon, is_training, data_format
-    )
-
-
-@kernel("BatchNormWithGlobalNormalization", outputs="result", shaped_by="", T=FLOATS)
-def batch_norm_with_global_normalization(
-    t: Tensor[T],
-    m: Tensor[T],
-    v: Tensor[T],
-    beta: Tensor[T],
-    gamma: Tensor[T],
-    /,
-    *,
-    variance_epsilon: float,
-    scale_after_normalization: bool,
-) -> Tensor[T]:
-    x = _checked_images(t, "NHWC", m=m, v=v, beta=beta, gamma=gamma)
-    scale = (gamma if scale_after_normalization else 1) / np.sqrt(widened(v) + variance_epsilon)
-    return ((x - m) * scale + beta).astype(t.dtype, copy=False)
-
-
 def _normalize(
     x: Any,
     scale: Any,
     offset: Any,
     mean: Any,
     variance: Any,
-    epsilon: float,
-    factor: float | None,
     data_format: str,
+    *,
+    epsilon: float = 0.0001,
+    exponential_avg_factor: float = 1.0,
+    is_training: bool = True,
 ) -> tuple[Any, Any, Any, Any, Any]:
-    """Normalize a batch. `factor` is its weight in the running statistics; None in inference."""
+    """Normalize a batch. `exponential_avg_factor` is its weight in the running statistics."""
+    factor = exponential_avg_factor if is_training else None
     x = _checked_images(x, data_format, scale=scale, offset=offset)
     for name, running in ("mean", mean), ("variance", variance):
         check_rank(running, 1, name)
@@ -216,19 +68,16 @@ def _normalize(
     return y, mean, variance, used_mean, used_variance
 
 
-def _moving_average(old: Any, new: Any, factor: float) -> Any:
-    return new if factor == 1 else (1 - factor) * old + factor * new
-
-
 def _gradients(
     dy: Any,
     x: Any,
     scale: Any,
     mean: Any,
     variance: Any,
-    epsilon: float,
-    is_training: bool,
     data_format: str,
+    *,
+    epsilon: float = 0.0001,
+    is_training: bool = True,
 ) -> tuple[Any, Any, Any, Any, Any]:
     check_same_shape(dy, x)
     x = _checked_images(x, data_format, scale=scale, reserve_space_1=mean, reserve_space_2=variance)
@@ -248,6 +97,143 @@ def _gradients(
         dy -= centered
     dx = dy * along_channels(scale * inverse_deviation, dy)
     return in_format(dx.astype(x.dtype, copy=False), data_format), d_scale, d_offset, unused, unused
+
+
+@kernel("FusedBatchNorm", outputs=_OUTPUTS, shaped_by="", T=_SINGLE, gpu=_SINGLE)
+def fused_batch_norm(
+    x: Tensor[T],
+    scale: Tensor[T],
+    offset: Tensor[T],
+    mean: Tensor[T],
+    variance: Tensor[T],
+    /,
+    *,
+    data_format: Format2D = "NHWC",
+    **attrs: Annotated[Any, _normalize],
+) -> tuple[Tensor[T], Tensor[T], Tensor[T], Tensor[T], Tensor[T]]:
+    return _normalize(x, scale, offset, mean, variance, data_format, **attrs)
+
+
+@kernel("FusedBatchNormV2", outputs=_OUTPUTS, shaped_by="", T=_MIXED, U=_SINGLE, gpu=_MIXED)
+def fused_batch_norm_v2(
+    x: Tensor[T],
+    scale: Tensor[U],
+    offset: Tensor[U],
+    mean: Tensor[U],
+    variance: Tensor[U],
+    /,
+    *,
+    data_format: Format2D = "NHWC",
+    **attrs: Annotated[Any, _normalize],
+) -> tuple[Tensor[T], Tensor[U], Tensor[U], Tensor[U], Tensor[U]]:
+    return _normalize(x, scale, offset, mean, variance, data_format, **attrs)
+
+
+@kernel(
+    "FusedBatchNormV3",
+    outputs=f"{_OUTPUTS} reserve_space_3",
+    shaped_by="",
+    T=_MIXED,
+    U=_SINGLE,
+    gpu=_MIXED,
+)
+def fused_batch_norm_v3(
+    x: Tensor[T],
+    scale: Tensor[U],
+    offset: Tensor[U],
+    mean: Tensor[U],
+    variance: Tensor[U],
+    /,
+    *,
+    data_format: AnyFormat = "NHWC",
+    **attrs: Annotated[Any, _normalize],
+) -> tuple[Tensor[T], Tensor[U], Tensor[U], Tensor[U], Tensor[U], Tensor[U]]:
+    outputs = _normalize(x, scale, offset, mean, variance, data_format, **attrs)
+    return *outputs, np.zeros((), FLOAT32)
+
+
+@kernel(
+    "FusedBatchNormGrad",
+    outputs=f"{_GRADIENTS} reserve_space_3 reserve_space_4",
+    shaped_by="",
+    T=_SINGLE,
+)
+def fused_batch_norm_grad(
+    y_backprop: Tensor[T],
+    x: Tensor[T],
+    scale: Tensor[T],
+    reserve_space_1: Tensor[T],
+    reserve_space_2: Tensor[T],
+    /,
+    *,
+    data_format: Format2D = "NHWC",
+    **attrs: Annotated[Any, _gradients],
+) -> tuple[Tensor[T], Tensor[T], Tensor[T], Tensor[T], Tensor[T]]:
+    return _gradients(y_backprop, x, scale, reserve_space_1, reserve_space_2, data_format, **attrs)
+
+
+@kernel(
+    "FusedBatchNormGradV2",
+    outputs=f"{_GRADIENTS} reserve_space_3 reserve_space_4",
+    shaped_by="",
+    T=_MIXED,
+    U=_SINGLE,
+)
+def fused_batch_norm_grad_v2(
+    y_backprop: Tensor[T],
+    x: Tensor[T],
+    scale: Tensor[np.float32],
+    reserve_space_1: Tensor[U],
+    reserve_space_2: Tensor[U],
+    /,
+    *,
+    data_format: Format2D = "NHWC",
+    **attrs: Annotated[Any, _gradients],
+) -> tuple[Tensor[T], Tensor[U], Tensor[U], Tensor[U], Tensor[U]]:
+    return _gradients(y_backprop, x, scale, reserve_space_1, reserve_space_2, data_format, **attrs)
+
+
+@kernel(
+    "FusedBatchNormGradV3",
+    outputs=f"{_GRADIENTS} reserve_space_4 reserve_space_5",
+    shaped_by="",
+    T=_MIXED,
+    U=_SINGLE,
+)
+def fused_batch_norm_grad_v3(
+    y_backprop: Tensor[T],
+    x: Tensor[T],
+    scale: Tensor[np.float32],
+    reserve_space_1: Tensor[U],
+    reserve_space_2: Tensor[U],
+    reserve_space_3: Tensor[U],
+    /,
+    *,
+    data_format: AnyFormat = "NHWC",
+    **attrs: Annotated[Any, _gradients],
+) -> tuple[Tensor[T], Tensor[U], Tensor[U], Tensor[U], Tensor[U]]:
+    return _gradients(y_backprop, x, scale, reserve_space_1, reserve_space_2, data_format, **attrs)
+
+
+@kernel("BatchNormWithGlobalNormalization", outputs="result", shaped_by="", T=FLOATS)
+def batch_norm_with_global_normalization(
+    t: Tensor[T],
+    m: Tensor[T],
+    v: Tensor[T],
+    beta: Tensor[T],
+    gamma: Tensor[T],
+    /,
+    *,
+    variance_epsilon: float,
+    scale_after_normalization: bool,
+) -> Tensor[T]:
+    x = _checked_images(t, "NHWC", m=m, v=v, beta=beta, gamma=gamma)
+    scale = (gamma if scale_after_normalization else 1) / np.sqrt(widened(v) + variance_epsilon)
+    return ((x - m) * scale + beta).astype(t.dtype, copy=False)
+
+
+def _moving_average(old: Any, new: Any, factor: float) -> Any:
+    return new if factor == 1 else (1 - factor) * old + factor * new
 
 
 def _checked_images(x: Any, data_format: str, **per_channel: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -25,159 +25,97 @@ from devices.kernels.windows import (
 from devices.shapes import checked_shape
 
 
-@kernel("Conv2D", Trait.CONTRACTION, shaped_by="", T=FLOATS | {INT32}, gpu=FLOATS)
-def conv_2d(
-    input: Tensor[T],
-    filter: Tensor[T],
-    /,
+def _planar(
     *,
     strides: tuple[int, ...],
-    use_cudnn_on_gpu: bool = True,
     padding: AnyPadding,
     explicit_paddings: tuple[int, ...] = (),
     data_format: Format2D = "NHWC",
     dilations: tuple[int, ...] = (1, 1, 1, 1),
-) -> Tensor[T]:
-    sliding = Sliding(data_format, strides, padding, explicit_paddings, dilations)
-    return _convolve(input, filter, sliding)
+) -> Sliding:
+    return Sliding(data_format, strides, padding, explicit_paddings, dilations)
+
+
+def _conv_2d(*, use_cudnn_on_gpu: bool = True, **attrs: Annotated[Any, _planar]) -> Sliding:
+    return _planar(**attrs)
+
+
+def _conv_3d(
+    *,
+    strides: tuple[int, ...],
+    padding: Padding,
+    data_format: Format3D = "NDHWC",
+    dilations: tuple[int, ...] = (1, 1, 1, 1, 1),
+) -> Sliding:
+    return Sliding(data_format, strides, padding, dilations=dilations)
+
+
+Planar = Annotated[Any, _planar]
+Conv2D = Annotated[Any, _conv_2d]
+Conv3D = Annotated[Any, _conv_3d]
+
+
+@kernel("Conv2D", Trait.CONTRACTION, shaped_by="", T=FLOATS | {INT32}, gpu=FLOATS)
+def conv_2d(input: Tensor[T], filter: Tensor[T], /, **attrs: Conv2D) -> Tensor[T]:
+    return _convolve(input, filter, _conv_2d(**attrs))
 
 
 @kernel("Conv2DBackpropInput", Trait.CONTRACTION, shaped_by="input_sizes", T=FLOATS | {INT32})
 def conv_2d_backprop_input(
-    input_sizes: Tensor[np.int32],
-    filter: Tensor[T],
-    out_backprop: Tensor[T],
-    /,
-    *,
-    strides: tuple[int, ...],
-    use_cudnn_on_gpu: bool = True,
-    padding: AnyPadding,
-    explicit_paddings: tuple[int, ...] = (),
-    data_format: Format2D = "NHWC",
-    dilations: tuple[int, ...] = (1, 1, 1, 1),
+    input_sizes: Tensor[np.int32], filter: Tensor[T], out_backprop: Tensor[T], /, **attrs: Conv2D
 ) -> Tensor[T]:
-    sliding = Sliding(data_format, strides, padding, explicit_paddings, dilations)
+    sliding = _conv_2d(**attrs)
     if input_sizes.shape == (2,):  # Only the height and width.
         check_rank(filter, 4, "filter")
         check_rank(out_backprop, 4, "out_backprop")
         sizes = dict(zip("NHWC", (len(out_backprop), *input_sizes, filter.shape[2]), strict=True))
-        input_sizes = np.array([sizes[letter] for letter in data_format])
+        input_sizes = np.array([sizes[letter] for letter in sliding.data_format])
     return _backprop_input(input_sizes, filter, out_backprop, sliding)
 
 
 @kernel("Conv2DBackpropFilter", shaped_by="filter_sizes", T=FLOATS)
 def conv_2d_backprop_filter(
-    input: Tensor[T],
-    filter_sizes: Tensor[np.int32],
-    out_backprop: Tensor[T],
-    /,
-    *,
-    strides: tuple[int, ...],
-    use_cudnn_on_gpu: bool = True,
-    padding: AnyPadding,
-    explicit_paddings: tuple[int, ...] = (),
-    data_format: Format2D = "NHWC",
-    dilations: tuple[int, ...] = (1, 1, 1, 1),
+    input: Tensor[T], filter_sizes: Tensor[np.int32], out_backprop: Tensor[T], /, **attrs: Conv2D
 ) -> Tensor[T]:
-    sliding = Sliding(data_format, strides, padding, explicit_paddings, dilations)
-    return _backprop_filter(input, filter_sizes, out_backprop, sliding)
+    return _backprop_filter(input, filter_sizes, out_backprop, _conv_2d(**attrs))
 
 
 @kernel("DepthwiseConv2dNative", Trait.CONTRACTION, shaped_by="", T=FLOATS, gpu=FLOATS)
-def depthwise_conv_2d(
-    input: Tensor[T],
-    filter: Tensor[T],
-    /,
-    *,
-    strides: tuple[int, ...],
-    padding: AnyPadding,
-    explicit_paddings: tuple[int, ...] = (),
-    data_format: Format2D = "NHWC",
-    dilations: tuple[int, ...] = (1, 1, 1, 1),
-) -> Tensor[T]:
-    sliding = Sliding(data_format, strides, padding, explicit_paddings, dilations)
-    return _convolve(input, filter, sliding, depthwise=True)
+def depthwise_conv_2d(input: Tensor[T], filter: Tensor[T], /, **attrs: Planar) -> Tensor[T]:
+    return _convolve(input, filter, _planar(**attrs), depthwise=True)
 
 
 @kernel("DepthwiseConv2dNativeBackpropInput", shaped_by="input_sizes", T=FLOATS)
 def depthwise_conv_2d_backprop_input(
-    input_sizes: Tensor[np.int32],
-    filter: Tensor[T],
-    out_backprop: Tensor[T],
-    /,
-    *,
-    strides: tuple[int, ...],
-    padding: AnyPadding,
-    explicit_paddings: tuple[int, ...] = (),
-    data_format: Format2D = "NHWC",
-    dilations: tuple[int, ...] = (1, 1, 1, 1),
+    input_sizes: Tensor[np.int32], filter: Tensor[T], out_backprop: Tensor[T], /, **attrs: Planar
 ) -> Tensor[T]:
-    sliding = Sliding(data_format, strides, padding, explicit_paddings, dilations)
-    return _backprop_input(input_sizes, filter, out_backprop, sliding, depthwise=True)
+    return _backprop_input(input_sizes, filter, out_backprop, _planar(**attrs), depthwise=True)
 
 
 @kernel("DepthwiseConv2dNativeBackpropFilter", shaped_by="filter_sizes", T=FLOATS)
 def depthwise_conv_2d_backprop_filter(
-    input: Tensor[T],
-    filter_sizes: Tensor[np.int32],
-    out_backprop: Tensor[T],
-    /,
-    *,
-    strides: tuple[int, ...],
-    padding: AnyPadding,
-    explicit_paddings: tuple[int, ...] = (),
-    data_format: Format2D = "NHWC",
-    dilations: tuple[int, ...] = (1, 1, 1, 1),
+    input: Tensor[T], filter_sizes: Tensor[np.int32], out_backprop: Tensor[T], /, **attrs: Planar
 ) -> Tensor[T]:
-    sliding = Sliding(data_format, strides, padding, explicit_paddings, dilations)
-    return _backprop_filter(input, filter_sizes, out_backprop, sliding, depthwise=True)
+    return _backprop_filter(input, filter_sizes, out_backprop, _planar(**attrs), depthwise=True)
 
 
 @kernel("Conv3D", Trait.CONTRACTION, shaped_by="", T=FLOATS)
-def conv_3d(
-    input: Tensor[T],
-    filter: Tensor[T],
-    /,
-    *,
-    strides: tuple[int, ...],
-    padding: Padding,
-    data_format: Format3D = "NDHWC",
-    dilations: tuple[int, ...] = (1, 1, 1, 1, 1),
-) -> Tensor[T]:
-    sliding = Sliding(data_format, strides, padding, dilations=dilations)
-    return _convolve(input, filter, sliding)
+def conv_3d(input: Tensor[T], filter: Tensor[T], /, **attrs: Conv3D) -> Tensor[T]:
+    return _convolve(input, filter, _conv_3d(**attrs))
 
 
 @kernel("Conv3DBackpropInputV2", shaped_by="input_sizes", T=FLOATS, Tshape=INDICES)
 def conv_3d_backprop_input(
-    input_sizes: Tensor[Tshape],
-    filter: Tensor[T],
-    out_backprop: Tensor[T],
-    /,
-    *,
-    strides: tuple[int, ...],
-    padding: Padding,
-    data_format: Format3D = "NDHWC",
-    dilations: tuple[int, ...] = (1, 1, 1, 1, 1),
+    input_sizes: Tensor[Tshape], filter: Tensor[T], out_backprop: Tensor[T], /, **attrs: Conv3D
 ) -> Tensor[T]:
-    sliding = Sliding(data_format, strides, padding, dilations=dilations)
-    return _backprop_input(input_sizes, filter, out_backprop, sliding)
+    return _backprop_input(input_sizes, filter, out_backprop, _conv_3d(**attrs))
 
 
 @kernel("Conv3DBackpropFilterV2", shaped_by="filter_sizes", T=FLOATS)
 def conv_3d_backprop_filter(
-    input: Tensor[T],
-    filter_sizes: Tensor[np.int32],
-    out_backprop: Tensor[T],
-    /,
-    *,
-    strides: tuple[int, ...],
-    padding: Padding,
-    data_format: Format3D = "NDHWC",
-    dilations: tuple[int, ...] = (1, 1, 1, 1, 1),
+    input: Tensor[T], filter_sizes: Tensor[np.int32], out_backprop: Tensor[T], /, **attrs: Conv3D
 ) -> Tensor[T]:
-    sliding = Sliding(data_format, strides, padding, dilations=dilations)
-    return _backprop_filter(input, filter_sizes, out_backprop, sliding)
+    return _backprop_filter(input, filter_sizes, out_backprop, _conv_3d(**attrs))
 
 
 @kernel("Conv", shaped_by="", T=FLOATS | {INT32})

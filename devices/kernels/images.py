@@ -2,7 +2,7 @@
 
 import io
 import struct
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -80,27 +80,11 @@ def decode_jpeg(
 
 @kernel("DecodeAndCropJpeg", outputs="image")
 def decode_and_crop_jpeg(
-    contents: Tensor[bytes],
-    crop_window: Tensor[np.int32],
-    /,
-    *,
-    channels: int = 0,
-    ratio: int = 1,
-    fancy_upscaling: bool = True,
-    try_recover_truncated: bool = False,
-    acceptable_fraction: float = 1.0,
-    dct_method: DctMethod = "",
+    contents: Tensor[bytes], crop_window: Tensor[np.int32], /, **attrs: Annotated[Any, decode_jpeg]
 ) -> Tensor[np.uint8]:
     _file(contents, "JPEG")
     check_shape(crop_window, (4,), "crop_window")
-    image = decode_jpeg(
-        contents,
-        channels=channels,
-        ratio=ratio,
-        fancy_upscaling=fancy_upscaling,
-        try_recover_truncated=try_recover_truncated,
-        dct_method=dct_method,
-    )
+    image = decode_jpeg(contents, **attrs)
     top, left, height, width = window = crop_window.tolist()
     crop = image[top : top + height, left : left + width]
     if min(top, left) < 0 or not crop.size or crop.shape[:2] != (height, width):

@@ -1,7 +1,7 @@
 """Products of matrices."""
 
 import math
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 
@@ -102,39 +102,24 @@ def batch_matmul_v2(
 
 @kernel("BatchMatMul", Trait.CONTRACTION, shaped_by="", T=NUMBERS, gpu=FLOATS)
 def batch_matmul(
-    x: Tensor[T],
-    y: Tensor[T],
-    /,
-    *,
-    adj_x: bool = False,
-    adj_y: bool = False,
-    grad_x: bool = False,
-    grad_y: bool = False,
+    x: Tensor[T], y: Tensor[T], /, **attrs: Annotated[Any, batch_matmul_v2]
 ) -> Tensor[T]:
     if x.shape[:-2] != y.shape[:-2]:
         raise invalid(
             f"The batch sizes must be equal, but the shapes are {list(x.shape)} and "
             f"{list(y.shape)}. BatchMatMulV2 broadcasts them."
         )
-    return batch_matmul_v2(x, y, adj_x=adj_x, adj_y=adj_y)
+    return batch_matmul_v2(x, y, **attrs)
 
 
 @kernel("BatchMatMulV3", Trait.CONTRACTION, shaped_by="", Ta=NUMBERS, Tb=NUMBERS, Tout=NUMBERS)
 def batch_matmul_v3(
-    x: Tensor[Ta],
-    y: Tensor[Tb],
-    /,
-    *,
-    Tout: DType,
-    adj_x: bool = False,
-    adj_y: bool = False,
-    grad_x: bool = False,
-    grad_y: bool = False,
+    x: Tensor[Ta], y: Tensor[Tb], /, *, Tout: DType, **attrs: Annotated[Any, batch_matmul_v2]
 ) -> Tensor[Tout]:
     if Tout.kind != "c" and "c" in (x.dtype.kind, y.dtype.kind):
         raise invalid(f"A product of complex matrices cannot be {name_of(Tout)}.")
     x, y = x.astype(Tout, copy=False), y.astype(Tout, copy=False)
-    return batch_matmul_v2(x, y, adj_x=adj_x, adj_y=adj_y)
+    return batch_matmul_v2(x, y, **attrs)
 
 
 def _adjoint(x: Any) -> Any:

@@ -7,13 +7,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from devices.dtypes import FLOATS, INTEGERS, REALS
-from devices.kernels import T, Tensor, kernel
-from devices.kernels.channels import Format2D, Format3D
+from devices.kernels import T, Tensor, kernel, pooling
+from devices.kernels.channels import Format2D
 from devices.kernels.numerics import widened
 from devices.kernels.operands import check_same_shape, per_axis
-from devices.kernels.pooling import lowest, moving_axes, pool_plan
+from devices.kernels.pooling import MaxPool, Pool2D, Pool3D, lowest, moving_axes, pool_plan
 from devices.kernels.windows import (
-    AnyPadding,
     Axis,
     Padding,
     Sliding,
@@ -28,19 +27,9 @@ TInput = TypeVar("TInput")
 
 @kernel("MaxPoolGrad", shaped_by="", T=REALS)
 def max_pool_grad(
-    orig_input: Tensor[T],
-    orig_output: Tensor[T],
-    grad: Tensor[T],
-    /,
-    *,
-    ksize: tuple[int, ...],
-    strides: tuple[int, ...],
-    padding: AnyPadding,
-    explicit_paddings: tuple[int, ...] = (),
-    data_format: Format2D = "NHWC",
+    orig_input: Tensor[T], orig_output: Tensor[T], grad: Tensor[T], /, **attrs: MaxPool
 ) -> Tensor[T]:
-    sliding = Sliding(data_format, strides, padding, explicit_paddings)
-    return _max_pool_grad(orig_input, orig_output, grad, ksize, sliding)
+    return _max_pool_grad(orig_input, orig_output, grad, *pooling.max_pool_2d(**attrs))
 
 
 @kernel("MaxPoolGradV2", shaped_by="ksize strides", T=REALS)
@@ -61,18 +50,9 @@ def max_pool_grad_v2(
 
 @kernel("MaxPoolGradGrad", shaped_by="", T=REALS)
 def max_pool_grad_grad(
-    orig_input: Tensor[T],
-    orig_output: Tensor[T],
-    grad: Tensor[T],
-    /,
-    *,
-    ksize: tuple[int, ...],
-    strides: tuple[int, ...],
-    padding: Padding,
-    data_format: Format2D = "NHWC",
+    orig_input: Tensor[T], orig_output: Tensor[T], grad: Tensor[T], /, **attrs: Pool2D
 ) -> Tensor[T]:
-    sliding = Sliding(data_format, strides, padding)
-    return _max_pool_grad_grad(orig_input, orig_output, grad, ksize, sliding)
+    return _max_pool_grad_grad(orig_input, orig_output, grad, *pooling.pool_2d(**attrs))
 
 
 @kernel("MaxPoolGradGradV2", shaped_by="ksize strides", T=REALS)
@@ -93,18 +73,9 @@ def max_pool_grad_grad_v2(
 
 @kernel("MaxPool3DGradGrad", shaped_by="", T=REALS)
 def max_pool_3d_grad_grad(
-    orig_input: Tensor[T],
-    orig_output: Tensor[T],
-    grad: Tensor[T],
-    /,
-    *,
-    ksize: tuple[int, ...],
-    strides: tuple[int, ...],
-    padding: Padding,
-    data_format: Format3D = "NDHWC",
+    orig_input: Tensor[T], orig_output: Tensor[T], grad: Tensor[T], /, **attrs: Pool3D
 ) -> Tensor[T]:
-    sliding = Sliding(data_format, strides, padding)
-    return _max_pool_grad_grad(orig_input, orig_output, grad, ksize, sliding)
+    return _max_pool_grad_grad(orig_input, orig_output, grad, *pooling.pool_3d(**attrs))
 
 
 def _max_pool_grad_grad(
@@ -126,17 +97,9 @@ def _max_pool_grad_grad(
 
 @kernel("MaxPool3DGrad", shaped_by="", T=FLOATS, TInput=FLOATS)
 def max_pool_3d_grad(
-    orig_input: Tensor[TInput],
-    orig_output: Tensor[TInput],
-    grad: Tensor[T],
-    /,
-    *,
-    ksize: tuple[int, ...],
-    strides: tuple[int, ...],
-    padding: Padding,
-    data_format: Format3D = "NDHWC",
+    orig_input: Tensor[TInput], orig_output: Tensor[TInput], grad: Tensor[T], /, **attrs: Pool3D
 ) -> Tensor[T]:
-    windows, shape = pool_plan(orig_input.shape, ksize, Sliding(data_format, strides, padding))
+    windows, shape = pool_plan(orig_input.shape, *pooling.pool_3d(**attrs))
     check_gradient("orig_output", orig_output, shape)
     check_gradient("grad", grad, shape)
     if not grad.size:

@@ -1,7 +1,7 @@
 """Max and average pooling, and the latter's gradient. Windows are reduced one axis at a time."""
 
 from functools import cache, lru_cache
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from devices.errors import Code, Error, invalid
 from devices.kernels import T, Tensor, kernel
 from devices.kernels.channels import Format2D, Format3D, channel_axis
 from devices.kernels.numerics import widened
-from devices.kernels.operands import per_axis
+from devices.kernels.operands import Ints, per_axis
 from devices.kernels.windows import (
     AnyPadding,
     Axis,
@@ -25,23 +25,37 @@ from devices.kernels.windows import (
 )
 
 
-@kernel("MaxPool", shaped_by="", T=REALS, gpu=FLOATS)
-def max_pool(
-    input: Tensor[T],
-    /,
+def pool_2d(
+    *, ksize: Ints, strides: Ints, padding: Padding, data_format: Format2D = "NHWC"
+) -> tuple[Ints, Sliding]:
+    return ksize, Sliding(data_format, strides, padding)
+
+
+def max_pool_2d(
     *,
-    ksize: tuple[int, ...],
-    strides: tuple[int, ...],
+    ksize: Ints,
+    strides: Ints,
     padding: AnyPadding,
-    explicit_paddings: tuple[int, ...] = (),
+    explicit_paddings: Ints = (),
     data_format: Format2D = "NHWC",
-) -> Tensor[T]:
-    return _max_pool(
-        input,
-        ksize,
-        Sliding(data_format, strides, padding, explicit_paddings),
-        lowest(input.dtype),
-    )
+) -> tuple[Ints, Sliding]:
+    return ksize, Sliding(data_format, strides, padding, explicit_paddings)
+
+
+def pool_3d(
+    *, ksize: Ints, strides: Ints, padding: Padding, data_format: Format3D = "NDHWC"
+) -> tuple[Ints, Sliding]:
+    return ksize, Sliding(data_format, strides, padding)
+
+
+Pool2D = Annotated[Any, pool_2d]
+MaxPool = Annotated[Any, max_pool_2d]
+Pool3D = Annotated[Any, pool_3d]
+
+
+@kernel("MaxPool", shaped_by="", T=REALS, gpu=FLOATS)
+def max_pool(input: Tensor[T], /, **attrs: MaxPool) -> Tensor[T]:
+    return _max_pool(input, *max_pool_2d(**attrs), lowest(input.dtype))
 
 
 @kernel("MaxPoolV2", shaped_by="ksize strides", T=REALS)
@@ -59,70 +73,32 @@ def max_pool_v2(
 
 
 @kernel("MaxPool3D", shaped_by="", T=FLOATS)
-def max_pool_3d(
-    input: Tensor[T],
-    /,
-    *,
-    ksize: tuple[int, ...],
-    strides: tuple[int, ...],
-    padding: Padding,
-    data_format: Format3D = "NDHWC",
-) -> Tensor[T]:
-    return _max_pool(input, ksize, Sliding(data_format, strides, padding), -np.inf)
+def max_pool_3d(input: Tensor[T], /, **attrs: Pool3D) -> Tensor[T]:
+    return _max_pool(input, *pool_3d(**attrs), -np.inf)
 
 
 @kernel("AvgPool", shaped_by="", T=FLOATS, gpu=FLOATS)
-def avg_pool(
-    value: Tensor[T],
-    /,
-    *,
-    ksize: tuple[int, ...],
-    strides: tuple[int, ...],
-    padding: Padding,
-    data_format: Format2D = "NHWC",
-) -> Tensor[T]:
-    return _avg_pool(value, ksize, Sliding(data_format, strides, padding))
+def avg_pool(value: Tensor[T], /, **attrs: Pool2D) -> Tensor[T]:
+    return _avg_pool(value, *pool_2d(**attrs))
 
 
 @kernel("AvgPool3D", shaped_by="", T=FLOATS)
-def avg_pool_3d(
-    input: Tensor[T],
-    /,
-    *,
-    ksize: tuple[int, ...],
-    strides: tuple[int, ...],
-    padding: Padding,
-    data_format: Format3D = "NDHWC",
-) -> Tensor[T]:
-    return _avg_pool(input, ksize, Sliding(data_format, strides, padding))
+def avg_pool_3d(input: Tensor[T], /, **attrs: Pool3D) -> Tensor[T]:
+    return _avg_pool(input, *pool_3d(**attrs))
 
 
 @kernel("AvgPoolGrad", shaped_by="orig_input_shape", T=FLOATS)
 def avg_pool_grad(
-    orig_input_shape: Tensor[np.int32],
-    grad: Tensor[T],
-    /,
-    *,
-    ksize: tuple[int, ...],
-    strides: tuple[int, ...],
-    padding: Padding,
-    data_format: Format2D = "NHWC",
+    orig_input_shape: Tensor[np.int32], grad: Tensor[T], /, **attrs: Pool2D
 ) -> Tensor[T]:
-    return _avg_pool_grad(orig_input_shape, grad, ksize, Sliding(data_format, strides, padding))
+    return _avg_pool_grad(orig_input_shape, grad, *pool_2d(**attrs))
 
 
 @kernel("AvgPool3DGrad", shaped_by="orig_input_shape", T=FLOATS)
 def avg_pool_3d_grad(
-    orig_input_shape: Tensor[np.int32],
-    grad: Tensor[T],
-    /,
-    *,
-    ksize: tuple[int, ...],
-    strides: tuple[int, ...],
-    padding: Padding,
-    data_format: Format3D = "NDHWC",
+    orig_input_shape: Tensor[np.int32], grad: Tensor[T], /, **attrs: Pool3D
 ) -> Tensor[T]:
-    return _avg_pool_grad(orig_input_shape, grad, ksize, Sliding(data_format, strides, padding))
+    return _avg_pool_grad(orig_input_shape, grad, *pool_3d(**attrs))
 
 
 def _max_pool(input: Any, ksize: tuple[int, ...], sliding: Sliding, floor: Any) -> Any:

@@ -13,6 +13,7 @@ from devices.kernels import T, Tensor, kernel
 from devices.kernels.numerics import working_dtype
 from devices.kernels.operands import check_rank
 from devices.kernels.resize import (
+    Alignment,
     Mode,
     check_images,
     mode_of,
@@ -29,27 +30,17 @@ _LEAST_TOTAL = 1000 * np.finfo(FLOAT32).tiny
 
 @kernel("ResizeBicubic", outputs="resized_images", shaped_by="size", T=REALS)
 def resize_bicubic(
-    images: Tensor[T],
-    size: Tensor[np.int32],
-    /,
-    *,
-    align_corners: bool = False,
-    half_pixel_centers: bool = False,
+    images: Tensor[T], size: Tensor[np.int32], /, **attrs: Alignment
 ) -> Tensor[np.float32]:
-    mode = mode_of(align_corners, half_pixel_centers)
+    mode = mode_of(**attrs)
     return _resize(images, size, lambda _, old, new: _bicubic(old, new, mode))
 
 
 @kernel("ResizeBicubicGrad", shaped_by="", T=FLOATS)
 def resize_bicubic_grad(
-    grads: Tensor[np.float32],
-    original_image: Tensor[T],
-    /,
-    *,
-    align_corners: bool = False,
-    half_pixel_centers: bool = False,
+    grads: Tensor[np.float32], original_image: Tensor[T], /, **attrs: Alignment
 ) -> Tensor[T]:
-    mode = mode_of(align_corners, half_pixel_centers)
+    mode = mode_of(**attrs)
     check_images(grads)
     check_rank(original_image, 4, "original_image")
     dx = grads.astype(working_dtype(original_image.dtype), copy=False)
@@ -62,7 +53,7 @@ def resize_bicubic_grad(
 def resize_area(
     images: Tensor[T], size: Tensor[np.int32], /, *, align_corners: bool = False
 ) -> Tensor[np.float32]:
-    mode = mode_of(align_corners, half_pixel_centers=False)
+    mode = mode_of(align_corners=align_corners)
     return _resize(images, size, lambda _, old, new: _areas(old, new, mode))
 
 

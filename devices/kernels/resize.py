@@ -4,7 +4,7 @@ Positions are worked out in float32 as TensorFlow does, since their rounding pic
 """
 
 from enum import Enum, auto
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -18,16 +18,30 @@ from devices.shapes import checked_shape
 _HEIGHT, _WIDTH = 1, 2
 
 
+class Mode(Enum):
+    """The choice of which points of an image and of its resized copy coincide."""
+
+    FIRST_PIXELS = auto()
+    CORNER_PIXELS = auto()
+    EDGES = auto()
+
+
+def mode_of(*, align_corners: bool = False, half_pixel_centers: bool = False) -> Mode:
+    if align_corners and half_pixel_centers:
+        raise invalid("Only one of the attrs 'align_corners' and 'half_pixel_centers' may be true.")
+    if align_corners:
+        return Mode.CORNER_PIXELS
+    return Mode.EDGES if half_pixel_centers else Mode.FIRST_PIXELS
+
+
+Alignment = Annotated[Any, mode_of]
+
+
 @kernel("ResizeBilinear", outputs="resized_images", shaped_by="size", T=REALS)
 def resize_bilinear(
-    images: Tensor[T],
-    size: Tensor[np.int32],
-    /,
-    *,
-    align_corners: bool = False,
-    half_pixel_centers: bool = False,
+    images: Tensor[T], size: Tensor[np.int32], /, **attrs: Alignment
 ) -> Tensor[np.float32]:
-    mode = mode_of(align_corners, half_pixel_centers)
+    mode = mode_of(**attrs)
     check_images(images)
     shape = checked_shape(shape_at(images, size), FLOAT32)
     if shape == images.shape or not len(images):
@@ -45,14 +59,9 @@ def resize_bilinear(
 
 @kernel("ResizeBilinearGrad", shaped_by="", T=FLOATS)
 def resize_bilinear_grad(
-    grads: Tensor[np.float32],
-    original_image: Tensor[T],
-    /,
-    *,
-    align_corners: bool = False,
-    half_pixel_centers: bool = False,
+    grads: Tensor[np.float32], original_image: Tensor[T], /, **attrs: Alignment
 ) -> Tensor[T]:
-    mode = mode_of(align_corners, half_pixel_centers)
+    mode = mode_of(**attrs)
     check_rank(grads, 4, "grads")
     check_rank(original_image, 4, "original_image")
     if 0 in grads.shape[1:3] + original_image.shape[1:3]:
@@ -74,14 +83,9 @@ def resize_bilinear_grad(
 
 @kernel("ResizeNearestNeighbor", outputs="resized_images", shaped_by="size", T=REALS)
 def resize_nearest_neighbor(
-    images: Tensor[T],
-    size: Tensor[np.int32],
-    /,
-    *,
-    align_corners: bool = False,
-    half_pixel_centers: bool = False,
+    images: Tensor[T], size: Tensor[np.int32], /, **attrs: Alignment
 ) -> Tensor[T]:
-    mode = mode_of(align_corners, half_pixel_centers)
+    mode = mode_of(**attrs)
     check_images(images)
     shape = checked_shape(shape_at(images, size), images.dtype)
     if not len(images):
@@ -93,14 +97,9 @@ def resize_nearest_neighbor(
 
 @kernel("ResizeNearestNeighborGrad", shaped_by="size", T=REALS)
 def resize_nearest_neighbor_grad(
-    grads: Tensor[T],
-    size: Tensor[np.int32],
-    /,
-    *,
-    align_corners: bool = False,
-    half_pixel_centers: bool = False,
+    grads: Tensor[T], size: Tensor[np.int32], /, **attrs: Alignment
 ) -> Tensor[T]:
-    mode = mode_of(align_corners, half_pixel_centers)
+    mode = mode_of(**attrs)
     check_rank(grads, 4, "grads")
     shape = checked_shape(shape_at(grads, size), grads.dtype)
     if not grads.size:
@@ -110,22 +109,6 @@ def resize_nearest_neighbor_grad(
         targets = nearest(shape[dim], dx.shape[dim], mode)[None]
         dx = _spread(dx, dim, shape[dim], targets, np.ones_like(targets))
     return dx.astype(grads.dtype, copy=False)
-
-
-class Mode(Enum):
-    """The choice of which points of an image and of its resized copy coincide."""
-
-    FIRST_PIXELS = auto()
-    CORNER_PIXELS = auto()
-    EDGES = auto()
-
-
-def mode_of(align_corners: bool, half_pixel_centers: bool) -> Mode:
-    if align_corners and half_pixel_centers:
-        raise invalid("Only one of the attrs 'align_corners' and 'half_pixel_centers' may be true.")
-    if align_corners:
-        return Mode.CORNER_PIXELS
-    return Mode.EDGES if half_pixel_centers else Mode.FIRST_PIXELS
 
 
 def pixel_positions(old: int, new: int, mode: Mode) -> Any:

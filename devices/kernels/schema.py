@@ -12,6 +12,8 @@ Inputs come before the `/`, attrs and their defaults after the `*`:
 The return annotation is one of these, a tuple of them, or None. The attrs that the inputs imply
 (`T`, `N`) need no parameter, and are passed only to a kernel that names them.
 
+Ops that share attrs declare them once: `**attrs: Annotated[Any, f]` stands for the keywords of `f`.
+
 Two keywords are no attrs: `context` gets the node's `Context`, and `run` the run in progress.
 A parameter `out`, after the `/`, may be given an array for the result, which may be an input.
 A kernel that may wait is a generator of what it waits for, and returns `Waits[...]`.
@@ -165,11 +167,7 @@ class Op:
     @cached_property
     def attrs(self) -> Mapping[str, Attr]:
         """The attrs that the kernel takes by keyword."""
-        return {
-            p.name: Attr(p.annotation, p.default)
-            for p in self._signature.parameters.values()
-            if p.kind is p.KEYWORD_ONLY and p.name not in ("context", "run")
-        }
+        return _attrs_of(self._signature)
 
     @cached_property
     def defaults(self) -> Mapping[str, Any]:
@@ -237,6 +235,16 @@ class Op:
         parts = (returned,) if len(self.outputs) == 1 else returned or ()
         pairs = zip(self.outputs, parts, strict=True)
         return [value for arg, part in pairs for value in (part if arg.is_list else (part,))]
+
+
+def _attrs_of(signature: inspect.Signature) -> dict[str, Attr]:
+    attrs: dict[str, Attr] = {}
+    for p in signature.parameters.values():
+        if p.kind is p.VAR_KEYWORD:
+            attrs |= _attrs_of(inspect.signature(p.annotation.__metadata__[0]))
+        elif p.kind is p.KEYWORD_ONLY and p.name not in ("context", "run"):
+            attrs[p.name] = Attr(p.annotation, p.default)
+    return attrs
 
 
 def flat_dtypes(args: Sequence[Arg], attrs: Mapping[str, Any]) -> tuple[DType, ...]:

@@ -1,7 +1,7 @@
 """Ops that take a regular part of a tensor, or read it in another order."""
 
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 
@@ -51,11 +51,12 @@ def strided_index(
     begin: Any,
     end: Any,
     strides: Any,
-    begin_mask: int,
-    end_mask: int,
-    ellipsis_mask: int,
-    new_axis_mask: int,
-    shrink_axis_mask: int,
+    *,
+    begin_mask: int = 0,
+    end_mask: int = 0,
+    ellipsis_mask: int = 0,
+    new_axis_mask: int = 0,
+    shrink_axis_mask: int = 0,
 ) -> tuple[Any, ...]:
     """The checked NumPy index for a strided slice. It always selects a view, 0-d at the least."""
     if not begin.ndim == end.ndim == strides.ndim == 1:
@@ -125,6 +126,9 @@ def checked_strided_index(
     return tuple(index) if ellipsis_mask & used else (*index, ...)
 
 
+Masks = Annotated[Any, strided_index]
+
+
 @kernel(
     "StridedSlice", Trait.VIEW, shaped_by="begin end strides", T=ARRAYS, Index=POSITIONS, gpu=ARRAYS
 )
@@ -134,15 +138,9 @@ def strided_slice(
     end: Tensor[Index],
     strides: Tensor[Index],
     /,
-    *,
-    begin_mask: int = 0,
-    end_mask: int = 0,
-    ellipsis_mask: int = 0,
-    new_axis_mask: int = 0,
-    shrink_axis_mask: int = 0,
+    **attrs: Masks,
 ) -> Tensor[T]:
-    masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
-    return input[strided_index(input.shape, begin, end, strides, *masks)]
+    return input[strided_index(input.shape, begin, end, strides, **attrs)]
 
 
 @kernel("StridedSliceGrad", shaped_by="shape", T=ARRAYS, Index=INDICES)
@@ -153,16 +151,10 @@ def strided_slice_grad(
     strides: Tensor[Index],
     dy: Tensor[T],
     /,
-    *,
-    begin_mask: int = 0,
-    end_mask: int = 0,
-    ellipsis_mask: int = 0,
-    new_axis_mask: int = 0,
-    shrink_axis_mask: int = 0,
+    **attrs: Masks,
 ) -> Tensor[T]:
-    masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
     output = zeros(per_axis(shape, "shape"), dy.dtype)
-    window = output[strided_index(output.shape, begin, end, strides, *masks)]
+    window = output[strided_index(output.shape, begin, end, strides, **attrs)]
     check_shape(dy, window.shape, "dy")
     window[...] = dy
     return output
@@ -176,16 +168,10 @@ def tensor_strided_slice_update(
     strides: Tensor[Index],
     value: Tensor[T],
     /,
-    *,
-    begin_mask: int = 0,
-    end_mask: int = 0,
-    ellipsis_mask: int = 0,
-    new_axis_mask: int = 0,
-    shrink_axis_mask: int = 0,
+    **attrs: Masks,
 ) -> Tensor[T]:
-    masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
     output = np.array(input)
-    window = output[strided_index(input.shape, begin, end, strides, *masks)]
+    window = output[strided_index(input.shape, begin, end, strides, **attrs)]
     if window.size:  # An empty slice takes a value of any shape.
         window[...] = value
     return output

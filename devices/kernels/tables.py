@@ -1,7 +1,7 @@
 """Lookup tables. Most ops come in two forms: on a reference, and as V2 on a resource."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 
@@ -37,6 +37,15 @@ def _creator(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     )
 
 
+def _name(
+    *, container: str = "", shared_name: str = "", use_node_name_sharing: bool = False
+) -> str:
+    return shared_name
+
+
+Named = Annotated[Any, _name]
+
+
 def _shared(
     context: Context, create: Callable[[], LookupTable], keys: DType, values: DType
 ) -> LookupTable:
@@ -68,16 +77,10 @@ def _declare_scalar_tables(name: str, kind: type[LookupTable]) -> None:
 
         @_creator(name + suffix)
         def shared_table(
-            *,
-            container: str = "",
-            shared_name: str = "",
-            use_node_name_sharing: bool = False,
-            key_dtype: DType,
-            value_dtype: DType,
-            context: Context,
+            *, key_dtype: DType, value_dtype: DType, context: Context, **attrs: Named
         ) -> handle:  # type: ignore[valid-type]
             dtypes = key_dtype, value_dtype
-            return _shared(context, lambda: kind(shared_name, *dtypes), *dtypes)
+            return _shared(context, lambda: kind(_name(**attrs), *dtypes), *dtypes)
 
     @_creator(f"Anonymous{name}")
     def anonymous_table(*, key_dtype: DType, value_dtype: DType) -> LookupTable:
@@ -110,48 +113,38 @@ def anonymous_dense_table(
     return DenseTable("", reserved, value_dtype, sizes, initial_num_buckets, max_load_factor)
 
 
+def _shared_dense(
+    context: Context,
+    reserved: list[Any],
+    *,
+    value_dtype: DType,
+    value_shape: Shape = _SCALAR,
+    initial_num_buckets: int = _BUCKETS,
+    max_load_factor: float = _MAX_LOAD,
+    **attrs: Named,
+) -> LookupTable:
+    layout = value_dtype, _value_sizes(value_shape, (0, 1)), initial_num_buckets, max_load_factor
+    dtypes = reserved[0].dtype, value_dtype
+    return _shared(context, lambda: DenseTable(_name(**attrs), reserved, *layout), *dtypes)
+
+
 @_creator("MutableDenseHashTableV2")
 def dense_table_v2(
     empty_key: Tensor[key_dtype],
     deleted_key: Tensor[key_dtype],
     /,
     *,
-    container: str = "",
-    shared_name: str = "",
-    use_node_name_sharing: bool = False,
-    value_dtype: DType,
-    value_shape: Shape = _SCALAR,
-    initial_num_buckets: int = _BUCKETS,
-    max_load_factor: float = _MAX_LOAD,
     context: Context,
+    **attrs: Annotated[Any, _shared_dense],
 ) -> LookupTable:
-    layout = value_dtype, _value_sizes(value_shape, (0, 1)), initial_num_buckets, max_load_factor
-    return _shared_dense(context, shared_name, [empty_key, deleted_key], *layout)
+    return _shared_dense(context, [empty_key, deleted_key], **attrs)
 
 
 @_creator("MutableDenseHashTable")
 def dense_table(
-    empty_key: Tensor[key_dtype],
-    /,
-    *,
-    container: str = "",
-    shared_name: str = "",
-    use_node_name_sharing: bool = False,
-    value_dtype: DType,
-    value_shape: Shape = _SCALAR,
-    initial_num_buckets: int = _BUCKETS,
-    max_load_factor: float = _MAX_LOAD,
-    context: Context,
+    empty_key: Tensor[key_dtype], /, *, context: Context, **attrs: Annotated[Any, _shared_dense]
 ) -> Ref[bytes]:
-    layout = value_dtype, _value_sizes(value_shape, (0, 1)), initial_num_buckets, max_load_factor
-    return _shared_dense(context, shared_name, [empty_key], *layout)
-
-
-def _shared_dense(
-    context: Context, name: str, reserved: list[Any], values: DType, *layout: Any
-) -> LookupTable:
-    keys = reserved[0].dtype
-    return _shared(context, lambda: DenseTable(name, reserved, values, *layout), keys, values)
+    return _shared_dense(context, [empty_key], **attrs)
 
 
 @kernel("LookupTableRemoveV2", stateful=True, Tin=_KEYS)
@@ -163,16 +156,14 @@ def _declare_form(suffix: str, handle: Any) -> None:
     @_creator(f"MutableHashTableOfTensors{suffix}")
     def table_of_tensors(
         *,
-        container: str = "",
-        shared_name: str = "",
-        use_node_name_sharing: bool = False,
         key_dtype: DType,
         value_dtype: DType,
         value_shape: Shape = _SCALAR,
         context: Context,
+        **attrs: Named,
     ) -> handle:
         dtypes, sizes = (key_dtype, value_dtype), _value_sizes(value_shape, (1,))
-        return _shared(context, lambda: LookupTable(shared_name, *dtypes, sizes), *dtypes)
+        return _shared(context, lambda: LookupTable(_name(**attrs), *dtypes, sizes), *dtypes)
 
     @kernel(
         f"LookupTableFind{suffix}",

@@ -11,7 +11,7 @@ from devices.errors import Code, invalid
 from devices.kernels import Ref, T, Tensor, Trait, kernel
 from devices.kernels.indexing import BadIndices, gather_nd, gather_v2, scatter_nd_into
 from devices.kernels.operands import check_indices, check_min_rank
-from devices.kernels.slicing import strided_index
+from devices.kernels.slicing import Masks, strided_index
 from devices.kernels.type_attrs import Index, Tindices, dtype
 from devices.kernels.variables import Variable
 from devices.shapes import checked_shape
@@ -175,15 +175,9 @@ def strided_slice_assign(
     strides: Tensor[Index],
     value: Tensor[T],
     /,
-    *,
-    begin_mask: int = 0,
-    end_mask: int = 0,
-    ellipsis_mask: int = 0,
-    new_axis_mask: int = 0,
-    shrink_axis_mask: int = 0,
+    **attrs: Masks,
 ) -> Ref[T]:
-    masks = (begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask)
-    _assign_slice(ref, value, begin, end, strides, *masks)
+    _assign_slice(ref, value, begin, end, strides, **attrs)
     return ref
 
 
@@ -195,19 +189,13 @@ def resource_strided_slice_assign(
     strides: Tensor[Index],
     value: Tensor[T],
     /,
-    *,
-    begin_mask: int = 0,
-    end_mask: int = 0,
-    ellipsis_mask: int = 0,
-    new_axis_mask: int = 0,
-    shrink_axis_mask: int = 0,
+    **attrs: Masks,
 ) -> None:
     ref.peek(missing=Code.NOT_FOUND)
-    masks = (begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask)
-    _assign_slice(ref, value, begin, end, strides, *masks)
+    _assign_slice(ref, value, begin, end, strides, **attrs)
 
 
-def _assign_slice(variable: Variable, value: Any, *selection: Any) -> None:
-    index = strided_index(variable.peek(value.dtype).shape, *selection)
+def _assign_slice(variable: Variable, value: Any, *selection: Any, **masks: int) -> None:
+    index = strided_index(variable.peek(value.dtype).shape, *selection, **masks)
     if (part := variable.writable(index)[index]).size:
         part[...] = value

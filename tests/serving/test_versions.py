@@ -11,6 +11,7 @@ import pytest
 import trio
 
 import scheduler
+from scheduler.api.runtime import process_of
 from scheduler.formats.bundle import Bundle
 from scheduler.serving import App, ModelConfig, loading
 from tests.graphs import Graph

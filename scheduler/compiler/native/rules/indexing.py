@@ -116,7 +116,7 @@ def resize(builder: StepBuilder, node: Node, images: View, size: View) -> View:
     require(images.rank == 4 and sizes.shape == (2,) and all(n > 0 for n in sizes.tolist()))
     require(not images.is_empty, "It has an empty tensor.")
     require(all(n < 2**31 - 1 for n in images.shape[1:3]))
-    mode = mode_of(node.attrs["align_corners"], node.attrs["half_pixel_centers"])
+    mode = mode_of(**{name: node.attrs[name] for name in node.schema.attrs})
     images = images if is_nearest else builder.cast(images, FLOAT32)
     height, width = sizes.tolist()
     builder.checked_shape((images.shape[0], height, width, images.shape[3]), images.dtype)
