@@ -8,7 +8,7 @@ import trio
 
 from devices import sharing
 from devices.cores import usable_cores, visible_cores
-from devices.device import Device, Job
+from devices.device import Device, Runnable
 from devices.errors import invalid
 from devices.timeslice import Timeslice
 
@@ -49,12 +49,12 @@ class ThreadedCpu(Cpu):
     def __repr__(self) -> str:
         return f"Cpu({str(self.name)!r}, threaded=True)"
 
-    def submit(self, job: Job, *, fresh: bool) -> None:
+    def submit(self, job: Runnable, *, fresh: bool) -> None:
         with self._lock:
             self.queue.put(job, fresh=fresh)
             self._wake()
 
-    def withdraw(self, job: Job) -> None:
+    def withdraw(self, job: Runnable) -> None:
         with self._lock:
             self.queue.discard(job)
 

@@ -19,11 +19,11 @@ BETWEEN_THREADS = Link(latency=1e-4)
 _UNGUARDED = nullcontext()
 
 
-class Job(Protocol):
+class Runnable(Protocol):
     def drive(self) -> float:
         """Work for at most about a slice, without raising. Return the time taken."""
 
-    def goes_before(self, rival: "Job") -> bool:
+    def goes_before(self, rival: "Runnable") -> bool:
         """Whether it should have the next slice too, in place of the job whose turn that is."""
 
 
@@ -44,7 +44,7 @@ class Device:
 
     def __init__(self, name: str) -> None:
         self.name = DeviceSpec.parse_any(name).filled_from(LOCALHOST)
-        self.queue: TaskQueue[Job] = TaskQueue()
+        self.queue: TaskQueue[Runnable] = TaskQueue()
         self.is_busy = False
         self._lanes: dict[bool, Lane] = {}  # By whether the work is fresh.
         self._idle = trio.lowlevel.ParkingLot()
@@ -83,14 +83,14 @@ class Device:
                 lane.line.remove(self)
         self._lanes = {}
 
-    def submit(self, job: Job, *, fresh: bool) -> None:
+    def submit(self, job: Runnable, *, fresh: bool) -> None:
         line = self._lanes[fresh].line
         if self not in line:
             line.append(self)
             line[0]._idle.unpark()
         self.queue.put(job, fresh=fresh)
 
-    def withdraw(self, job: Job) -> None:
+    def withdraw(self, job: Runnable) -> None:
         self.queue.discard(job)
 
     @trio.lowlevel.enable_ki_protection  # Ctrl-C must not land in somebody else's call.

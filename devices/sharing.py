@@ -41,7 +41,7 @@ def pause() -> None:
         sleep(PAUSE_SECONDS)
 
 
-class Setting:
+class ProcessSetting:
     """A setting of the whole process, in force while held. It is undone only if still ours."""
 
     def __init__(self, apply: Callable[[int], Undo]) -> None:
@@ -101,5 +101,5 @@ def _divide_blas_threads(callers: int) -> Undo:
     return undo
 
 
-quick_switches = Setting(_switch_often)
-blas_share = Setting(_divide_blas_threads)  # Held once for each thread that runs kernels.
+quick_switches = ProcessSetting(_switch_often)
+blas_share = ProcessSetting(_divide_blas_threads)  # Held once for each thread that runs kernels.

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import trio
 
 from devices.costs import Kernel, Link, checked_seconds, estimate
-from devices.device import Device, Job
+from devices.device import Device, Runnable
 from devices.errors import invalid
 from devices.kernels.registry import all_ops, find_op
 from devices.names import DeviceSpec
@@ -120,7 +120,7 @@ class Simulated(Device):
         self._free_readings = 0
         self._bookings.clear()
 
-    def submit(self, job: Job, *, fresh: bool) -> None:
+    def submit(self, job: Runnable, *, fresh: bool) -> None:
         self.queue.put(job, fresh=fresh)
         self._idle.unpark()
 

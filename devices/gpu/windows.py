@@ -7,38 +7,34 @@ from typing import Any
 import numpy as np
 
 from devices.kernels.channels import channels_last, in_format
-from devices.kernels.conv import conv_plan
+from devices.kernels.conv import conv_2d_sliding, conv_plan
 from devices.kernels.numerics import widened, working_dtype
-from devices.kernels.pooling import lowest, moving_axes, pool_plan
+from devices.kernels.pooling import lowest, max_pool_2d, moving_axes, pool_plan
 from devices.kernels.windows import Axis, Sliding, Windows, lines_along, resized
 from devices.shapes import checked_shape
 
 
-def conv_2d(input: Any, filter: Any, *, use_cudnn_on_gpu: bool = True, **attrs: Any) -> Any:
-    return _convolve(input, filter, _sliding(**attrs), depthwise=False)
+def conv_2d(input: Any, filter: Any, **attrs: Any) -> Any:
+    return _convolve(input, filter, conv_2d_sliding(**attrs), depthwise=False)
 
 
 def depthwise_conv_2d(input: Any, filter: Any, **attrs: Any) -> Any:
-    return _convolve(input, filter, _sliding(**attrs), depthwise=True)
+    return _convolve(input, filter, conv_2d_sliding(**attrs), depthwise=True)
 
 
-def max_pool(input: Any, *, ksize: tuple[int, ...], **attrs: Any) -> Any:
-    windows, _ = pool_plan(input.shape, ksize, _sliding(**attrs))
+def max_pool(input: Any, **attrs: Any) -> Any:
+    windows, _ = pool_plan(input.shape, *max_pool_2d(**attrs))
     floor = lowest(input.dtype)
     x = np.fmax(widened(input), floor)  # As in TensorFlow, NaNs are passed over.
     return _pooled(x, windows, np.maximum, "max", floor).astype(input.dtype, copy=False)
 
 
-def avg_pool(input: Any, *, ksize: tuple[int, ...], **attrs: Any) -> Any:
-    windows, _ = pool_plan(input.shape, ksize, _sliding(**attrs))
+def avg_pool(input: Any, **attrs: Any) -> Any:
+    windows, _ = pool_plan(input.shape, *max_pool_2d(**attrs))
     x = widened(input)
     ones = np.ones_like(x, shape=tuple(1 if axis.is_identity else axis.size for axis in windows))
     sums, counts = (_pooled(terms, windows, np.add, "sum", 0) for terms in (x, ones))
     return (sums / counts).astype(input.dtype, copy=False)
-
-
-def _sliding(*, data_format: str = "NHWC", **attrs: Any) -> Sliding:
-    return Sliding(data_format, **attrs)
 
 
 def _convolve(input: Any, filter: Any, sliding: Sliding, *, depthwise: bool) -> Any:

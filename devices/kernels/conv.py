@@ -36,7 +36,7 @@ def _planar(
     return Sliding(data_format, strides, padding, explicit_paddings, dilations)
 
 
-def _conv_2d(*, use_cudnn_on_gpu: bool = True, **attrs: Annotated[Any, _planar]) -> Sliding:
+def conv_2d_sliding(*, use_cudnn_on_gpu: bool = True, **attrs: Annotated[Any, _planar]) -> Sliding:
     return _planar(**attrs)
 
 
@@ -51,20 +51,20 @@ def _conv_3d(
 
 
 Planar = Annotated[Any, _planar]
-Conv2D = Annotated[Any, _conv_2d]
+Conv2D = Annotated[Any, conv_2d_sliding]
 Conv3D = Annotated[Any, _conv_3d]
 
 
 @kernel("Conv2D", Trait.CONTRACTION, shaped_by="", T=FLOATS | {INT32}, gpu=FLOATS)
 def conv_2d(input: Tensor[T], filter: Tensor[T], /, **attrs: Conv2D) -> Tensor[T]:
-    return _convolve(input, filter, _conv_2d(**attrs))
+    return _convolve(input, filter, conv_2d_sliding(**attrs))
 
 
 @kernel("Conv2DBackpropInput", Trait.CONTRACTION, shaped_by="input_sizes", T=FLOATS | {INT32})
 def conv_2d_backprop_input(
     input_sizes: Tensor[np.int32], filter: Tensor[T], out_backprop: Tensor[T], /, **attrs: Conv2D
 ) -> Tensor[T]:
-    sliding = _conv_2d(**attrs)
+    sliding = conv_2d_sliding(**attrs)
     if input_sizes.shape == (2,):  # Only the height and width.
         check_rank(filter, 4, "filter")
         check_rank(out_backprop, 4, "out_backprop")
@@ -77,7 +77,7 @@ def conv_2d_backprop_input(
 def conv_2d_backprop_filter(
     input: Tensor[T], filter_sizes: Tensor[np.int32], out_backprop: Tensor[T], /, **attrs: Conv2D
 ) -> Tensor[T]:
-    return _backprop_filter(input, filter_sizes, out_backprop, _conv_2d(**attrs))
+    return _backprop_filter(input, filter_sizes, out_backprop, conv_2d_sliding(**attrs))
 
 
 @kernel("DepthwiseConv2dNative", Trait.CONTRACTION, shaped_by="", T=FLOATS, gpu=FLOATS)

@@ -62,31 +62,16 @@ def strided_index(
     if not begin.ndim == end.ndim == strides.ndim == 1:
         shapes = [list(tensor.shape) for tensor in (begin, end, strides)]
         raise invalid(f"Inputs 'begin', 'end' and 'strides' must be vectors, not {shapes}.")
-    return checked_strided_index(
-        shape,
-        tuple(begin.tolist()),
-        tuple(end.tolist()),
-        tuple(strides.tolist()),
-        begin_mask,
-        end_mask,
-        ellipsis_mask,
-        new_axis_mask,
-        shrink_axis_mask,
-    )
+    masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
+    bounds = tuple(begin.tolist()), tuple(end.tolist()), tuple(strides.tolist())
+    return checked_strided_index(shape, *bounds, *masks)
 
 
 @lru_cache(maxsize=4096)
 def checked_strided_index(
-    shape: Ints,
-    begin: Ints,
-    end: Ints,
-    strides: Ints,
-    begin_mask: int,
-    end_mask: int,
-    ellipsis_mask: int,
-    new_axis_mask: int,
-    shrink_axis_mask: int,
+    shape: Ints, begin: Ints, end: Ints, strides: Ints, *masks: int
 ) -> tuple[Any, ...]:
+    begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask = masks
     count = len(begin)
     if not count == len(end) == len(strides) or count >= 32:
         raise invalid(

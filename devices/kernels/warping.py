@@ -1,6 +1,6 @@
 """Reading images at positions that tensors give: crops of boxes, and projective warps."""
 
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -66,25 +66,6 @@ def crop_and_resize(
 
 
 @kernel(
-    "ImageProjectiveTransformV2",
-    outputs="transformed_images",
-    shaped_by="output_shape",
-    dtype=REALS,
-)
-def projective_transform_v2(
-    images: Tensor[dtype],
-    transforms: Tensor[np.float32],
-    output_shape: Tensor[np.int32],
-    /,
-    *,
-    interpolation: Interpolation,
-    fill_mode: FillMode = "CONSTANT",
-) -> Tensor[dtype]:
-    inputs = images, transforms, output_shape, np.float32(0)
-    return projective_transform(*inputs, interpolation=interpolation, fill_mode=fill_mode)
-
-
-@kernel(
     "ImageProjectiveTransformV3",
     outputs="transformed_images",
     shaped_by="output_shape",
@@ -132,6 +113,22 @@ def projective_transform(
     )
     warped = (top + 1 - y)[..., None] * upper + (y - top)[..., None] * lower
     return warped.astype(images.dtype, copy=False)
+
+
+@kernel(
+    "ImageProjectiveTransformV2",
+    outputs="transformed_images",
+    shaped_by="output_shape",
+    dtype=REALS,
+)
+def projective_transform_v2(
+    images: Tensor[dtype],
+    transforms: Tensor[np.float32],
+    output_shape: Tensor[np.int32],
+    /,
+    **attrs: Annotated[Any, projective_transform],
+) -> Tensor[dtype]:
+    return projective_transform(images, transforms, output_shape, np.float32(0), **attrs)
 
 
 def _spaced(start: Any, end: Any, count: int, size: int) -> tuple[Any, Any]:

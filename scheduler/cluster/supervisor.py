@@ -32,7 +32,7 @@ _Actor: Any = ray.remote(**_OPTIONS)(TrioflowWorker)
 
 @ray.remote(num_cpus=0, max_retries=0)
 def _is_computing(pid: int) -> bool:
-    import psutil  # type: ignore[import-untyped]  # Ray brings it.
+    import psutil  # type: ignore[import-untyped]
 
     process = psutil.Process(pid)
 

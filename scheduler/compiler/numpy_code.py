@@ -5,6 +5,7 @@ in its turn. Weights are passed to those as they are, so that they stay packed.
 """
 
 from collections.abc import Callable, Set
+from typing import TYPE_CHECKING
 
 from attrs import evolve
 
@@ -14,7 +15,6 @@ from scheduler.compiler.generator import CodeGenerator
 from scheduler.compiler.module import Module
 from scheduler.compiler.outlining import outline, why_not_native
 from scheduler.compiler.regions import Outliner
-from scheduler.compiler.stages import NativeRegion, Setting
 from scheduler.graph.graph import Body, Graph, callees, with_callees
 from scheduler.graph.nodes import Node, Output
 from scheduler.graph.structure import ARG, is_constant
@@ -28,13 +28,16 @@ from scheduler.passes.rewrite import Replacement, rewrite
 from scheduler.passes.strands import split_into_strands
 from scheduler.passes.weights import MIN_WEIGHT_SIZE, weights_in, with_arrays
 
+if TYPE_CHECKING:
+    from scheduler.compiler.stages import Setting
 
-def link_plainly(graph: Graph, setting: Setting) -> tuple[Callable[..., Steps], Module]:
+
+def link_plainly(graph: Graph, setting: "Setting") -> tuple[Callable[..., Steps], Module]:
     return _PureWriter(setting).write(with_arrays(graph, keep=True))
 
 
 def link_with_regions(
-    graph: Graph, setting: Setting, *, returns_weights: bool
+    graph: Graph, setting: "Setting", *, returns_weights: bool
 ) -> tuple[Callable[..., Steps], Module]:
     writer = _PureWriter(setting)
     taken: set[tuple[str, int]] = set()  # The inputs that are given weights, and not arrays.
@@ -72,7 +75,7 @@ def _is_large_constant(node: Node) -> bool:
 
 
 class _PureWriter:
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: "Setting") -> None:
         self._setting, self._calls = setting, CallGraph()
         self._code = CodeGenerator(self._calls, setting.devices)
 
@@ -102,7 +105,7 @@ class _PureWriter:
         )
         outliner = Outliner(graph)
         if work := [node for node in nodes if node.schema is not ARG and not is_constant(node)]:
-            outline(work, outliner, lambda function: NativeRegion(function, self._setting))
+            outline(work, outliner, self._setting.region)
         graph = outliner.finish()
         body = Body.of(with_arrays(graph, keep=True, but={(end.name, n) for n in returned}))
         left = (node for node in graph.nodes if node.schema not in (DERIVE, REGION))

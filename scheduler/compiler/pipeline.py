@@ -9,12 +9,11 @@ from functools import cache, partial
 from scheduler.compiler.backend import Bindings
 from scheduler.compiler.call_graph import CallGraph, PlacedFunction
 from scheduler.compiler.generator import CodeGenerator
-from scheduler.compiler.ordering import sends_first
 from scheduler.compiler.program import Program
 from scheduler.compiler.region_pass import RegionPass
 from scheduler.graph.graph import Body, Graph
 from scheduler.passes.optimize import optimize
-from scheduler.passes.order import order_plain_ops
+from scheduler.passes.order import order_plain_ops, sends_first
 from scheduler.passes.partition import partition
 from scheduler.passes.place import AUTO, Placement, Site, place
 from scheduler.passes.strands import split_into_strands

@@ -8,7 +8,6 @@ from attrs import evolve
 from scheduler.compiler.backend import Bindings
 from scheduler.compiler.call_graph import CallGraph, PlacedFunction
 from scheduler.compiler.fallbacks import Fallbacks, fallbacks_of
-from scheduler.compiler.ordering import has_overlap
 from scheduler.compiler.outlining import outline, why_not_native
 from scheduler.compiler.regions import Outliner, pure_runs
 from scheduler.graph.graph import Body, Graph, callees, with_callees
@@ -18,6 +17,7 @@ from scheduler.ops.deadness import ENTERS
 from scheduler.ops.transfers import RECV_EDGE, SEND_EDGE
 from scheduler.ops.user import SYNC_OP
 from scheduler.passes.deadness import possibly_dead
+from scheduler.passes.order import has_overlap
 from scheduler.passes.place import Site
 from scheduler.passes.strands import segments
 

@@ -7,17 +7,17 @@ table, with that call's sizes in it. The native compiler is imported only when a
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from devices.device_set import DeviceSet
-from devices.dtypes import INDICES
 from devices.kernels import Waits
 from devices.names import DeviceSpec
 from devices.shapes import max_tensor_bytes
 from devices.weights import Weight, as_weight
 from scheduler.background import Background, Job, holding_off_forks
+from scheduler.compiler.call_shapes import CallShapes, may_steer
 from scheduler.compiler.fallbacks import fallbacks_of
 from scheduler.graph.graph import Graph, reachable
 from scheduler.graph.nodes import Output
@@ -32,36 +32,10 @@ if TYPE_CHECKING:
 MAX_PLANS = 32
 MAX_BINDINGS = 512
 MAX_BOUND_BYTES = 16 << 20
-MAX_STEERING_SIZE = 16  # Of an argument whose elements are sizes.
 # Up to these, the work takes a few milliseconds, and is done without a thread.
 MAX_NODES_ON_THE_LOOP = 100
 MAX_BYTES_ON_THE_LOOP = 1 << 20
 MAX_ELEMENTS_ON_THE_LOOP = 1 << 20
-
-
-class Call(NamedTuple):
-    """All that a plan may depend on. It holds no tensor, since planning may outlast the call."""
-
-    shapes: Sequence[tuple[int, ...]]
-    elements: Sequence[Sequence[Any]]  # Those of each short argument of integers.
-
-    @staticmethod
-    def of(args: Sequence[Any]) -> "Call":
-        elements = [arg.ravel().tolist() if _may_steer(arg) else () for arg in args]
-        return Call([arg.shape for arg in args], elements)
-
-    def find(self, place: tuple[Callable[..., Any], int, int]) -> Any:
-        """Look a size up. `place` names one of the two methods below, with its arguments."""
-        method, position, index = place
-        return method(self, position, index)
-
-    def size(self, position: int, axis: int) -> int:
-        return self.shapes[position][axis]
-
-    def element(self, position: int, index: int) -> Any:
-        """Give an integer of an argument, or zero if there is none, in which case a guard fails."""
-        elements = self.elements[position]
-        return elements[index] if index < len(elements) else 0
 
 
 class NativeRegion:
@@ -117,6 +91,9 @@ class Setting:
     def __init__(self, device: DeviceSpec, devices: DeviceSet, background: Background) -> None:
         self.device, self.devices, self.background = device, devices, background
 
+    def region(self, graph: Graph) -> NativeRegion:
+        return NativeRegion(graph, self)
+
     @cached_property
     def scratch(self) -> "Scratch":
         from scheduler.compiler.native.program import Scratch
@@ -152,14 +129,14 @@ class Stage:
         shapes = tuple([arg.shape for arg in args])
         if not self._steering:
             return shapes
-        return shapes, *[(n, _may_steer(args[n]) and args[n].tobytes()) for n in self._steering]
+        return shapes, *[(n, may_steer(args[n]) and args[n].tobytes()) for n in self._steering]
 
-    def signature(self, call: Call) -> Hashable:
+    def signature(self, call: CallShapes) -> Hashable:
         """What a plan takes for granted, with no guard."""
         return *map(len, call.shapes), *[call.shapes[n] for n in self.weight_positions]
 
     def bind(self, args: Sequence[Any]) -> Waits[tuple["StagePlan", Any]]:
-        call = Call.of(args)
+        call = CallShapes.of(args)
         while not (found := self._find(call)):
             if not self._plan_if_small(call):
                 yield from self._off_the_loop(partial(self._plan, call))
@@ -188,14 +165,14 @@ class Stage:
         else:
             yield from self._off_the_loop(lambda _=originals: pack_all(wanted))  # type: ignore[misc]
 
-    def _find(self, call: Call) -> "tuple[StagePlan, list[Any]] | None":
+    def _find(self, call: CallShapes) -> "tuple[StagePlan, list[Any]] | None":
         signature = self.signature(call)
         for plan in self.plans:
             if plan.signature == signature and (sizes := plan.tape.evaluate(call.find)) is not None:
                 return plan, sizes
         return None
 
-    def _plan_if_small(self, call: Call) -> bool:
+    def _plan_if_small(self, call: CallShapes) -> bool:
         if self._node_count > MAX_NODES_ON_THE_LOOP:
             return False
         with holding_off_forks():
@@ -203,13 +180,13 @@ class Stage:
 
             return self._add(plans.plan_if_small(self, call), call)
 
-    def _plan(self, call: Call) -> None:
+    def _plan(self, call: CallShapes) -> None:
         from scheduler.compiler.native import plans
 
         if not self._find(call):  # The job before may have ended since the caller looked.
             self._add(plans.plan(self, call), call)
 
-    def _add(self, plan: "StagePlan | None", call: Call) -> bool:
+    def _add(self, plan: "StagePlan | None", call: CallShapes) -> bool:
         if plan:
             assert plan.tape.evaluate(call.find) is not None, "It would be planned for ever."
             self._steering |= plan.steering
@@ -235,11 +212,6 @@ class Stage:
             self.bindings, self._bound_bytes = {}, 0
         self.bindings[key] = plan, binding
         self._bound_bytes += size
-
-
-def _may_steer(arg: Any) -> bool:
-    is_an_array = isinstance(arg, np.ndarray | np.generic)
-    return is_an_array and arg.dtype in INDICES and arg.size <= MAX_STEERING_SIZE
 
 
 def _workers() -> AbstractContextManager[None]:

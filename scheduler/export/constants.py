@@ -15,7 +15,7 @@ from scheduler.graph.graph import Graph, all_nodes, everywhere
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
 from scheduler.graph.structure import make_node
-from scheduler.passes.place import REQUESTED
+from scheduler.passes.colocate import REQUESTED
 
 MAX_BYTES_IN_THE_GRAPH = 1 << 20
 

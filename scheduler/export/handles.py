@@ -25,8 +25,7 @@ from scheduler.graph.nodes import Node, Output
 from scheduler.graph.structure import ARG, make_arg, make_node
 from scheduler.ops.calls import WHILES
 from scheduler.ops.deadness import FRAME
-from scheduler.passes.colocate import is_handle, resource_name
-from scheduler.passes.place import REQUESTED
+from scheduler.passes.colocate import REQUESTED, is_handle, resource_name
 
 Key: TypeAlias = Hashable  # What a handle node names. Several keys may be one variable.
 

@@ -17,8 +17,7 @@ from scheduler.graph.graph import Graph
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
 from scheduler.graph.structure import PLACEHOLDERS, make_arg, make_return
-from scheduler.passes.colocate import colocate, is_handle
-from scheduler.passes.place import REQUESTED
+from scheduler.passes.colocate import REQUESTED, colocate, is_handle
 from scheduler.passes.prepare import prepare
 
 UNTYPED = named("unknown")  # The output of an unknown op, fed but read by no known one.

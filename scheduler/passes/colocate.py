@@ -14,6 +14,10 @@ from scheduler.graph.structure import RETURN
 from scheduler.ops.calls import spans_devices
 from scheduler.ops.deadness import FRAME
 
+# What a handle or a call asked for, kept in an attr once `device` says where it went.
+REQUESTED = "_requested"
+LOAN = "_loan"  # On a call, the devices that "auto" has left idle meanwhile.
+
 
 def colocate(nodes: Sequence[Node]) -> tuple[Node, ...]:
     """Give each group's members one label and one request, which then survive any rewrite."""

@@ -18,17 +18,13 @@ from scheduler.graph.nodes import Node, Output
 from scheduler.graph.structure import ARG, RETURN, is_constant
 from scheduler.ops.transfers import RECV_EDGE
 from scheduler.passes.choices import Choices, PlacedGraph, Reason
-from scheduler.passes.colocate import colocation_groups, is_handle, is_reference
+from scheduler.passes.colocate import LOAN, REQUESTED, colocation_groups, is_handle, is_reference
 
 if TYPE_CHECKING:
     from scheduler.passes.auto import Loan
 
 AUTO: Final = "auto"
 Placement = Callable[[Node], str | Device | None] | Literal["auto"]
-
-# What a handle or a call asked for, kept in an attr once `device` says where it went.
-REQUESTED = "_requested"
-LOAN = "_loan"  # On a call, the devices that "auto" has left idle meanwhile.
 
 
 class ResourcePlacement(Protocol):

@@ -12,8 +12,7 @@ from devices.kernels import Context
 from devices.names import DeviceSpec
 from scheduler.graph.definitions import ModelDef
 from scheduler.graph.nodes import Node
-from scheduler.passes.colocate import is_handle, resource_name
-from scheduler.passes.place import REQUESTED
+from scheduler.passes.colocate import REQUESTED, is_handle, resource_name
 
 Slot = dict[Hashable, Any]  # Empty until a kernel makes the resource.
 

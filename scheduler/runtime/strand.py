@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, cast
 
-from devices.device import Device, Job
+from devices.device import Device, Runnable
 from scheduler.ops.protocol import Steps
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class Strand:
         run = self.run  # A device's thread may have taken it just as its run dropped it.
         return run.drive(self) if run else 0.0
 
-    def goes_before(self, rival: Job) -> bool:
+    def goes_before(self, rival: Runnable) -> bool:
         run = self.run
         return bool(run and run.keeps_its_turn and cast(Strand, rival).run is not run)
 

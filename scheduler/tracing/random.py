@@ -185,12 +185,14 @@ class Generator:
         pvals = as_tracer(pvals)
         shape = _common_size(n, pvals[..., 0]) if size is None else _sizes(size)
         zeros = np.broadcast_to(as_tracer(False), (*shape, pvals.sizes()[-1]))
-        return _multinomial(self._next_seed(), zeros, n, pvals)
+        return _numpy_op("multinomial", INT64, 1)(self._next_seed(), zeros, (n, pvals), {})
 
     @_traced
     def multivariate_normal(self, mean: Any, cov: Any, size: Any = None) -> Any:
         zeros = np.broadcast_to(as_tracer(False), (*_sizes(size), *as_tracer(mean).sizes()))
-        return _multivariate_normal(self._next_seed(), zeros, mean, cov)
+        return _numpy_op("multivariate_normal", FLOAT64, 1)(
+            self._next_seed(), zeros, (mean, cov), {}
+        )
 
     @_traced
     def shuffle(self, x: Any, axis: int = 0) -> None:
@@ -220,32 +222,27 @@ class Generator:
         return np.take(a, places, axis)
 
 
-def _op_of_vectors(name: str, dtype: Any) -> UserOp:
-    def draw(seed: Any, zeros: Any, *args: Any) -> Any:
-        return getattr(np.random.default_rng(seed), name)(*args, size=zeros.shape[:-1])
+def _numpy_op(name: str, dtype: Any, event_axes: int = 0) -> Any:
+    """An op that draws with NumPy, in the shape of `zeros`. One draw has `event_axes` axes."""
+
+    def draw(seed: Any, zeros: Any, args: Any, kwargs: Any) -> Any:
+        size = zeros.shape[: zeros.ndim - event_axes]
+        return getattr(np.random.default_rng(seed), name)(*args, **kwargs, size=size)
 
     draw.__name__ = name
-    return UserOp(draw, lambda seed, zeros, *args: Spec(dtype, zeros.shape), None)
-
-
-_multinomial = _op_of_vectors("multinomial", INT64)
-_multivariate_normal = _op_of_vectors("multivariate_normal", FLOAT64)
+    return UserOp(draw, lambda seed, zeros, args, kwargs: Spec(dtype, zeros.shape), None)
 
 
 def _declare_op(name: str, dtype: Any) -> None:
-    def draw(seed: Any, zeros: Any, args: Any, kwargs: Any) -> Any:
-        return getattr(np.random.default_rng(seed), name)(*args, **kwargs, size=zeros.shape)
-
     def method(self: Generator, /, *args: Any, size: Any = None, **kwargs: Any) -> Any:
         if len(args) > _PARAMETERS.get(name, 1):
             *args, size = args  # type: ignore[assignment]
         if size is None:
             size = _common_size(*args, *kwargs.values())
         zeros = np.broadcast_to(as_tracer(False), size)
-        return op(self._next_seed(), zeros, args, kwargs)
+        return _numpy_op(name, dtype)(self._next_seed(), zeros, args, kwargs)
 
-    draw.__name__ = method.__name__ = name
-    op = UserOp(draw, lambda seed, zeros, args, kwargs: Spec(dtype, zeros.shape), None)
+    method.__name__ = name
     setattr(Generator, name, _traced(method))
 
 

@@ -8,7 +8,7 @@ from scheduler.functions.model import Model
 from scheduler.functions.values import Spec
 from scheduler.graph.definitions import ModelDef, SetupStep
 from scheduler.graph.nodes import Node, Output
-from scheduler.passes.place import REQUESTED
+from scheduler.passes.colocate import REQUESTED
 from scheduler.tracing.scope import TraceScope, at_users_line, current_scope, refusal, this_thread
 from scheduler.tracing.tensors import as_tensor, as_tracer, has_tracer, tracers_of
 from scheduler.tracing.views import output_of

@@ -2,12 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from functools import partial
 
 from attrs import evolve
 
-from scheduler.compiler.native.codegen.operations import OPERATIONS
+from scheduler.compiler.native.codegen.operations import cost_of
 from scheduler.compiler.native.steps import (
     Block,
     Check,
@@ -15,8 +15,8 @@ from scheduler.compiler.native.steps import (
     Nest,
     Step,
     Store,
-    Term,
     walk,
+    with_views,
 )
 from scheduler.compiler.native.views import Buffer, Sizes, View
 from scheduler.graph.traversal import closure
@@ -30,10 +30,6 @@ LOOK_BACK = 24
 def optimize(block: Block, results: Iterable[Buffer]) -> Block:
     kept = frozenset(results)
     return _prune(_fuse(_prune(block, kept)), kept)
-
-
-def cost_of(terms: Iterable[Term]) -> int:
-    return sum(OPERATIONS[term.op].cost if term.op in OPERATIONS else 1 for term in terms)
 
 
 def _fuse(block: Block) -> Block:
@@ -142,12 +138,6 @@ def _reshape(nest: Nest, shape: Sizes) -> Nest | None:
     if None in views.values():
         return None
     return with_views(nest, shape, lambda view: views[view] or view)
-
-
-def with_views(nest: Nest, shape: Sizes, change: Callable[[View], View]) -> Nest:
-    terms = (term._replace(view=change(term.view)) if term.view else term for term in nest.terms)
-    stores = (store._replace(view=change(store.view)) for store in nest.stores)
-    return Nest(shape, tuple(terms), tuple(stores), nest.head)
 
 
 def _prune(block: Block, results: Set[Buffer]) -> Block:

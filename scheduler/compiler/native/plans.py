@@ -7,10 +7,11 @@ that has no native code needs no shape rule either.
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from attrs import frozen
 
+from scheduler.compiler.call_shapes import CallShapes
 from scheduler.compiler.fallbacks import TOO_LITTLE, Fallbacks, fallbacks_of
 from scheduler.compiler.module import Module
 from scheduler.compiler.native.codegen.target import Target
@@ -23,12 +24,14 @@ from scheduler.compiler.native.views import View
 from scheduler.compiler.numpy_code import link_plainly, link_with_regions
 from scheduler.compiler.outlining import MIN_NODES, is_heavy
 from scheduler.compiler.regions import described
-from scheduler.compiler.stages import Call, Stage
 from scheduler.graph.graph import Graph
 from scheduler.graph.nodes import Node, Output
 from scheduler.graph.outline import as_function, free_values
 from scheduler.graph.structure import ARG, is_constant
 from scheduler.ops.protocol import Steps
+
+if TYPE_CHECKING:
+    from scheduler.compiler.stages import Stage
 
 # A region of fewer nodes, and no loop, must have so much work to repay loading LLVM. It is counted
 # in multiplications of a product, and NumPy takes some 30 microseconds for it.
@@ -51,17 +54,17 @@ class StagePlan:
     numpy: Callable[..., Steps] | None = None  # From those values to the ones that are passed on.
     module: Module | None = None  # The module that holds `numpy`.
     picks: Sequence[int] = ()  # Without it, the positions of the values that are passed on.
-    rest: Stage | None = None  # The next stage. Without one, those values are the results.
+    rest: "Stage | None" = None  # The next stage. Without one, those values are the results.
 
 
-def plan_if_small(stage: Stage, call: Call) -> StagePlan | None:
+def plan_if_small(stage: "Stage", call: CallShapes) -> StagePlan | None:
     """The plan, if it has no program. This does not load LLVM."""
     translation = Translation(stage.graph, call, _ANY_TARGET)
     with closing(translation.symbols):
         return None if _is_worthwhile(stage, translation) else _plan(stage, call, translation, None)
 
 
-def plan(stage: Stage, call: Call) -> StagePlan:
+def plan(stage: "Stage", call: CallShapes) -> StagePlan:
     try:
         from scheduler.compiler.native.codegen.machine import HOST  # This loads LLVM.
 
@@ -76,7 +79,7 @@ def plan(stage: Stage, call: Call) -> StagePlan:
         return _after_a_failure(stage, call, failure)
 
 
-def _after_a_failure(stage: Stage, call: Call, failure: Exception) -> StagePlan:
+def _after_a_failure(stage: "Stage", call: CallShapes, failure: Exception) -> StagePlan:
     """Plan for NumPy alone, which is still right if LLVM is missing or the compiler fails."""
     reason = f"It could not be compiled: {failure!r:.300}"
     fallbacks = fallbacks_of(stage.graph.nodes, lambda _: reason)
@@ -86,7 +89,7 @@ def _after_a_failure(stage: Stage, call: Call, failure: Exception) -> StagePlan:
     )
 
 
-def _is_worthwhile(stage: Stage, translation: Translation) -> bool:
+def _is_worthwhile(stage: "Stage", translation: Translation) -> bool:
     builder = translation.builder
     if not translation.nodes:
         return False
@@ -98,7 +101,7 @@ def _is_worthwhile(stage: Stage, translation: Translation) -> bool:
     return not _is_small(stage, translation) or bool(work >= MIN_WORK)
 
 
-def _is_small(stage: Stage, translation: Translation) -> bool:
+def _is_small(stage: "Stage", translation: Translation) -> bool:
     """Whether the stage's whole region has few nodes that compute."""
     if stage.is_small is not None:
         return stage.is_small
@@ -111,7 +114,7 @@ def _computes(node: Node) -> bool:
 
 
 def _plan(
-    stage: Stage, call: Call, translation: Translation, program: NativeProgram | None
+    stage: "Stage", call: CallShapes, translation: Translation, program: NativeProgram | None
 ) -> StagePlan:
     graph, repeatable = stage.graph, translation.repeatable
     native = translation.nodes if program else {}
@@ -126,7 +129,7 @@ def _plan(
         dims = {value: _dims(translation.values.get(value)) for value in passed}
         known = described(stage.weights, dims)
         remainder = as_function(graph, graph.name, nodes, passed, graph.results, known)
-        rest = Stage(remainder, stage.setting, _is_small(stage, translation))
+        rest = type(stage)(remainder, stage.setting, _is_small(stage, translation))
 
     now += (graph[v.node] for v in passed if v not in given and v.node in repeatable)
     now = with_repeatable(now, graph, repeatable)

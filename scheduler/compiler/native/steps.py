@@ -201,3 +201,9 @@ def walk(block: Block) -> Iterator[Step]:
             yield from walk([*step.if_true, *step.if_false])
         else:
             yield step
+
+
+def with_views(nest: Nest, shape: Sizes, change: Callable[[View], View]) -> Nest:
+    terms = (term._replace(view=change(term.view)) if term.view else term for term in nest.terms)
+    stores = (store._replace(view=change(store.view)) for store in nest.stores)
+    return Nest(shape, tuple(terms), tuple(stores), nest.head)

@@ -6,6 +6,7 @@ from typing import Any
 
 from devices.dtypes import INDICES
 from devices.kernels import Trait
+from scheduler.compiler.call_shapes import MAX_STEERING_SIZE, CallShapes
 from scheduler.compiler.native.builder import NotKnown, Refusal, StepBuilder
 from scheduler.compiler.native.codegen.operations import ELEMENTS
 from scheduler.compiler.native.codegen.target import Target
@@ -13,7 +14,6 @@ from scheduler.compiler.native.rules.dispatch import translate
 from scheduler.compiler.native.rules.lists import LIST_MAKERS
 from scheduler.compiler.native.symbols import TYPICAL_SIZE, Size, Symbols, equal, settled
 from scheduler.compiler.native.views import Buffer, View
-from scheduler.compiler.stages import MAX_STEERING_SIZE, Call
 from scheduler.graph.graph import Graph
 from scheduler.graph.nodes import Node, Output
 from scheduler.graph.structure import ARG, is_constant
@@ -25,7 +25,7 @@ TYPICAL_BATCH = 4
 class Translation:
     """The nodes that one program can run: those whose rules accept them and all they need."""
 
-    def __init__(self, graph: Graph, call: Call, target: Target) -> None:
+    def __init__(self, graph: Graph, call: CallShapes, target: Target) -> None:
         self.graph, self._call, self._target = graph, call, target
         self.symbols = Symbols()
         self.steering: set[int] = set()  # The arguments whose elements are symbols.
@@ -95,7 +95,7 @@ class Translation:
         if position in self.steering:
             sizes = [*map(settled, sizes)]
             numbers = range(math.prod(sizes))
-            places = [(Call.element, position, number) for number in numbers]
+            places = [(CallShapes.element, position, number) for number in numbers]
             items = [self.symbols.symbol(place, self._call.find(place)) for place in places]
             return self.builder.reshape(View.of_sizes(items, dtype), sizes)
         view = View.whole(Buffer(dtype, math.prod(sizes), source=position), sizes)
@@ -104,7 +104,7 @@ class Translation:
         return view
 
     def _size(self, position: int, axis: int, declared: Sequence[int | None] | None) -> Size:
-        place, shape = (Call.size, position, axis), self._call.shapes[position]
+        place, shape = (CallShapes.size, position, axis), self._call.shapes[position]
         typical = TYPICAL_BATCH if axis == 0 and shape[1:] else TYPICAL_SIZE
         size = self.symbols.symbol(place, shape[axis], typical)
         expected = declared[axis] if declared is not None and len(declared) == len(shape) else None

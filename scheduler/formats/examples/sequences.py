@@ -1,9 +1,9 @@
 """The ops that parse SequenceExamples: a context of features, and lists with a feature a step."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from itertools import chain, compress
-from typing import Any, TypeAlias, TypeVar
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -205,6 +205,37 @@ def parse_sequence_example_v2(
     )
 
 
+def _parse(
+    serialized: Any,
+    keys: Iterable[Any],
+    defaults: Any,
+    optional: Any,
+    *,
+    Ncontext_sparse: int = 0,
+    Ncontext_dense: int = 0,
+    Nfeature_list_sparse: int = 0,
+    Nfeature_list_dense: int = 0,
+    context_sparse_types: DTypes = (),
+    feature_list_dense_types: DTypes = (),
+    context_dense_shapes: tuple[Shape, ...] = (),
+    feature_list_sparse_types: DTypes = (),
+    feature_list_dense_shapes: tuple[Shape, ...] = (),
+) -> Any:
+    """Parse as the two older ops do, which have no ragged features."""
+    sparse_keys, dense_keys, sparse_list_keys, dense_list_keys = keys
+    sparse = sparse_keys, context_sparse_types, Ncontext_sparse
+    context = parse_features(
+        _read_context, serialized, sparse, (dense_keys, defaults, context_dense_shapes)
+    )
+    lists = _FeatureLists(serialized)
+    layout = feature_list_dense_types, feature_list_dense_shapes, Nfeature_list_dense
+    return (
+        *context[:4],
+        *lists.sparse(sparse_list_keys, feature_list_sparse_types, Nfeature_list_sparse),
+        *lists.dense(dense_list_keys, *layout, optional),
+    )
+
+
 @kernel(
     "ParseSequenceExample", outputs=f"{_CONTEXT} {_LISTS} feature_list_dense_lengths", **_ALLOWED
 )
@@ -219,15 +250,7 @@ def parse_sequence_example(
     context_dense_keys: tuple[bytes, ...],
     feature_list_sparse_keys: tuple[bytes, ...],
     feature_list_dense_keys: tuple[bytes, ...],
-    Ncontext_sparse: int = 0,
-    Ncontext_dense: int = 0,
-    Nfeature_list_sparse: int = 0,
-    Nfeature_list_dense: int = 0,
-    context_sparse_types: DTypes = (),
-    feature_list_dense_types: DTypes = (),
-    context_dense_shapes: tuple[Shape, ...] = (),
-    feature_list_sparse_types: DTypes = (),
-    feature_list_dense_shapes: tuple[Shape, ...] = (),
+    **attrs: Annotated[Any, _parse],
 ) -> tuple[
     Many[Ncontext_sparse, np.int64],
     Mixed[context_sparse_types],
@@ -240,19 +263,14 @@ def parse_sequence_example(
     Many[Nfeature_list_dense, np.int64],
 ]:
     check_batch(serialized, debug_name)
-    context = parse_features(
-        _read_context,
-        serialized,
-        (context_sparse_keys, context_sparse_types, Ncontext_sparse),
-        (context_dense_keys, context_dense_defaults, context_dense_shapes),
+    keys = (
+        context_sparse_keys,
+        context_dense_keys,
+        feature_list_sparse_keys,
+        feature_list_dense_keys,
     )
-    lists = _FeatureLists(serialized)
-    layout = feature_list_dense_types, feature_list_dense_shapes, Nfeature_list_dense
-    return (
-        *context[:4],
-        *lists.sparse(feature_list_sparse_keys, feature_list_sparse_types, Nfeature_list_sparse),
-        *lists.dense(feature_list_dense_keys, *layout, feature_list_dense_missing_assumed_empty),
-    )
+    optional = feature_list_dense_missing_assumed_empty
+    return _parse(serialized, keys, context_dense_defaults, optional, **attrs)
 
 
 @kernel("ParseSingleSequenceExample", outputs=f"{_CONTEXT} {_LISTS}", **_ALLOWED)
@@ -266,16 +284,7 @@ def parse_single_sequence_example(
     context_dense_defaults: Mixed[Tcontext_dense],
     debug_name: Tensor[bytes],
     /,
-    *,
-    Ncontext_sparse: int = 0,
-    Ncontext_dense: int = 0,
-    Nfeature_list_sparse: int = 0,
-    Nfeature_list_dense: int = 0,
-    context_sparse_types: DTypes = (),
-    feature_list_dense_types: DTypes = (),
-    context_dense_shapes: tuple[Shape, ...] = (),
-    feature_list_sparse_types: DTypes = (),
-    feature_list_dense_shapes: tuple[Shape, ...] = (),
+    **attrs: Annotated[Any, _parse],
 ) -> tuple[
     Many[Ncontext_sparse, np.int64],
     Mixed[context_sparse_types],
@@ -287,17 +296,11 @@ def parse_single_sequence_example(
     Mixed[feature_list_dense_types],
 ]:
     check_rank(serialized, 0, "serialized")
-    context = parse_features(
-        _read_context,
-        serialized,
-        (keys_of(context_sparse_keys), context_sparse_types, Ncontext_sparse),
-        (keys_of(context_dense_keys), context_dense_defaults, context_dense_shapes),
+    keys = (
+        context_sparse_keys,
+        context_dense_keys,
+        feature_list_sparse_keys,
+        feature_list_dense_keys,
     )
-    lists = _FeatureLists(serialized)
-    sparse_keys, dense_keys = keys_of(feature_list_sparse_keys), keys_of(feature_list_dense_keys)
-    layout = feature_list_dense_types, feature_list_dense_shapes, Nfeature_list_dense
-    return (
-        *context[:4],
-        *lists.sparse(sparse_keys, feature_list_sparse_types, Nfeature_list_sparse),
-        lists.dense(dense_keys, *layout, listed(feature_list_dense_missing_assumed_empty))[0],
-    )
+    optional = listed(feature_list_dense_missing_assumed_empty)
+    return _parse(serialized, map(keys_of, keys), context_dense_defaults, optional, **attrs)[:-1]

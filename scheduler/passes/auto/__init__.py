@@ -5,6 +5,7 @@ is ready first, so only the simulation is believed, and it must clearly beat the
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from attrs import evolve, field, frozen
 
@@ -20,7 +21,10 @@ from scheduler.passes.auto.machine import Machine, share_a_thread
 from scheduler.passes.auto.proposals import Proposal, all_on, proposals
 from scheduler.passes.auto.simulation import Simulation, strands_of
 from scheduler.passes.auto.work import TaskGraph
-from scheduler.passes.place import LOAN, Site
+from scheduler.passes.colocate import LOAN
+
+if TYPE_CHECKING:
+    from scheduler.passes.place import Site
 from scheduler.passes.shapes.abstract_values import AbstractValue
 from scheduler.passes.shapes.inference import LARGE, SMALL, InferredGraph, ShapeInference
 
@@ -40,7 +44,7 @@ class Loan:
 
 def schedule(
     graph: Graph,
-    site: Site,
+    site: "Site",
     devices: DeviceSet,
     groups: Sequence[Sequence[Node]],
     settled: Callable[[Sequence[Node]], DeviceSpec | None],
@@ -65,7 +69,7 @@ def schedule(
     )
 
 
-def _usable(site: Site, devices: DeviceSet) -> list[Device]:
+def _usable(site: "Site", devices: DeviceSet) -> list[Device]:
     """The caller's device, then those that can work beside it and beside one another."""
     usable = [devices[site.device]]
     others = [devices[name] for name in site.loan.devices] if site.loan else []
@@ -78,7 +82,7 @@ def _usable(site: Site, devices: DeviceSet) -> list[Device]:
     return usable
 
 
-def _inferred(graph: Graph, site: Site) -> Iterator[InferredGraph]:
+def _inferred(graph: Graph, site: "Site") -> Iterator[InferredGraph]:
     """Infer the graph's shapes for large inputs and, if their sizes are open, for small ones."""
     if site.loan:
         cases = site.loan.arguments

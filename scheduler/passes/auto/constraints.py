@@ -7,8 +7,7 @@ from attrs import frozen
 from devices.names import DeviceSpec
 from scheduler.graph.graph import Graph
 from scheduler.graph.nodes import Node
-from scheduler.passes.colocate import is_handle, resource_name
-from scheduler.passes.place import REQUESTED
+from scheduler.passes.colocate import REQUESTED, is_handle, resource_name
 
 
 @frozen

@@ -1,13 +1,14 @@
 """What a formula may do to its elements. Names are those of the ops that do the same."""
 
 import operator
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterable, Set
 from typing import NamedTuple
 
 from devices.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
 from devices.kernels.activations import SELU_SCALE, SELU_SCALED_ALPHA
 from scheduler.compiler.native.codegen import maths
 from scheduler.compiler.native.codegen.ir import BITS, Value
+from scheduler.compiler.native.steps import Term
 
 # In memory. In a formula a bool is one bit.
 ELEMENTS = {
@@ -166,3 +167,7 @@ OPERATIONS = {
     "floor_div": Operation(_floor_div, _INTEGER, 80),
     "floor_mod": Operation(_floor_mod, _INTEGER, 80),
 }
+
+
+def cost_of(terms: Iterable[Term]) -> int:
+    return sum(OPERATIONS[term.op].cost if term.op in OPERATIONS else 1 for term in terms)

@@ -24,11 +24,10 @@ from scheduler.compiler.native.codegen.launch import (
     task_time,
     unravel,
 )
-from scheduler.compiler.native.codegen.operations import ELEMENTS, OPERATIONS
+from scheduler.compiler.native.codegen.operations import ELEMENTS, OPERATIONS, cost_of
 from scheduler.compiler.native.codegen.target import Target
 from scheduler.compiler.native.codegen.transposes import launch_transpose
-from scheduler.compiler.native.fusion import cost_of, with_views
-from scheduler.compiler.native.steps import Nest
+from scheduler.compiler.native.steps import Nest, with_views
 from scheduler.compiler.native.symbols import Size, ceil_div, deferred_items, is_static, typical
 from scheduler.compiler.native.views import View
 

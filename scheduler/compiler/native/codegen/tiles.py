@@ -29,11 +29,10 @@ from scheduler.compiler.native.codegen.launch import (
     task_time,
     unravel,
 )
-from scheduler.compiler.native.codegen.operations import ELEMENTS
+from scheduler.compiler.native.codegen.operations import ELEMENTS, cost_of
 from scheduler.compiler.native.codegen.sums import Form, Sums, Taps, TileGrid
 from scheduler.compiler.native.codegen.target import Target
 from scheduler.compiler.native.codegen.tiling import LONGEST_SUM, choose_tile, cycles
-from scheduler.compiler.native.fusion import cost_of
 from scheduler.compiler.native.steps import PRODUCT, Head, Nest
 from scheduler.compiler.native.symbols import ceil_div, deferred, deferred_items, is_static, typical
 
