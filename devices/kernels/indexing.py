@@ -5,17 +5,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
-from devices.dtypes import (
-    ARRAYS,
-    FLOATS,
-    INDICES,
-    INT8,
-    NUMBERS,
-    REALS,
-    UINT8,
-    UINT16,
-    DType,
-)
+from devices.dtypes import ARRAYS, FLOATS, INDICES, INT8, NUMBERS, REALS, UINT8, UINT16, DType
 from devices.errors import invalid
 from devices.kernels import T, Tensor, Trait, kernel
 from devices.kernels.operands import (

@@ -2,19 +2,17 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 
 from devices.dtypes import FLOATS, INTEGERS, REALS
 from devices.kernels import T, Tensor, kernel, pooling
-from devices.kernels.channels import Format2D
 from devices.kernels.numerics import widened
-from devices.kernels.operands import check_same_shape, per_axis
+from devices.kernels.operands import check_same_shape
 from devices.kernels.pooling import MaxPool, Pool2D, Pool3D, lowest, moving_axes, pool_plan
 from devices.kernels.windows import (
     Axis,
-    Padding,
     Sliding,
     Windows,
     check_gradient,
@@ -40,12 +38,9 @@ def max_pool_grad_v2(
     ksize: Tensor[np.int32],
     strides: Tensor[np.int32],
     /,
-    *,
-    padding: Padding,
-    data_format: Format2D = "NHWC",
+    **attrs: Annotated[Any, pooling.pool_v2],
 ) -> Tensor[T]:
-    sliding = Sliding(data_format, per_axis(strides, "strides"), padding)
-    return _max_pool_grad(orig_input, orig_output, grad, per_axis(ksize, "ksize"), sliding)
+    return _max_pool_grad(orig_input, orig_output, grad, *pooling.pool_v2(ksize, strides, **attrs))
 
 
 @kernel("MaxPoolGradGrad", shaped_by="", T=REALS)
@@ -63,12 +58,11 @@ def max_pool_grad_grad_v2(
     ksize: Tensor[np.int32],
     strides: Tensor[np.int32],
     /,
-    *,
-    padding: Padding,
-    data_format: Format2D = "NHWC",
+    **attrs: Annotated[Any, pooling.pool_v2],
 ) -> Tensor[T]:
-    sliding = Sliding(data_format, per_axis(strides, "strides"), padding)
-    return _max_pool_grad_grad(orig_input, orig_output, grad, per_axis(ksize, "ksize"), sliding)
+    return _max_pool_grad_grad(
+        orig_input, orig_output, grad, *pooling.pool_v2(ksize, strides, **attrs)
+    )
 
 
 @kernel("MaxPool3DGradGrad", shaped_by="", T=REALS)

@@ -7,16 +7,7 @@ from typing import Any, TypeVar, cast
 import ml_dtypes
 import numpy as np
 
-from devices.dtypes import (
-    BFLOAT16,
-    COMPLEX64,
-    COMPLEX128,
-    FLOAT16,
-    FLOAT32,
-    FLOAT64,
-    HALVES,
-    DType,
-)
+from devices.dtypes import BFLOAT16, COMPLEX64, COMPLEX128, FLOAT16, FLOAT32, FLOAT64, HALVES, DType
 
 F = TypeVar("F", bound=Callable[..., Any])
 Binary = Callable[[Any, Any], Any]

@@ -42,6 +42,13 @@ def max_pool_2d(
     return ksize, Sliding(data_format, strides, padding, explicit_paddings)
 
 
+def pool_v2(
+    ksize: Any, strides: Any, *, padding: Padding, data_format: Format2D = "NHWC"
+) -> tuple[tuple[int, ...], Sliding]:
+    sliding = Sliding(data_format, per_axis(strides, "strides"), padding)
+    return per_axis(ksize, "ksize"), sliding
+
+
 def pool_3d(
     *, ksize: Ints, strides: Ints, padding: Padding, data_format: Format3D = "NDHWC"
 ) -> tuple[Ints, Sliding]:
@@ -64,12 +71,9 @@ def max_pool_v2(
     ksize: Tensor[np.int32],
     strides: Tensor[np.int32],
     /,
-    *,
-    padding: Padding,
-    data_format: Format2D = "NHWC",
+    **attrs: Annotated[Any, pool_v2],
 ) -> Tensor[T]:
-    sliding = Sliding(data_format, per_axis(strides, "strides"), padding)
-    return _max_pool(input, per_axis(ksize, "ksize"), sliding, lowest(input.dtype))
+    return _max_pool(input, *pool_v2(ksize, strides, **attrs), lowest(input.dtype))
 
 
 @kernel("MaxPool3D", shaped_by="", T=FLOATS)

@@ -1,6 +1,6 @@
 """Rounding floats to the values that a quantized model could hold."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
@@ -11,49 +11,40 @@ from devices.kernels.numerics import finite_range
 from devices.kernels.operands import check_min_rank, check_shape, integer, scalar
 
 
+def _levels(*, num_bits: int = 8, narrow_range: bool = False) -> tuple[int, int]:
+    if not 2 <= num_bits <= 16:
+        raise invalid(f"Attr 'num_bits' must be from 2 to 16, not {num_bits}.")
+    return int(narrow_range), 2**num_bits - 1
+
+
+Levels = Annotated[Any, _levels]
+
+
 @kernel("FakeQuantWithMinMaxArgs", outputs="outputs", shaped_by="")
 def fake_quant_with_args(
-    inputs: Tensor[np.float32],
-    /,
-    *,
-    min: float = -6.0,
-    max: float = 6.0,
-    num_bits: int = 8,
-    narrow_range: bool = False,
+    inputs: Tensor[np.float32], /, *, min: float = -6.0, max: float = 6.0, **attrs: Levels
 ) -> Tensor[np.float32]:
     if not min < max:
         raise invalid(f"Attr 'min' must be less than 'max', but they are {min} and {max}.")
-    return _fake_quant(inputs, np.float32(min), np.float32(max), num_bits, narrow_range)
+    return _fake_quant(inputs, np.float32(min), np.float32(max), *_levels(**attrs))
 
 
 @kernel("FakeQuantWithMinMaxVars", outputs="outputs", shaped_by="")
 def fake_quant_with_vars(
-    inputs: Tensor[np.float32],
-    min: Tensor[np.float32],
-    max: Tensor[np.float32],
-    /,
-    *,
-    num_bits: int = 8,
-    narrow_range: bool = False,
+    inputs: Tensor[np.float32], min: Tensor[np.float32], max: Tensor[np.float32], /, **attrs: Levels
 ) -> Tensor[np.float32]:
     low, high = scalar(min, "min"), scalar(max, "max")
-    return _fake_quant(inputs, low, high, num_bits, narrow_range, divides=True)
+    return _fake_quant(inputs, low, high, *_levels(**attrs), divides=True)
 
 
 @kernel("FakeQuantWithMinMaxVarsPerChannel", outputs="outputs", shaped_by="")
 def fake_quant_per_channel(
-    inputs: Tensor[np.float32],
-    min: Tensor[np.float32],
-    max: Tensor[np.float32],
-    /,
-    *,
-    num_bits: int = 8,
-    narrow_range: bool = False,
+    inputs: Tensor[np.float32], min: Tensor[np.float32], max: Tensor[np.float32], /, **attrs: Levels
 ) -> Tensor[np.float32]:
     check_min_rank(inputs, 1, "inputs")
     check_shape(min, inputs.shape[-1:], "min")
     check_shape(max, inputs.shape[-1:], "max")
-    return _fake_quant(inputs, min, max, num_bits, narrow_range)
+    return _fake_quant(inputs, min, max, *_levels(**attrs))
 
 
 @kernel("QuantizeAndDequantizeV2", shaped_by="", T=FLOATS)
@@ -138,15 +129,12 @@ def _given_range(x: Any, low: Any, high: Any, axis: int) -> tuple[Any, Any]:
 
 
 def _fake_quant(
-    x: Any, low: Any, high: Any, num_bits: int, narrow_range: bool, *, divides: bool = False
+    x: Any, low: Any, high: Any, least: int, most: int, *, divides: bool = False
 ) -> Any:
     """Round to equal steps over the range, once that is nudged to have a step at zero.
 
     One of TensorFlow's ops `divides` by the step and the others don't, which decides ties.
     """
-    if not 2 <= num_bits <= 16:
-        raise invalid(f"Attr 'num_bits' must be from 2 to 16, not {num_bits}.")
-    least, most = int(narrow_range), 2**num_bits - 1
     step, scale = (high - low) / (most - least), (most - least) / (high - low)
     zero = np.floor(np.minimum(np.maximum(least - low / step, least), most) + 0.5)
     start, end = (least - zero) * step, (most - zero) * step

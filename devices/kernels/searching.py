@@ -4,16 +4,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from devices.dtypes import (
-    BOOL,
-    INDICES,
-    INT32,
-    INT64,
-    NUMBERS,
-    REALS,
-    STRING,
-    DType,
-)
+from devices.dtypes import BOOL, INDICES, INT32, INT64, NUMBERS, REALS, STRING, DType
 from devices.errors import invalid
 from devices.kernels import T, Tensor, kernel
 from devices.kernels.numerics import widened

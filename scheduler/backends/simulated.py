@@ -41,7 +41,7 @@ class _InTransit:
 class SimulatedRun(Run):
     def __init__(self, program: Program, timeslice: Timeslice, watcher: Watcher | None = None):
         super().__init__(program, timeslice, watcher)
-        self.hands_off = False
+        self.may_hand_off = False
         self.send, self._take = self._post, self._collect
         self._trio_clock = trio.lowlevel.current_clock()
         self._last_slices: dict[Device, tuple[Strand, float]] = {}  # Each device's strand and end.

@@ -41,7 +41,7 @@ class ThreadedRun(Run):
 
     def __init__(self, program: Program, timeslice: Timeslice, watcher: Watcher | None = None):
         super().__init__(program, timeslice, watcher)
-        self.hands_off = False
+        self.may_hand_off = False
         self._callers_channel = Rendezvous()  # Only the loop touches this one.
         self.send, self._take = self._send_locked, self._take_locked
         self._lock = RLock()

@@ -1,4 +1,4 @@
-"""What a kind of device adds to compiling and running: the one place where kinds differ."""
+"""The hooks by which a kind of device changes how a function is compiled and run."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -56,7 +56,7 @@ class Backend:
     """
 
     has_native_code = True
-    run_class: ClassVar[Any] = None  # The kind of `Run` that a runtime with such a device needs.
+    run_class: ClassVar[Any] = None  # Its kind of `Run`. A runtime uses the first in BACKENDS.
 
     def __init__(self, devices: Sequence[Device], bindings: Any) -> None:
         self.devices: Mapping[DeviceSpec, Any] = {device.name: device for device in devices}

@@ -1,4 +1,4 @@
-"""The pass that gathers each strand's pure nodes into regions, for native code and for caching."""
+"""The pass that gathers each device's pure nodes into regions, for native code and for caching."""
 
 from collections.abc import Set
 from functools import partial

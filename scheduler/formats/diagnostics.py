@@ -109,8 +109,7 @@ def diagnose_folder(folder: Path) -> Error:
     else:
         advice = "Give the folder that has one, or a GraphDef file."
     return Error(
-        Code.NOT_FOUND,
-        f"{quoted(folder)} is not a SavedModel: it has no saved_model.pb. {advice}",
+        Code.NOT_FOUND, f"{quoted(folder)} is not a SavedModel: it has no saved_model.pb. {advice}"
     )
 
 

@@ -35,6 +35,8 @@ MAX_COMPILATIONS_KEPT = 32  # For waits that were cancelled, and may never be ta
 
 
 class Builder:
+    """Turns requests into executables, and keeps the state of each model that they use."""
+
     def __init__(self, process: "ProcessRuntime") -> None:
         self._process = process
         # Weakly, so that state goes with the last function or Variable that could reach it.
@@ -42,6 +44,7 @@ class Builder:
         self._threads: dict[tuple[frozenset[ModelDef], Hashable, Hashable], Job[Any]] = {}
 
     async def for_device(self, request: Request) -> Executable:
+        """Compile the function for its target, and restore the models that it belongs to."""
         concrete, program, environment = await self._in_time(request, self._compile)
         states = {model: environment.state(model) for model in _models(request)}
         for model in request.function.models:

@@ -38,6 +38,8 @@ class Request:
 
 @frozen(eq=False)
 class Executable:
+    """A compiled function, with the conversions of its arguments and results."""
+
     function: Function
     concrete: Concrete
     execute: Callable[[Sequence[Any]], Awaitable[Sequence[Any]]]  # Flat tensors, in and out.

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class DeviceRuntime:
-    """The function runtime of a device. The one with none takes every target, and can't run."""
+    """What is behind `runtime.on(device)`. With no device, it checks functions and runs none."""
 
     def __init__(self, process: "ProcessRuntime", device: Device | None) -> None:
         self._process = process

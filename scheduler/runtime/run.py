@@ -78,7 +78,7 @@ class Run:
         self._timeslice = timeslice
         self._watcher = watcher
         self.clock = timeslice.clock
-        self.hands_off = timeslice.hand_off
+        self.may_hand_off = timeslice.hand_off
         self.rendezvous = self._callers_channel = Rendezvous()
         self._table: Table | WatchedTable = self.rendezvous
         if watcher:
@@ -136,6 +136,7 @@ class Run:
             del failure
 
     def activate(self, edges: int) -> int:
+        """Reserve a key for each edge of a function that is being called. Return the first."""
         self._keys_given += edges
         return self._keys_given - edges
 
@@ -189,6 +190,7 @@ class Run:
             tell_caller()
 
     def _cancel(self) -> None:
+        """Take the strands out of every queue. Trio calls this as the caller is cancelled."""
         if self.state is not ENDED:
             self.state, self._tell_caller = CANCELLED, None
         if not self._is_driven:  # Otherwise one of its own ops cancelled it, and `drive` ends it.
@@ -252,7 +254,7 @@ class Run:
     def _advance(self, strand: Strand, start: float) -> None:
         """The inner loop, in which every transfer between devices spends its time."""
         clock, end, ready = self.clock, start + self._timeslice.length, self.ready
-        take, swap = self._take, self._table.swap if self.hands_off else never_swap
+        take, swap = self._take, self._table.swap if self.may_hand_off else never_swap
         host = strand.device
         while True:
             self._current = strand

@@ -19,6 +19,8 @@ from scheduler.runtime.watching import make_watcher
 
 
 class Runs:
+    """Admits each call: it gets one of `limit` slots, and its turn if it uses variables."""
+
     def __init__(self, devices: DeviceSet, timeslice: Timeslice, limit: int) -> None:
         if not isinstance(limit, int) or limit < 1:
             raise invalid(f"max_runs must be a whole number of at least 1, not {limit!r}.")

@@ -18,7 +18,7 @@ class Strand:
 
     def __init__(self, run: "Run", device: Device, steps: Steps, depth: int) -> None:
         self.run: Run | None = run
-        self.make_ready = run.ready.append if run.hands_off else run.enqueue
+        self.make_ready = run.ready.append if run.may_hand_off else run.enqueue
         self.device = device
         self.fresh_work = device.queue.fresh  # No hand-off may pass the work in this queue.
         self.steps = steps

@@ -220,7 +220,7 @@ def _parse(
     context_dense_shapes: tuple[Shape, ...] = (),
     feature_list_sparse_types: DTypes = (),
     feature_list_dense_shapes: tuple[Shape, ...] = (),
-) -> Any:
+) -> tuple[Any, ...]:
     """Parse as the two older ops do, which have no ragged features."""
     sparse_keys, dense_keys, sparse_list_keys, dense_list_keys = keys
     sparse = sparse_keys, context_sparse_types, Ncontext_sparse

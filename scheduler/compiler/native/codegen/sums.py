@@ -4,10 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from devices.dtypes import DType
-from scheduler.compiler.native.codegen.formulas import (
-    Formula,
-    from_bits,
-)
+from scheduler.compiler.native.codegen.formulas import Formula, from_bits
 from scheduler.compiler.native.codegen.ir import Local, Pointer, Value
 from scheduler.compiler.native.codegen.maths import multiply_add
 from scheduler.compiler.native.codegen.operations import OPERATIONS
