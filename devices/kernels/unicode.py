@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -78,21 +78,32 @@ def _encode(points: Any, splits: Any, encoding: Encoding) -> Any:
     return strings([whole[start:end].encode(encoding) for start, end in pairwise(splits.tolist())])
 
 
-@kernel("UnicodeDecode", outputs="row_splits char_values", Tsplits=INDICES)
-def unicode_decode(
-    input: Tensor[bytes],
-    /,
+def _decoded(
+    input: Any,
+    with_offsets: bool,
     *,
     input_encoding: str,
     errors: Errors = "replace",
     replacement_char: int = 0xFFFD,
     replace_control_characters: bool = False,
     Tsplits: DType = INT64,
-) -> tuple[Tensor[Tsplits], Tensor[np.int32]]:
-    points, splits = _decode(listed(input), _codec(input_encoding))
-    bad = _unwanted(points, replace_control_characters)
+) -> tuple[Any, ...]:
+    codec = _codec(input_encoding)
+    points, splits = _decode(listed(input), codec)
+    bad, more = _unwanted(points, replace_control_characters), []
+    if with_offsets:
+        ends = splits_of(_widths(points, codec))
+        offsets = ends[:-1] - ends[splits[:-1]].repeat(np.diff(splits))
+        more = [offsets[~bad] if errors == "ignore" else offsets]
     points, splits = _mend(points, splits, bad, errors, replacement_char)
-    return splits.astype(Tsplits, copy=False), points
+    return splits.astype(Tsplits, copy=False), points, *more
+
+
+@kernel("UnicodeDecode", outputs="row_splits char_values", Tsplits=INDICES)
+def unicode_decode(
+    input: Tensor[bytes], /, **attrs: Annotated[Any, _decoded]
+) -> tuple[Tensor[Tsplits], Tensor[np.int32]]:
+    return _decoded(input, False, **attrs)
 
 
 @kernel(
@@ -101,23 +112,9 @@ def unicode_decode(
     Tsplits=INDICES,
 )
 def unicode_decode_with_offsets(
-    input: Tensor[bytes],
-    /,
-    *,
-    input_encoding: str,
-    errors: Errors = "replace",
-    replacement_char: int = 0xFFFD,
-    replace_control_characters: bool = False,
-    Tsplits: DType = INT64,
+    input: Tensor[bytes], /, **attrs: Annotated[Any, _decoded]
 ) -> tuple[Tensor[Tsplits], Tensor[np.int32], Tensor[np.int64]]:
-    codec = _codec(input_encoding)
-    points, splits = _decode(listed(input), codec)
-    ends = splits_of(_widths(points, codec))
-    offsets = ends[:-1] - ends[splits[:-1]].repeat(np.diff(splits))
-    bad = _unwanted(points, replace_control_characters)
-    points, splits = _mend(points, splits, bad, errors, replacement_char)
-    kept = offsets[~bad] if errors == "ignore" else offsets
-    return splits.astype(Tsplits, copy=False), points, kept
+    return _decoded(input, True, **attrs)
 
 
 def _widths(points: Any, codec: str) -> Any:

@@ -96,8 +96,15 @@ class Nest(_Step):
         return any(store.fold for store in self.stores)
 
 
+class _OneTarget(_Step):
+    target: View
+
+    def targets(self) -> list[View]:
+        return [self.target]
+
+
 @frozen(eq=False, slots=False)
-class Gather(_Step):
+class Gather(_OneTarget):
     """The step `target[i, j] = source[i, indices[j]]`, for contiguous rows and valid indices."""
 
     source: View
@@ -108,12 +115,9 @@ class Gather(_Step):
     def loads(self) -> list[View]:
         return [self.source, self.indices]
 
-    def targets(self) -> list[View]:
-        return [self.target]
-
 
 @frozen(eq=False, slots=False)
-class Scatter(_Step):
+class Scatter(_OneTarget):
     """Combine each row of `updates` into the row of `target` that its index names, in order."""
 
     updates: View
@@ -124,12 +128,9 @@ class Scatter(_Step):
     def loads(self) -> list[View]:
         return [self.updates, self.indices, self.target]
 
-    def targets(self) -> list[View]:
-        return [self.target]
-
 
 @frozen(eq=False, slots=False)
-class Scan(_Step):
+class Scan(_OneTarget):
     """The running result of an operation along the last of three axes."""
 
     source: View
@@ -138,9 +139,6 @@ class Scan(_Step):
 
     def loads(self) -> list[View]:
         return [self.source]
-
-    def targets(self) -> list[View]:
-        return [self.target]
 
 
 @frozen(eq=False, slots=False)
