@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import copy_context
 from itertools import dropwhile
+from types import FrameType
 from typing import Any, Generic, TypeVar
 
 import outcome
@@ -52,10 +53,12 @@ class _Forks:
         self.changed = threading.Condition()
         self.holders: set[int] = set()
         self.pending = 0
+        self.barrier = threading.Lock()
 
     def hold(self) -> None:
         with self.changed:
-            self.changed.wait_for(lambda: not self.pending)
+            # A fork waits for imports to end, so an import must not wait for the fork.
+            self.changed.wait_for(lambda: not self.pending or _is_importing(sys._getframe()))
             self.holders.add(threading.get_ident())
 
     def release(self) -> None:
@@ -71,22 +74,25 @@ class _Forks:
         deadline = time.monotonic() + TIMEOUT_WITH_IMPORTS
         while _is_importing_elsewhere() and time.monotonic() < deadline:
             time.sleep(0.001)
+        self.barrier.acquire()
 
     def after_fork(self) -> None:
+        self.barrier.release()
         with self.changed:
             self.pending -= 1
             self.changed.notify_all()
 
 
+def _is_importing(innermost: FrameType) -> bool:
+    """Whether a stack is in an import that Trioflow began. It imports much at first use."""
+    names = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(innermost))
+    callers = dropwhile(lambda name: name != "importlib._bootstrap", names)
+    return any(name.startswith(_OURS) for name in callers)
+
+
 def _is_importing_elsewhere() -> bool:
-    """Whether another thread is in an import that Trioflow began. It imports much at first use."""
-    for thread, innermost in sys._current_frames().items():
-        frames = (frame for frame, _ in traceback.walk_stack(innermost))
-        names = (str(frame.f_globals.get("__name__")) for frame in frames)
-        callers = dropwhile(lambda name: name != "importlib._bootstrap", names)
-        if thread != threading.get_ident() and any(name.startswith(_OURS) for name in callers):
-            return True
-    return False
+    own, stacks = threading.get_ident(), sys._current_frames()
+    return any(_is_importing(stack) for thread, stack in stacks.items() if thread != own)
 
 
 _forks = _Forks()
@@ -110,6 +116,11 @@ def holding_off_forks() -> Iterator[None]:
         _this_thread.depth -= 1
         if not _this_thread.depth:
             _forks.release()
+
+
+def fork_barrier() -> AbstractContextManager[bool]:
+    """A lock that a fork waits for however long it is held, so no user's code may run under it."""
+    return _forks.barrier
 
 
 def checkpoint() -> None:

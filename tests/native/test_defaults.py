@@ -99,6 +99,32 @@ def test_a_child_that_is_forked_during_the_first_compile_can_compile(delay, tmp_
     assert output_of(script, TRIOFLOW_CACHE=str(tmp_path)) == "0"
 
 
+@pytest.mark.parametrize("module", ["llvmlite", "scheduler.compiler.native.workers"])
+def test_a_fork_lets_an_import_end_although_it_compiles(module, tmp_path):
+    script = f"""
+        import signal
+        signal.alarm(50)
+        sys.unraisablehook = print
+        is_importing = threading.Event()
+        class SlowDisk:
+            def find_spec(self, name, *_):
+                if name == {module!r}:
+                    is_importing.set()
+                    time.sleep(0.1)
+        sys.meta_path.insert(0, SlowDisk())
+        def run():
+            with scheduler.open_blocking_runtime() as runtime:
+                return runtime.run(square, large)
+        threading.Thread(target=run).start()
+        is_importing.wait()
+        if not (child := os.fork()):
+            signal.alarm(50)
+            os._exit(not np.allclose(run(), square(large), atol=1e-2))
+        print(os.waitpid(child, 0)[1])
+    """
+    assert output_of(script, TRIOFLOW_CACHE=str(tmp_path)) == "0"
+
+
 def test_without_llvm_numpy_runs_and_the_fallbacks_say_why():
     script = """
         sys.modules["llvmlite"] = None

@@ -3,8 +3,6 @@
 import ctypes
 import hashlib
 import mmap
-import os
-import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
@@ -14,7 +12,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from devices.cores import usable_cores
-from scheduler.background import checkpoint
+from scheduler.background import checkpoint, fork_barrier
 from scheduler.compiler.native.codegen import cache as disk
 from scheduler.compiler.native.codegen.ir import IrFunction
 from scheduler.compiler.native.codegen.target import Target
@@ -27,13 +25,7 @@ _COMPILER = repr((llvmlite.__version__, llvm.llvm_version_info, _TRIPLE, _CPU, _
 THREADS = usable_cores()
 IS_X86 = _TRIPLE.startswith("x86_64")
 
-_lock = threading.Lock()
 _addresses: dict[str, int] = {}
-
-# A child must not inherit LLVM in the middle of another thread's work.
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
 
 HOST = Target.of(_FEATURES, THREADS, is_x86=IS_X86)
 
@@ -44,7 +36,7 @@ def load(functions: Sequence[IrFunction]) -> list[int]:
     has_grown = False
     for name, function in zip(names, functions, strict=True):
         checkpoint()
-        with _lock:
+        with fork_barrier():  # Neither another thread nor a child may find LLVM at work.
             if name not in _addresses:
                 if (object_code := disk.read(name)) is None:
                     object_code = _compile(function.text(name))
