@@ -36,6 +36,7 @@ class UserCode:
     # flat outputs, checked and copied.
     call: Callable[[Sequence[Any]], Any]
     accept: Callable[[Sequence[Any], Any], Sequence[Any]]
+    is_rowwise: bool = False
 
 
 class SuppliedOp(Protocol):

@@ -22,11 +22,14 @@ from scheduler.tracing.tracer import Tracer
 from scheduler.tracing.views import output_of
 
 
-def op(*, returns: Any, name: str | None = None) -> Callable[[Callable[Q, Any]], "UserOp[Q]"]:
+def op(
+    *, returns: Any, name: str | None = None, rowwise: bool = False
+) -> Callable[[Callable[Q, Any]], "UserOp[Q]"]:
     """Make a function, async or not, an op that traced functions call at each run.
 
     `returns` is a Spec, a tree of Specs, or a function from the arguments' Specs to one.
     With `name`, loaded graphs that have an op of that name use this function for it.
+    `rowwise` says that each row of its results depends only on that row of its arguments.
     """
     if not callable(returns):
         flat_specs(returns, "returns")
@@ -36,7 +39,7 @@ def op(*, returns: Any, name: str | None = None) -> Callable[[Callable[Q, Any]],
     def declare(function: Callable[Q, Any]) -> UserOp[Q]:
         if not callable(function):
             raise invalid(f"scheduler.op takes a function, not {function!r:.80}.")
-        user_op = UserOp(function, returns, name)
+        user_op = UserOp[Q](OpDefinition(function, returns, name, bool(rowwise)))
         if name is not None:
             supplied_ops[name] = NamedOp(user_op._definition)
         return user_op
@@ -47,9 +50,9 @@ def op(*, returns: Any, name: str | None = None) -> Callable[[Callable[Q, Any]],
 class UserOp(Generic[P]):
     """A function declared with `scheduler.op`. Its result has the types that `returns` gives."""
 
-    def __init__(self, function: Callable[P, Any], returns: Any, name: str | None) -> None:
-        update_wrapper(self, function, updated=())
-        self._definition = OpDefinition(function, returns, name)
+    def __init__(self, definition: OpDefinition) -> None:
+        update_wrapper(self, definition.function, updated=())
+        self._definition = definition
         self.name = self._definition.name
         self._is_local = this_thread.scope is not None  # If so, it may hold what the trace made.
 
@@ -66,7 +69,7 @@ class UserOp(Generic[P]):
         if instance is None:
             return self
         method = MethodType(self._definition.function, instance)
-        return UserOp(method, self._definition.returns, self._definition.given_name)
+        return UserOp(self._definition.with_code(method, self._definition.returns))
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """Add the op to the current trace, or outside any traced function just call it."""
@@ -110,7 +113,7 @@ class UserOp(Generic[P]):
         function = with_originals(op.function, made if self._is_local else [])
         returns = with_originals(op.returns, [])
         if function is not op.function or returns is not op.returns:
-            op = OpDefinition(function, returns, op.given_name)
+            op = op.with_code(function, returns)
         return leaves, OpCall(op, structure, settings, objects, scope.trace.ops.snapshot(made))
 
     def _add_node(self, call: OpCall, leaves: Sequence[Any]) -> Any:

@@ -35,11 +35,21 @@ _TRIAL_SHAPES = (None, *((1,) * rank for rank in (1, 2, 3, 4, 5, 0)))
 class OpDefinition:
     """The function and the options that `scheduler.op` was given."""
 
-    def __init__(self, function: Callable[..., Any], returns: Any, given_name: str | None) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        returns: Any,
+        given_name: str | None = None,
+        is_rowwise: bool = False,
+    ) -> None:
         self.function, self.returns, self.given_name = function, returns, given_name
+        self.is_rowwise = is_rowwise
         self.name = given_name or name_of_callable(function)
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         users_ops.add(self.name)
+
+    def with_code(self, function: Callable[..., Any], returns: Any) -> "OpDefinition":
+        return OpDefinition(function, returns, self.given_name, self.is_rowwise)
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -77,7 +87,9 @@ class OpCall:
         self.known_results: tuple[trees.Structure, list[Spec]] | None = None
 
     def code(self) -> UserCode:
-        return UserCode(self._op.name, self._op.is_async, self.call, self.accept)
+        return UserCode(
+            self._op.name, self._op.is_async, self.call, self.accept, self._op.is_rowwise
+        )
 
     def fix_dtypes(self, specs: Sequence[Spec]) -> tuple[DType, ...]:
         """Fix the node's dtypes, to which every run is then held."""

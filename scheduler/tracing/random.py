@@ -18,7 +18,7 @@ from scheduler.functions.function import P
 from scheduler.functions.model import Model
 from scheduler.functions.values import Spec
 from scheduler.graph.definitions import ModelDef
-from scheduler.tracing.op import UserOp
+from scheduler.tracing.op import op
 from scheduler.tracing.scope import refusal, this_thread
 from scheduler.tracing.tensors import as_tracer, constant, emit
 from scheduler.tracing.tracer import Tracer, lowering
@@ -230,7 +230,7 @@ def _numpy_op(name: str, dtype: Any, event_axes: int = 0) -> Any:
         return getattr(np.random.default_rng(seed), name)(*args, **kwargs, size=size)
 
     draw.__name__ = name
-    return UserOp(draw, lambda seed, zeros, args, kwargs: Spec(dtype, zeros.shape), None)
+    return op(returns=lambda seed, zeros, args, kwargs: Spec(dtype, zeros.shape))(draw)
 
 
 def _declare_op(name: str, dtype: Any) -> None:
