@@ -30,7 +30,7 @@ TARGETS: dict[str, dict[str, float]] = {
     "resnet memory / tf.function": {"trioflow": 1.0, "numpy": 1.0},
     "100,000 nodes / 10,000": {"time": 12, "memory": 12},
     "lateness, ms": {"trioflow": 10, "numpy": 10},
-    "under load": {"calls": 3, "call, ms": 5, "timer, ms": 10},
+    "under load": {"calls": 3, "call, ms": 5, "timer, ms": 10, "share of a burst lost": 0.2},
     "memory": {"late / early": 1.05},
     "two threads / one": {"trioflow": 0.625},
     "auto placement": {"over the bound": 1.3, "over one device": 1.0},

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from itertools import count, islice
 from threading import Thread
 from typing import Any, Protocol
 
@@ -11,26 +12,24 @@ from attrs import frozen
 from devices.costs import Kernel, Link, estimate
 from devices.errors import Code, Error
 from devices.names import LOCALHOST, DeviceSpec
-from devices.queue import TaskQueue
+from devices.queue import Job, TaskQueue
 from devices.timeslice import Lane, Timeslice
 
 SAME_THREAD = Link(latency=1e-6)
 BETWEEN_THREADS = Link(latency=1e-4)
+MAX_RIVALS = 16  # How many devices are compared for a turn, which must cost little.
 _UNGUARDED = nullcontext()
 
 
-class Runnable(Protocol):
+class Runnable(Job, Protocol):
     def drive(self) -> float:
         """Work for at most about a slice, without raising. Return the time taken."""
-
-    def goes_before(self, rival: "Runnable") -> bool:
-        """Whether it should have the next slice too, in place of the job whose turn that is."""
 
 
 @frozen
 class DeviceStatistics:
-    fresh: int  # Strands in its queue, of runs that have not yet had a slice.
-    spent: int  # Those of runs that have.
+    fresh: int  # Strands in its queue, of runs that may need less than a slice.
+    spent: int  # Those of runs that need more.
     is_busy: bool  # With a kernel, even one of a run that was cancelled.
 
 
@@ -47,6 +46,7 @@ class Device:
         self.queue: TaskQueue[Runnable] = TaskQueue()
         self.is_busy = False
         self._lanes: dict[bool, Lane] = {}  # By whether the work is fresh.
+        self._turns = count()  # Those that it takes by itself, if it shares no thread.
         self._idle = trio.lowlevel.ParkingLot()
 
     def __repr__(self) -> str:
@@ -116,12 +116,9 @@ class Device:
                 with guard:
                     if not jobs or left <= 0:
                         break
-                    job = self.queue.take(fresh=fresh)
+                    job = self.queue.take(fresh=fresh, turn=0 if fresh else next(self._turns))
                 left -= job.drive()
                 yield
-                with guard:
-                    if not fresh and job in jobs and job.goes_before(next(iter(jobs))):
-                        jobs.move_to_end(job, last=False)
 
     def _is_next_in(self, lane: Lane) -> bool:
         return bool(lane.line) and lane.line[0] is self
@@ -133,10 +130,16 @@ class Device:
         for _ in range(len(jobs)):
             if not jobs or lane.left <= 0:
                 break
-            lane.charge(self.queue.take(fresh=fresh).drive())
+            lane.charge(self.queue.take(fresh=fresh, turn=lane.turn).drive())
         self.is_busy = False
+        lane.turn += 1
         lane.line.popleft()
         if jobs:
             lane.line.append(self)
+        if not fresh and len(lane.line) > 1:
+            # These devices share a thread, so the first run in line goes first wherever it is.
+            first = min(islice(lane.line, MAX_RIVALS), key=lambda d: d.queue.rank(lane.turn))
+            lane.line.remove(first)
+            lane.line.appendleft(first)
         if lane.line:
             lane.line[0]._idle.unpark()

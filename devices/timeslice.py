@@ -23,6 +23,7 @@ class Lane:
     def __init__(self, length: float) -> None:
         self.length = length
         self.left = length
+        self.turn = 0
         self.line: deque[Device] = deque()
 
     def charge(self, seconds: float) -> None:

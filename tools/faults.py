@@ -34,14 +34,14 @@ FAULTS = [
           "async with vars(strand.device).setdefault('held', trio.Lock()):\n"
           "                value = await request.function(*request.args)"),
     Fault(1, "threaded", "the caller drives a strand of a threaded device", THREADED,
-          "strand.device.takes_turns and self._timeslice", "self._timeslice"),
+          "strand.device.takes_turns and self._may_skip", "self._may_skip"),
     Fault(1, "simulated", "a device does not wait out its slice", "devices/simulated.py",
           "await trio.sleep_until(self.now)", "self.now = trio.current_time()"),
 
     Fault(2, "plain", "unrelated nodes follow a wait in its strand",
           "scheduler/passes/strands.py", " or waits(node) or ", " or "),
-    Fault(2, "plain", "a busy device keeps its place in the line", "devices/device.py",
-          "if jobs:\n            lane.line.append(", "if jobs:\n            lane.line.appendleft("),
+    Fault(2, "plain", "an endless run keeps its place in the line", "scheduler/runtime/tickets.py",
+          "self.is_overdue = True", "pass"),
     Fault(2, "threaded", "a thread sleeps with spent work in its queue", "devices/cpu.py",
           "sleeps = not self.queue ", "sleeps = not self.queue.fresh "),
 

@@ -90,6 +90,10 @@ class ThreadedRun(Run):
             else:
                 super().enqueue(strand)
 
+    def gives_way(self, strand: Strand) -> bool:
+        with self._lock:
+            return super().gives_way(strand)
+
     def drive(self, strand: Strand) -> float:
         start, thread = self.clock(), get_ident()
         with self._lock:
@@ -109,6 +113,7 @@ class ThreadedRun(Run):
         elapsed = self.clock() - start
         with self._lock:
             self._used += elapsed
+            self.ticket.charge(elapsed)
             self._active -= 1
             for kept in self._kept.pop(thread, ()):
                 super().enqueue(kept)
@@ -152,7 +157,7 @@ class ThreadedRun(Run):
             return NOTHING_YET if self.state is not RUNNING else super()._pop(strand, returned)
 
     def _start(self, strand: Strand) -> None:
-        if strand.device.takes_turns and self._timeslice.admits_caller():
+        if strand.device.takes_turns and self._may_skip_the_queue():
             with self._lock:
                 self._active += 1
             self._timeslice.fresh.charge(self.drive(strand))
@@ -162,7 +167,8 @@ class ThreadedRun(Run):
     def _resume(self, strand: Strand, value: Any) -> None:
         with self._lock:  # It stays active throughout, or another thread could find none that is.
             if self.state is RUNNING:
-                self._used, strand.value = 0.0, value
+                self._wake()
+                strand.value = value
                 self._submit(strand)
 
     def _submit(self, strand: Strand) -> None:

@@ -98,7 +98,8 @@ class Peer:
 
     def _new_run(self, entry: Callable[..., Steps]) -> Run:
         """A run of a function that was not compiled from a graph."""
-        program = Program(entry, self.devices.default, _NO_MODULE, (Graph("cluster", ()),), ())
+        graphs, device = (Graph("cluster", ()),), self.devices.default
+        program = Program(entry, device, _NO_MODULE, graphs, (), may_be_endless=True)
         return self._run_class(program, self._timeslice)
 
 

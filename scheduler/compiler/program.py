@@ -10,8 +10,7 @@ from scheduler.compiler.fallbacks import LastCall
 from scheduler.compiler.module import Module
 from scheduler.graph.graph import Graph, reachable
 from scheduler.graph.nodes import Node
-from scheduler.ops.calls import WHILES
-from scheduler.ops.deadness import FRAME, RECVS
+from scheduler.ops.deadness import RECVS
 from scheduler.ops.protocol import Steps
 from scheduler.passes.access import Access, access_of
 from scheduler.passes.deadlock import doomed_recvs
@@ -29,9 +28,10 @@ class Program:
     graphs: tuple[Graph, ...]  # Each function's, optimized and placed. The entry's is first.
     doomed: tuple[Node, ...]  # Recvs that the graph shows will never be answered.
     has_written_recvs: bool = False  # Without any, no run of it can be stuck.
-    has_stages: bool = False  # It spans devices, and has no loop that could hold one for long.
+    may_be_endless: bool = False  # It has a loop, or calls that were not inlined.
     access: Access | None = None  # None if it uses no variable or table.
     last_call: LastCall = field(factory=LastCall)
+    forecasts: dict[int, Any] = field(factory=dict)  # Of its calls' times; see `runtime.tickets`.
     # On a cluster, this gives a new run its part there.
     join_cluster: Callable[[Any], Any] | None = None
 
@@ -41,8 +41,6 @@ class Program:
     ) -> "Program":
         # Asking for the graphs of RemoteCall's callees checks those too, ahead of their first run.
         _, *called = reachable(entry.graph, graph_of=calls.graph_of)
-        nodes = [node for graph in calls.graphs for node in graph.nodes]
-        has_loop = any(node.schema is FRAME or node.schema.name in WHILES for node in nodes)
         return Program(
             code.compiled(entry),
             device,
@@ -50,7 +48,7 @@ class Program:
             tuple(calls.graphs),
             doomed_recvs(entry.graph, called),
             any(node.schema.name in RECVS for g in (entry.graph, *called) for node in g.nodes),
-            not has_loop and len({node.device for node in nodes if node.device}) > 1,
+            bool(called),
             access_of(entry.body.graph),
         )
 

@@ -21,11 +21,11 @@ from scheduler.runtime.isolation import poll
 from scheduler.runtime.pacing import Pacer
 from scheduler.runtime.run_state import CANCELLED, ENDED, ENDING, RUNNING
 from scheduler.runtime.strand import Strand
+from scheduler.runtime.tickets import Ticket
 from scheduler.runtime.watching import WatchedTable, Watcher
 
 MAX_CALL_DEPTH = 20_000
 MAX_STRANDS = 250_000
-MAX_SLICES_KEPT = 250
 
 _RESULTS: Key = -1
 
@@ -64,8 +64,10 @@ class Run:
     part: ClusterPart | None = None
     slice_end = 0.0
     _used = 0.0  # Since it last waited for anything outside.
+    _ticket: Ticket | None = None  # A call that ends within its first slice needs none.
     _keys_given = 0
     _active = 0  # Strands that are queued or awaiting; without any, nothing can wake one.
+    _awaiting = 0
     _current: Strand | None = None
     _main: Strand | None = None
     _results: Sequence[Any] | None = None
@@ -98,9 +100,17 @@ class Run:
         return self._current
 
     @property
-    def keeps_its_turn(self) -> bool:
-        """Whether it goes before other runs. If all took turns, the next stage would stand idle."""
-        return self.program.has_stages and self._used < MAX_SLICES_KEPT * self._timeslice.length
+    def ticket(self) -> Ticket:
+        if self._ticket is None:
+            self._ticket = Ticket(self.program, self._args, self._timeslice.length)
+            self._ticket.charge(self._used)
+        return self._ticket
+
+    @property
+    def seconds_left(self) -> float:
+        """The devices' time that it is expected to need before a new call has its turn."""
+        is_queued = self._ticket and self._active > self._awaiting
+        return self.ticket.seconds_left if is_queued else 0.0
 
     def is_driving(self, strand: Strand) -> bool:
         return strand is self._current
@@ -111,14 +121,16 @@ class Run:
     @trio.lowlevel.enable_ki_protection
     async def execute(self, args: Sequence[Any]) -> Sequence[Any]:
         """Run to the end. However this returns or raises, nothing of the run is left."""
-        self._caller_context = contextvars.copy_context()
+        self._caller_context, self._args = contextvars.copy_context(), args
         try:
             async with trio.open_nursery() as self._nursery:
                 self._main = self._new_strand(self.program.device, self.program.entry(self, *args))
                 self._start(self._main)
                 if self._results is None:
-                    self._caller_is_waiting = True
+                    self._caller_is_waiting, self._ticket = True, self.ticket
                     await self._callers_channel.receive(_RESULTS, on_cancel=self._cancel)
+            if self._ticket or self._used >= self._timeslice.length:
+                self.ticket.finish()
             if self._used >= self._timeslice.length:  # Its last kernel may have passed a deadline.
                 await trio.lowlevel.checkpoint_if_cancelled()
         except BaseExceptionGroup as group:
@@ -130,6 +142,7 @@ class Run:
             self._cancel()  # It may not have ended, if Ctrl-C has come here.
             # The failure's traceback leads back here, and a cycle would keep tensors alive.
             self._callers_channel.failure = self._results = None
+            self._args = ()
         try:
             raise failure
         finally:
@@ -162,7 +175,7 @@ class Run:
     def feed(self, deliver: Callable[[], None]) -> None:
         """Send or spawn from the loop, outside any strand, and start what that makes ready."""
         deliver()
-        self._used = 0.0
+        self._wake()
         if self.ready:
             self._start(self.ready.pop())
 
@@ -191,6 +204,8 @@ class Run:
 
     def _cancel(self) -> None:
         """Take the strands out of every queue. Trio calls this as the caller is cancelled."""
+        if self.state is RUNNING and self._ticket:
+            self._ticket.cancel()
         if self.state is not ENDED:
             self.state, self._tell_caller = CANCELLED, None
         if not self._is_driven:  # Otherwise one of its own ops cancelled it, and `drive` ends it.
@@ -219,12 +234,35 @@ class Run:
 
     def _start(self, strand: Strand) -> None:
         """Drive a strand at once in this task, if the loop can spare the time, or else queue it."""
-        if strand.device.takes_turns and self._timeslice.admits_caller():
+        if strand.device.takes_turns and self._may_skip_the_queue():
             self._active += 1
             self._timeslice.fresh.charge(self.drive(strand))
         else:
             self.ready.append(strand)
             self._queue_the_ready()
+
+    def _may_skip_the_queue(self) -> bool:
+        timeslice = self._timeslice
+        return timeslice.admits_caller() and (not timeslice.spent.line or self._is_fresh())
+
+    def _is_fresh(self) -> bool:
+        return self._used < self._timeslice.length and self.ticket.may_be_fresh
+
+    def _wake(self) -> None:
+        """Begin a new stint of work, after a wait for something outside the run."""
+        self._used = 0.0
+        if self._ticket:
+            self._ticket.wake()
+
+    def gives_way(self, strand: Strand) -> bool:
+        """Put back a strand that a device has taken, if other work should go first after all."""
+        if strand.ticket.has_just_expired():
+            self._start_awaiting(strand, Await(_unless_cancelled, (strand.value,)))
+        elif (strand.is_fresh and not self._is_fresh()) or strand.ticket.steps_back():
+            self._submit(strand)
+        else:
+            return False
+        return True
 
     def drive(self, strand: Strand) -> float:
         """Advance a strand, and those that it hands off to, for a slice. Return the time taken."""
@@ -239,6 +277,8 @@ class Run:
             self.abort(explain(failure, self._current.steps, self._current.device))
         elapsed = self.clock() - start
         self._used = used + elapsed
+        if self._ticket:
+            self._ticket.charge(elapsed)
         self._is_driven, self._current = False, None
         if self.state is CANCELLED:
             self._drop_strands()
@@ -255,7 +295,6 @@ class Run:
         """The inner loop, in which every transfer between devices spends its time."""
         clock, end, ready = self.clock, start + self._timeslice.length, self.ready
         take, swap = self._take, self._table.swap if self.may_hand_off else never_swap
-        host = strand.device
         while True:
             self._current = strand
             value = strand.value
@@ -272,9 +311,6 @@ class Run:
                         if peer is None:
                             self.send(sent, value)
                             value = take(wanted, strand)
-                        elif peer.fresh_work:
-                            peer.wake(value)
-                            value = NOTHING_YET
                         else:
                             self._current = strand = peer
                     elif type(request) is int or type(request) is str:
@@ -286,12 +322,9 @@ class Run:
                         self._used = self._timeslice.length
                         strand.wake(value)
                     return
-            # Last in, first out: a recursion then keeps few calls open.
-            while ready and ready[-1].fresh_work and ready[-1].device is not host:
-                self.enqueue(ready.pop())
             if not ready:
                 return
-            strand = ready.pop()
+            strand = ready.pop()  # Last in, first out: a recursion then keeps few calls open.
 
     def _serve(self, strand: Strand, request: Await | Steps) -> Any:
         """Serve a strand's request. Return what to send it next, or NOTHING_YET if it must wait."""
@@ -324,7 +357,8 @@ class Run:
     def _submit(self, strand: Strand) -> None:
         if self._watcher:
             self._watcher.queued(strand)
-        strand.device.submit(strand, fresh=self._used < self._timeslice.length)
+        strand.ticket, strand.is_fresh = self.ticket, self._is_fresh()
+        strand.device.submit(strand, fresh=strand.is_fresh)
 
     def _queue_the_ready(self) -> None:
         for strand in self.ready:
@@ -346,6 +380,7 @@ class Run:
         return [waiting_node(strand.steps) for strand in stuck]
 
     def _start_awaiting(self, strand: Strand, request: Await) -> None:
+        self._awaiting += 1
         self._caller_context.run(self._nursery.start_soon, self._await, strand, request)
 
     async def _await(self, strand: Strand, request: Await) -> None:
@@ -356,15 +391,22 @@ class Run:
             if strand.run:
                 self.abort(explain(failure, strand.steps, strand.device))
         else:
+            self._awaiting -= 1
             self._resume(strand, value)
 
     @trio.lowlevel.enable_ki_protection
     def _resume(self, strand: Strand, value: Any) -> None:
         if strand.run:
             self._active -= 1
-            self._used = 0.0
+            self._wake()
             strand.value = value
             self._start(strand)
+
+
+async def _unless_cancelled(value: Any) -> Any:
+    """Let trio see that a deadline has passed, which a device's thread may see first."""
+    await trio.lowlevel.checkpoint()
+    return value
 
 
 def _endless(what: str) -> Error:

@@ -1,9 +1,10 @@
 """A strand: the unit of work that a run schedules."""
 
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
-from devices.device import Device, Runnable
+from devices.device import Device
 from scheduler.ops.protocol import Steps
+from scheduler.runtime.tickets import Ticket
 
 if TYPE_CHECKING:
     from scheduler.runtime.run import Run
@@ -14,13 +15,26 @@ _NO_STEPS: Steps = (None for _ in range(0))
 class Strand:
     """A stack of generators on one device. It is a job in a queue, or a waiter in a rendezvous."""
 
-    __slots__ = ("callers", "depth", "device", "fresh_work", "make_ready", "run", "steps", "value")
+    __slots__ = (
+        "callers",
+        "depth",
+        "device",
+        "is_fresh",
+        "make_ready",
+        "run",
+        "steps",
+        "ticket",
+        "value",
+    )
+
+    # These are set when it joins a queue.
+    ticket: Ticket
+    is_fresh: bool
 
     def __init__(self, run: "Run", device: Device, steps: Steps, depth: int) -> None:
         self.run: Run | None = run
         self.make_ready = run.ready.append if run.may_hand_off else run.enqueue
         self.device = device
-        self.fresh_work = device.queue.fresh  # No hand-off may pass the work in this queue.
         self.steps = steps
         self.callers: list[Steps] = []
         self.depth = depth  # Of calls, counting those of the strands that started this one.
@@ -28,11 +42,7 @@ class Strand:
 
     def drive(self) -> float:
         run = self.run  # A device's thread may have taken it just as its run dropped it.
-        return run.drive(self) if run else 0.0
-
-    def goes_before(self, rival: Runnable) -> bool:
-        run = self.run
-        return bool(run and run.keeps_its_turn and cast(Strand, rival).run is not run)
+        return run.drive(self) if run and not run.gives_way(self) else 0.0
 
     def wake(self, value: Any) -> None:
         self.value = value

@@ -68,16 +68,16 @@ def stages(kernels, devices=("/cpu:1", "/cpu:2")):
 async def test_a_burst_of_calls_goes_through_long_stages_one_by_one():
     given = [Simulated(f"CPU:{number}", cost=0.002) for number in range(3)]
     times = (await finishing_times(given, stages(10), calls=8)).expected
-    # Nine stages of 20 ms, and a first kernel for each of the other calls, which are fresh.
-    assert times[-1] == pytest.approx(9 * 0.02 + 7 * 0.002)
+    # Nine stages of 20 ms, and a first kernel for the one other call that is tried as fresh work.
+    assert times[-1] == pytest.approx(9 * 0.02 + 0.002)
 
 
-@pytest.mark.parametrize(
-    ("other", "delay"),
-    [("on one device", 0.02), ("a loop", 0.02), ("in stages", 0.25)],
-)
+@pytest.mark.parametrize("other", ["on one device", "a loop", "in stages"])
+@pytest.mark.parametrize(("head_start", "seconds"), [(0.1, 0.04), (0.01, 0.08)])
 @simulated
-async def test_only_a_call_in_stages_keeps_its_turn_and_not_for_long(other, delay):
+async def test_a_quick_call_gets_half_the_time_once_an_older_one_proves_slower(
+    other, head_start, seconds
+):
     g = Graph()
     loop = endless_loop(g, g.const(1.0), lambda f, x: f.Sin(x, device="/cpu:0"), device="/cpu:0")
     long, *arguments = {
@@ -88,10 +88,10 @@ async def test_only_a_call_in_stages_keeps_its_turn_and_not_for_long(other, dela
     async with scheduler.open_runtime(pair(cost=0.002)) as runtime, trio.open_nursery() as nursery:
         short = await runtime.instantiate(stages(10, ["/cpu:0"]))
         nursery.start_soon(await runtime.instantiate(long), *arguments)
-        await trio.sleep(0.01)
+        await trio.sleep(head_start)
         start = trio.current_time()
         await short(X)
-        assert trio.current_time() - start == pytest.approx(0.02 + delay, abs=0.01)
+        assert trio.current_time() - start == pytest.approx(seconds, abs=0.01)
         nursery.cancel_scope.cancel()
 
 

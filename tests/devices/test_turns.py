@@ -1,7 +1,9 @@
 """How devices share the event loop. Jobs here only report the time that they stand for."""
 
+import itertools
 from collections import Counter
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import trio
 from attrs import define
@@ -13,6 +15,7 @@ from devices import Cpu, Timeslice
 from tests.simulation import passes, simulated
 
 SLICE = 10
+places = itertools.count()
 
 
 class Log(trio.abc.Instrument):
@@ -37,8 +40,12 @@ class Job:
     cost: float = 1
     turns: float = 1
     stays_fresh: bool = False
+    ticket: object = None
 
     def submit(self, fresh=True):
+        """Join the back of the line."""
+        place = next(places)
+        self.ticket = SimpleNamespace(place=place, fresh_place=place, line="only", seconds=1)
         self.device.submit(self, fresh=fresh)
         return self
 

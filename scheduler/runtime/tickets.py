@@ -1,0 +1,148 @@
+"""Each run's place in the devices' queues, and the forecasts from which it is decided.
+
+If calls took equal turns, a burst of them would advance together and expire together. So a call
+that needs more than a slice stands in line by its age, with three exceptions:
+
+- A *late* run, which would only start in time to be cancelled, goes once to the back of the line.
+- An *overdue* run has taken far longer than calls of its kind do, and may be endless. It takes
+  turns with other overdue runs, and holds up nobody.
+- Now and then a new call of a slow function is tried as fresh work, in case this one is short.
+
+Devices' threads update a forecast without a lock, since a lost update only makes it less exact.
+"""
+
+import itertools
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import trio
+
+from devices.queue import OVERDUE
+from devices.timeslice import JOB_OVERHEAD
+from scheduler.compiler.program import Program
+
+SLICES_OF_GRACE = 250  # No run is overdue sooner, unless those just before it were.
+OVERDUE_FACTOR = 4
+LONG_CALLS_IN_A_ROW = 2  # After these, the next call is expected to need more than a slice too.
+TRIAL_FACTOR = 24  # Trials take at most one part in this many of the time.
+HEADROOM = 1.5  # Times vary, and other lines take their share.
+SMOOTHING = 0.25  # The weight of the latest call in a forecast.
+
+_places = itertools.count()
+
+
+class Forecast:
+    """What recent calls say of the next, for one function and one size of its arguments."""
+
+    seconds = 0.0  # Of the devices' time.
+    long_calls = 0  # How many in a row have needed more than a slice.
+    overdue_calls = 0  # Likewise.
+    first_slice = 0.0  # A slice ends only between kernels, so a trial may cost more than one.
+    last_trial = last_cancellation = -math.inf
+    patience = math.inf  # The age of the last call that was cancelled.
+
+
+class Ticket:
+    """One run's place in line. It is made in the caller's task, whose deadline it reads."""
+
+    used = 0.0  # The devices' time that it has had, since it last gave its caller anything.
+    is_overdue = is_late = False
+    _has_been_first = False
+
+    def __init__(self, program: Program, args: Sequence[Any], slice_length: float) -> None:
+        size = _size_class(args)
+        self.forecast: Forecast = program.forecasts.get(size) or Forecast()
+        program.forecasts[size] = self.forecast
+        self._slice, self._may_be_endless = slice_length, program.may_be_endless
+        self._now = trio.lowlevel.current_clock().current_time
+        self._deadline, self._arrival = trio.current_effective_deadline(), self._now()
+        self.place = self.fresh_place = next(_places)
+        trial = max(self.forecast.first_slice, slice_length)
+        self._is_trial = self._arrival >= self.forecast.last_trial + TRIAL_FACTOR * trial
+        if self._is_trial:
+            self.forecast.last_trial = self._arrival
+
+    @property
+    def line(self) -> Hashable:
+        return OVERDUE if self.is_overdue else self.forecast
+
+    @property
+    def seconds(self) -> float:
+        return max(self.forecast.seconds, self.used)
+
+    @property
+    def seconds_left(self) -> float:
+        """The time that it is expected to take ahead of a new call."""
+        is_aside = self.is_overdue or self.is_late
+        return 0.0 if is_aside else max(self.forecast.seconds - self.used, 0.0)
+
+    @property
+    def may_be_fresh(self) -> bool:
+        """Whether it may go ahead of the line. An overdue run may, for a slice after each wait."""
+        is_expected_short = self._is_trial or self.forecast.long_calls < LONG_CALLS_IN_A_ROW
+        return self.is_overdue or (self.used < self._slice and is_expected_short)
+
+    def wake(self) -> None:
+        self.fresh_place = next(_places)
+
+    def charge(self, seconds: float) -> None:
+        forecast, before = self.forecast, self.used
+        self.used += seconds
+        if before < self._slice <= self.used:
+            forecast.long_calls += 1
+            forecast.first_slice = self.used
+        if not self.is_overdue and self._may_be_endless and self.used > self._allowance():
+            self.is_overdue = True
+            forecast.overdue_calls += 1
+        if self.is_overdue:
+            self.place = next(_places)
+
+    def _allowance(self) -> float:
+        grace = math.ldexp(SLICES_OF_GRACE, -self.forecast.overdue_calls)
+        return max(max(grace, 1) * self._slice, OVERDUE_FACTOR * self.forecast.seconds)
+
+    def has_just_expired(self) -> bool:
+        """Whether its deadline has passed. It says so once, as the caller may have moved that."""
+        if has_expired := self._deadline < math.inf and self._now() >= self._deadline:
+            self._deadline = math.inf
+        return has_expired
+
+    def steps_back(self) -> bool:
+        """Go to the back of the line if the run is late. Only its first turn there counts."""
+        if self._has_been_first:
+            return False
+        self._has_been_first = True
+        forecast, now = self.forecast, self._now()
+        patience, margin = self._deadline - self._arrival, self.seconds_left
+        if forecast.last_cancellation > self._arrival:
+            # Calls are expiring in line. Under asyncio, that is all that is known of deadlines.
+            patience = patience if patience < math.inf else forecast.patience
+            margin = max(HEADROOM * margin, patience / 4)
+        self.is_late = 0 < self._arrival + patience - now < min(margin, patience / 2)
+        if self.is_late:
+            self.place = self.fresh_place = next(_places)
+        return self.is_late
+
+    def finish(self) -> None:
+        """Learn from a call that has answered. If its run goes on, that counts as a new call."""
+        forecast, seconds = self.forecast, self.used + min(JOB_OVERHEAD, self.used)
+        weight = SMOOTHING if forecast.seconds else 1
+        forecast.seconds += weight * (seconds - forecast.seconds)
+        forecast.overdue_calls = 0
+        if self.used < self._slice:
+            forecast.long_calls = 0
+        self.used, self.is_overdue = 0.0, False
+        self.place = self.fresh_place = next(_places)
+
+    def cancel(self) -> None:
+        now = self.forecast.last_cancellation = self._now()
+        self.forecast.patience = now - self._arrival
+
+
+def _size_class(args: Sequence[Any]) -> int:
+    """A number that goes up by one when the arguments are four times as large."""
+    size = 0
+    for arg in args:
+        size += getattr(arg, "size", 1)
+    return size.bit_length() // 2

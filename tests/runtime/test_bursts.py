@@ -1,0 +1,150 @@
+"""More calls than their deadlines allow: most of what is possible is answered."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import trio
+
+import scheduler
+from devices import Simulated
+from tests.graphs import Graph
+from tests.simulation import Conditions, Journal, endless_loop, probe, simulated
+
+X = np.ones(4, np.float32)
+KERNEL, KERNELS = 0.001, 10
+CALL = KERNEL * KERNELS
+
+
+def chain(g, x, kernels=KERNELS):
+    for number in range(kernels):
+        x = probe(g, x, f"step_{number}")
+    return x
+
+
+def work(kernels=KERNELS, before=lambda g, x: x):
+    g = Graph()
+    x = g.placeholder("x")
+    return g.subgraph([x], [chain(g, before(g, x), kernels)])
+
+
+def open_one_device():
+    return scheduler.open_runtime([Simulated("CPU:0", cost={"TestCall": KERNEL})])
+
+
+async def with_deadline(call, seconds, answers):
+    with trio.move_on_after(seconds):
+        answers.append(await call(X))
+
+
+async def cancelled_after(call, seconds, answers):
+    """As from asyncio, where the runtime hears of a deadline only once it has passed."""
+    async with trio.open_nursery() as nursery:
+
+        async def answer():
+            answers.append(await call(X))
+            nursery.cancel_scope.cancel()
+
+        nursery.start_soon(answer)
+        await trio.sleep(seconds)
+        nursery.cancel_scope.cancel()
+
+
+async def offer(caller, count, gap=0):
+    answers = []
+    async with trio.open_nursery() as nursery:
+        for _ in range(count):
+            nursery.start_soon(caller, answers)
+            if gap:
+                await trio.sleep(gap)
+    return len(answers)
+
+
+@pytest.mark.parametrize("caller", [with_deadline, cancelled_after])
+@pytest.mark.parametrize("kernels", [2, 10, 100])
+@simulated
+async def test_a_burst_is_answered_as_far_as_its_deadline_allows(caller, kernels):
+    async with open_one_device() as runtime:
+        call = await runtime.instantiate(work(kernels))
+        assert await offer(partial(caller, call, 20 * kernels * KERNEL), 120) >= 17
+
+
+@pytest.mark.parametrize("caller", [with_deadline, cancelled_after])
+@pytest.mark.parametrize("overload", [1.5, 4])
+@simulated
+async def test_an_overload_that_lasts_leaves_most_of_the_peak(caller, overload):
+    async with open_one_device() as runtime:
+        call, count = await runtime.instantiate(work()), int(200 * overload)
+        assert await offer(partial(caller, call, 10 * CALL), count, CALL / overload) >= 0.8 * 200
+
+
+@simulated
+async def test_a_call_that_expired_in_line_starts_no_kernel():
+    async with open_one_device() as runtime:
+        call = await runtime.instantiate(work())
+        with Journal() as journal:
+            answered = await offer(partial(with_deadline, call, 5 * CALL), 100)
+    assert answered >= 4
+    assert journal.counts["step_0"] <= answered + 4
+
+
+@simulated
+async def test_short_calls_go_ahead_of_a_burst():
+    async with open_one_device() as runtime, trio.open_nursery() as nursery:
+        slow, short = await runtime.instantiate(work()), await runtime.instantiate(work(1))
+        nursery.start_soon(offer, partial(with_deadline, slow, 60), 100)
+        for _ in range(20):
+            await trio.sleep(CALL)
+            with trio.fail_after(5 * KERNEL):
+                await short(X)
+
+
+@pytest.mark.parametrize("endless", [1, 20])
+@simulated
+async def test_endless_calls_take_little_from_a_burst(endless):
+    g = Graph()
+    x = g.placeholder("x")
+    spin = g.subgraph([x], [endless_loop(g, x, lambda f, x: probe(f, x, "spin"))])
+    async with open_one_device() as runtime, trio.open_nursery() as nursery:
+        call, spin = await runtime.instantiate(work()), await runtime.instantiate(spin)
+        for _ in range(endless):
+            nursery.start_soon(spin, X)
+        await trio.sleep(1)
+        with Journal() as journal:
+            assert await offer(partial(with_deadline, call, 20 * CALL), 120) >= 16
+        assert "spin" not in journal.counts
+        nursery.cancel_scope.cancel()
+
+
+@simulated
+async def test_calls_that_wait_for_io_hold_nobody_up():
+    def waits(g, x):
+        return g.TestAwait(x, action=io)
+
+    async def io():
+        await trio.sleep(delays.pop(0))
+
+    delays = [60] * 10 + [0] * 100
+    async with open_one_device() as runtime, trio.open_nursery() as nursery:
+        call = await runtime.instantiate(work(before=waits))
+        nursery.start_soon(offer, partial(with_deadline, call, 100), 10)
+        await trio.sleep(CALL)
+        assert await offer(partial(with_deadline, call, 20 * CALL), 100) >= 17
+        nursery.cancel_scope.cancel()
+
+
+@simulated
+async def test_calls_on_plain_devices_finish_one_by_one():
+    ends = []
+
+    async def caller():
+        await call(X)
+        ends.append(trio.current_time() - start)
+
+    async with Conditions(slice_length=5, spread=3).open() as runtime:
+        call = await Conditions(spread=3).instantiate(runtime, work(40))
+        start = trio.current_time()
+        async with trio.open_nursery() as nursery:
+            for _ in range(60):
+                nursery.start_soon(caller)
+    assert ends[9] <= ends[-1] / 6 / 0.8
