@@ -23,6 +23,7 @@ def named(name: str) -> DType:
 
 RESOURCE = named("resource")
 VARIANT = named("variant")
+OBJECT = named("pyobject")  # Any Python object. NumPy's own "object" is taken for strings.
 
 INDICES = frozenset({INT32, INT64})
 SIGNED = INDICES | {INT8, INT16}
@@ -35,7 +36,7 @@ INEXACT = FLOATS | COMPLEX
 REALS = INTEGERS | FLOATS
 NUMBERS = REALS | COMPLEX
 ARRAYS = NUMBERS | {BOOL, STRING}
-OPAQUE = frozenset({RESOURCE, VARIANT})
+OPAQUE = frozenset({RESOURCE, VARIANT, OBJECT})
 ANY = ARRAYS | OPAQUE
 
 
@@ -54,6 +55,25 @@ class Opaque:
     strides: ClassVar[tuple[int, ...]] = ()
     ndim: ClassVar[int] = 0
     size: ClassVar[int] = 1
+
+
+class Box(Opaque):
+    """A Python object on an edge. Nothing but the user's ops and the caller looks inside."""
+
+    __slots__ = ("value",)
+    dtype = OBJECT
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def box(value: Any) -> Box:
+    return value if type(value) is Box else Box(value)
+
+
+def unbox(value: Any) -> Any:
+    """The object in a Box. Any other value is given back."""
+    return value.value if type(value) is Box else value
 
 
 class Resource(Opaque):

@@ -9,7 +9,7 @@ from devices.kernels.elements import Container
 
 
 def size_in_bytes(value: Any) -> int:
-    """Count a value's bytes. A handle or a dead value has none, and a list those of its items."""
+    """Count a value's bytes. A list has its items', and a handle, object or dead value none."""
     if isinstance(value, Container):
         items: list[Any] = []
         value.map(lambda item: items.append(item) or item)  # type: ignore[func-returns-value]

@@ -15,7 +15,7 @@ from scheduler.api.opening import open_blocking_runtime, open_runtime
 from scheduler.api.runtime import FunctionRuntime, Runtime
 from scheduler.functions.function import Function
 from scheduler.functions.model import Model, load
-from scheduler.functions.values import Spec
+from scheduler.functions.values import OBJECT, Spec
 
 __version__ = "0.4.0"
 
@@ -65,6 +65,7 @@ else:
 
 
 __all__ = [
+    "OBJECT",
     "BlockingFunctionRuntime",
     "BlockingInstance",
     "BlockingRuntime",

@@ -12,7 +12,8 @@ import ray
 import ray.cloudpickle
 from attrs import frozen
 
-from devices.dtypes import ARRAYS, Resource
+from devices.dtypes import ARRAYS, Box, Resource
+from devices.errors import invalid
 from devices.kernels.variables import Variable
 from rendezvous.table import Marker
 from scheduler.cluster.arrays import array_in, memory_of
@@ -76,6 +77,8 @@ class Serializer(_Pickler):  # type: ignore[misc]
             return array_in, (self._part(memory), value.dtype, value.shape, strides)
         if isinstance(value, np.dtype) and value in ARRAYS:
             return np.dtype, (value.type,)  # NumPy's one instance, which is quicker to compare.
+        if type(value) is Box:
+            return _box_from, (self._part(_pickled(value.value)),)
         if isinstance(value, Payload):
             return Payload, ([*map(self._part, value.parts)],)
         if isinstance(value, Resource) and self._export:
@@ -125,6 +128,22 @@ class _Beside:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _part_at, (self.index,)
+
+
+def _pickled(value: Any) -> bytes:
+    """Pickle a user's object apart from its message, so that its arrays arrive writeable."""
+    try:
+        _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+    except Exception as why:
+        raise invalid(
+            f"A {type(value).__name__} can't be sent to another process: {why}. Return what can be "
+            "pickled, or put the ops that use it on devices of one process."
+        ) from why
+    return file.getvalue()
+
+
+def _box_from(pickled: Any) -> Box:
+    return Box(pickle.loads(pickled))
 
 
 def _part_at(index: int) -> Any:

@@ -8,14 +8,14 @@ from attrs import field, frozen
 from numpy.typing import NDArray
 
 from devices import dtypes
-from devices.dtypes import DType, Opaque, name_of
+from devices.dtypes import Box, DType, Opaque, name_of
 from devices.errors import invalid
 from devices.shapes import UNKNOWN_SHAPE, Shape
 
 
 def as_dtype(given: Any) -> DType:
     """A dtype from its name, a NumPy type, or `str` or `bytes`."""
-    if isinstance(given, str) and given in ("string", "resource", "variant"):
+    if isinstance(given, str) and given in ("string", "resource", "variant", "pyobject"):
         return dtypes.STRING if given == "string" else dtypes.named(given)
     try:
         dtype = np.dtype(given)
@@ -62,6 +62,8 @@ class Spec:
     def accept(self, value: Any, name: str) -> Any:
         """Convert a value to a tensor of this Spec, or raise an Error that calls it `name`."""
         if type(value) is not np.ndarray or value.dtype != self.dtype or self.dtype.hasobject:
+            if self.dtype == dtypes.OBJECT:
+                return dtypes.box(value)
             if isinstance(value, Symbolic):
                 return value.as_input(self, name)
             try:
@@ -71,6 +73,10 @@ class Spec:
         if not self.partial_shape.admits(value.shape):
             raise invalid(f"{name} must be {self}, but its shape is {list(value.shape)}.")
         return value
+
+
+OBJECT = Spec(dtypes.OBJECT, ())
+"""The Spec of any Python object, which passes untouched."""
 
 
 def _convert(value: Any, dtype: DType) -> Any:
@@ -150,10 +156,13 @@ def _strings(value: Any) -> NDArray[Any]:
 
 
 def hand_over(results: Sequence[Any], args: Sequence[Any]) -> list[Any]:
-    """Results as arrays that are the caller's alone."""
+    """Results as arrays that are the caller's alone, or as the objects that they hold."""
     taken = set(map(id, args))
     arrays = []
     for value in results:
+        if type(value) is Box:
+            arrays.append(value.value)
+            continue
         # The runtime's own arrays, constants and variables, are read-only.
         is_free = type(value) is np.ndarray and value.base is None and value.flags.writeable
         arrays.append(value if is_free and id(value) not in taken else np.array(value, order="C"))

@@ -9,7 +9,7 @@ import numpy as np
 import trio
 from attrs import frozen
 
-from devices.dtypes import DType
+from devices.dtypes import Box, DType
 from devices.errors import Code, Error
 from devices.kernels import Mixed, Waits
 from devices.kernels.type_attrs import Tin, Tout
@@ -121,6 +121,8 @@ def _interruptibly(call: Callable[[Sequence[Any]], Any], inputs: Sequence[Any]) 
 
 def _read_only(value: Any) -> Any:
     """A read-only view, since the run's arrays may be the caller's, or have other readers."""
+    if type(value) is Box:
+        return value
     view = np.asarray(value).view()
     view.flags.writeable = False
     return view

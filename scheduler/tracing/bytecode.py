@@ -130,14 +130,13 @@ def _written(code: CodeType) -> Iterator[tuple[str, int]]:
         elif name in _ITEM_WRITES:
             written = latest.get(_start(step))
         elif name.startswith("STORE_FAST"):
-            local = value[0] if type(value) is tuple else value
+            local = _locals(step)[0]
             if before.opname == "BINARY_OP" and before.argrepr.endswith("="):
                 written = aliases.get(local)
             else:
                 aliases[local] = last
         elif _is_local(step):
-            locals_ = value if type(value) is tuple else (value,)
-            last = latest[_start(step)] = aliases.get(locals_[-1])
+            last = latest[_start(step)] = aliases.get(_locals(step)[-1])
         elif _is_named(step) and not is_own_cell:
             written = last if value in _MUTATORS else None
             last = latest[_start(step)] = value
@@ -160,6 +159,51 @@ def _is_followed(step: dis.Instruction, code: CodeType) -> bool:
     """Whether the next instruction takes an attribute of its value."""
     later = (i for i in _instructions(code) if i.offset > step.offset)
     return step.opname in _PASSING or next(later, step).opname == "LOAD_ATTR"
+
+
+class IdentityTest(NamedTuple):
+    """An `is`, or the test by which `match` tells a sequence or a mapping."""
+
+    steps: int  # The number of instructions after which it has dropped its operands.
+    is_for_none: bool
+    uncounted: tuple[str, ...]  # Operands to which it holds no reference, as from Python 3.14.
+
+
+@lru_cache(1024)
+def identity_tests(code: CodeType) -> dict[int, IdentityTest]:
+    """A function's identity tests, by their offsets."""
+    if code.co_qualname.startswith("__create_fn__"):  # A dataclass only looks for its defaults.
+        return {}
+    tests, steps = {}, _instructions(code)
+    for position, step in enumerate(steps):
+        before = [i for i in steps[max(position - 3, 0) : position] if i.opname != "EXTENDED_ARG"]
+        if step.opname == "IS_OP":
+            is_for_none = before[-1].opname == "LOAD_CONST" and before[-1].argval is None
+            tests[step.offset] = IdentityTest(1, is_for_none, _borrowed(before, 2))
+        elif step.opname.startswith("POP_JUMP") and step.opname.endswith("_NONE"):
+            tests[step.offset] = IdentityTest(1, True, _borrowed(before, 1))
+            if steps[position - 1].opname == "EXTENDED_ARG":  # Python 3.11 shows only this one.
+                tests[steps[position - 1].offset] = tests[step.offset]
+        elif step.opname in ("MATCH_MAPPING", "MATCH_SEQUENCE"):
+            tests[step.offset] = IdentityTest(3, False, _borrowed(before, 1))
+    return tests
+
+
+def _borrowed(before: list[dis.Instruction], operands: int) -> tuple[str, ...]:
+    """The local variables among the last operands that were loaded with no new reference."""
+    loaded: list[str | None] = []
+    for step in reversed(before):
+        if step.opname.startswith("LOAD_FAST_BORROW"):
+            loaded += reversed(_locals(step))
+        elif step.opname in ("LOAD_CONST", "LOAD_DEREF", "LOAD_FAST", "LOAD_GLOBAL"):
+            loaded.append(None)
+        elif step.opname != "COPY":
+            break
+    return tuple(filter(None, loaded[:operands]))
+
+
+def _locals(step: dis.Instruction) -> tuple[str, ...]:
+    return step.argval if type(step.argval) is tuple else (step.argval,)
 
 
 def names_to_come(frame: FrameType) -> set[str]:

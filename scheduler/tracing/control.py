@@ -14,8 +14,10 @@ from scheduler.functions.values import Spec
 from scheduler.graph.nodes import Node, Output
 from scheduler.passes.polling import polls_of
 from scheduler.tracing import trees
+from scheduler.tracing.boxing import as_edge, as_object
 from scheduler.tracing.function import name_of_callable
 from scheduler.tracing.mutations import call_branch
+from scheduler.tracing.object_tracer import for_user, is_object
 from scheduler.tracing.scope import (
     TraceScope,
     at_users_line,
@@ -68,6 +70,10 @@ def cond(pred: Any, if_true: Callable[[*Ts], T], if_false: Callable[[*Ts], T], *
     truth = _truth(pred, "The predicate of cond")
     then, then_tree = _branch(if_true, operands)
     other, other_tree = _branch(if_false, operands)
+    then_tree, other_tree = (
+        _with_objects(then, then_tree, other_tree),
+        _with_objects(other, other_tree, then_tree),
+    )
     then_leaves, structure = trees.flatten(then_tree)
     other_leaves = _leaves_like(structure, other_tree, "cond's if_false", "if_true returns")
     types = []
@@ -103,9 +109,8 @@ def while_loop(cond: Callable[[T], Any], body: Callable[[T], T], state: T) -> T:
         while cond(state := _by_value(state)):
             state = body(state)
         return state
-    leaves, structure = trees.flatten(state)
-    initial = [as_tracer(leaf) for leaf in leaves]
-    step, outputs, types = _trace_body(body, structure, list(map(TracerType.of, initial)))
+    state, step, outputs, types = _trace_body(body, trees.map_leaves(as_edge, state))
+    initial, structure = trees.flatten(state)
     with entered(_inner_scope(cond)) as test:
         truth = _truth(call_branch(cond, _state(structure, types)), "while_loop's condition")
         go_on = output_of(truth)
@@ -124,12 +129,17 @@ def while_loop(cond: Callable[[T], Any], body: Callable[[T], T], state: T) -> T:
 
 
 def _trace_body(
-    body: Callable[[Any], Any], structure: trees.Structure, types: list["TracerType"]
-) -> tuple[TraceScope, list[Output], list["TracerType"]]:
+    body: Callable[[Any], Any], initial: Any
+) -> tuple[Any, TraceScope, list[Output], list["TracerType"]]:
     """Trace until the state's types hold: a Python number takes the dtype that the body gives."""
+    leaves, structure = trees.flatten(initial)
+    types = list(map(TracerType.of, leaves))
     while True:
         with entered(_inner_scope(body)) as step:
             returned = trees.map_leaves(_local_tracer, call_branch(body, _state(structure, types)))
+        if (boxed := _with_objects(current_scope(), initial, returned)) is not initial:
+            return _trace_body(body, boxed)
+        returned = _with_objects(step, returned, initial)
         leaves = _leaves_like(structure, returned, "while_loop's body", "the state is")
         joined = []
         for path, type_, leaf in zip(trees.paths(structure), types, leaves, strict=True):
@@ -141,8 +151,19 @@ def _trace_body(
                 )
             joined.append(both)
         if joined == types:
-            return step, _outputs(step, leaves, types), types
+            return initial, step, _outputs(step, leaves, types), types
         types = joined
+
+
+def _with_objects(scope: TraceScope, tree: Any, other: Any) -> Any:
+    """The tree, with an object made of whatever it has where the other has one, such as None."""
+    structure = trees.shared(trees.flatten(tree)[1], trees.flatten(other)[1])
+    ours, theirs = trees.leaves_like(structure, tree), trees.leaves_like(structure, other)
+    pairs = [*zip(ours, theirs, strict=True)] if ours and theirs else []
+    if not any(is_object(b) and not is_object(a) for a, b in pairs):
+        return tree
+    with entered(scope):
+        return trees.unflatten(structure, [as_object(a) if is_object(b) else a for a, b in pairs])
 
 
 class TracerType(NamedTuple):
@@ -200,7 +221,7 @@ def passed_in(leaf: Any) -> Any:
 
 
 def _local_tracer(leaf: Any) -> Tracer:
-    tracer = as_tracer(leaf)
+    tracer = as_edge(leaf)
     return local_copy(tracer, TracerType.of(tracer).form)
 
 
@@ -218,10 +239,13 @@ def _branch(function: Callable[..., Any], operands: Sequence[Any]) -> tuple[Trac
 
 
 def _state(structure: trees.Structure, types: Sequence[TracerType]) -> Any:
-    return trees.unflatten(structure, [parameter("state", *type_) for type_ in types])
+    leaves = [for_user(parameter("state", *type_), "This part of the state") for type_ in types]
+    return trees.unflatten(structure, leaves)
 
 
 def _truth(value: Any, what: str) -> Any:
+    if is_object(value):
+        bool(value)  # This raises, and says what to write.
     tracer = as_tracer(value)
     if tracer.dims is None:
         tracer = tracer.reshape(())
@@ -249,9 +273,10 @@ def _outputs(scope: TraceScope, leaves: list[Tracer], types: list[TracerType]) -
         return [output_of(lowered("convert", leaf, type_.dtype)) for leaf, type_ in pairs]
 
 
-def _results(node: Node, types: Sequence[TracerType]) -> list[Tracer]:
+def _results(node: Node, types: Sequence[TracerType]) -> list[Any]:
     pairs = zip(node.outputs, types, strict=False)  # A loop also returns what it captured.
-    return [Tracer(current_scope(), output, *type_) for output, type_ in pairs]
+    tracers = (Tracer(current_scope(), output, *type_) for output, type_ in pairs)
+    return [for_user(tracer, "This result of a branch or a loop") for tracer in tracers]
 
 
 def _at(path: Sequence[Any]) -> str:

@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import cached_property, partial, update_wrapper
 from types import MethodType
@@ -10,12 +10,14 @@ from typing import Any, Concatenate, ParamSpec, Self, cast, overload
 
 import numpy as np
 
+from devices.dtypes import OBJECT, Box
 from devices.errors import Error, invalid
 from scheduler.functions.function import P, Polymorphic, R
 from scheduler.functions.values import Spec
 from scheduler.tracing import trees
 from scheduler.tracing.constant_arrays import have_same_contents
 from scheduler.tracing.mutations import Snapshot, lost_write
+from scheduler.tracing.object_tracer import unwrapped
 from scheduler.tracing.objects import Wrapper, is_immutable, signature_of
 from scheduler.tracing.open_axes import OpenAxes, Types, family_of
 from scheduler.tracing.retracing import TraceRequest, trace_call
@@ -23,12 +25,17 @@ from scheduler.tracing.scope import call_users, this_thread
 from scheduler.tracing.tensors import NUMERIC, WEAK_DTYPES, as_tensor
 from scheduler.tracing.tracer import Tracer
 from scheduler.tracing.traces import MAX_TRACES, TraceCache, Traced, cache_of, joined_paths
+from scheduler.tracing.variable import Variable
 from scheduler.tracing.views import output_of
 
 Q = ParamSpec("Q")  # The parameters of a method, after `self`.
 Selected = tuple[Traced, list[Any]]
+Call = tuple[Sequence[Any], Mapping[str, Any]]
 
-_PLAIN = frozenset({*WEAK_DTYPES, str, bytes})
+MAX_LEAVES_TRIED_FIRST = 256  # A larger argument is first traced as one object, which is quicker.
+
+_PLAIN = frozenset({*WEAK_DTYPES, str, bytes, Box})
+_CONTAINERS = (list, tuple, dict)
 
 
 def function(python_function: Callable[P, R], /) -> "TracedFunction[P, R]":
@@ -114,15 +121,21 @@ class TracedFunction(Polymorphic[P, R], Wrapper):
     def _flatten(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[list[Any], trees.Structure]:
-        if kwargs:  # Binding them lets f(x, y) and f(x, y=y) share a trace.
-            bound = self._bind(args, kwargs)
-            args, kwargs = bound.args, bound.kwargs
+        if kwargs:
+            args, kwargs = self._canonical(args, kwargs)
         return trees.flatten((*args, kwargs or None))
+
+    def _canonical(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        """A call with all that it can have by position, so that f(x, y=y) is f(x, y)."""
+        if not kwargs:
+            return args, kwargs
+        bound = self._bind(args, kwargs)
+        return bound.args, bound.kwargs
 
     def _describe(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], *, takes_specs: bool = False
     ) -> tuple[list[Any], Types]:
-        """A call's leaves, with its arrays as tensors, and their types."""
+        """A call's leaves, with its arrays as tensors and its objects in boxes, and their types."""
         leaves, structure = self._flatten(args, kwargs)
         types = [structure]
         for position, leaf in enumerate(leaves):
@@ -133,25 +146,36 @@ class TracedFunction(Polymorphic[P, R], Wrapper):
                 types.append(cls)
             else:
                 tensor = leaves[position] = self._as_tensor(leaf, structure, position)
-                types.append((tensor.dtype, tensor.shape))
+                types.append(Box if type(tensor) is Box else (tensor.dtype, tensor.shape))
         return leaves, tuple(types)
 
     def _as_tensor(self, leaf: Any, structure: trees.Structure, position: int) -> Any:
-        if type(leaf) is Tracer:
-            output_of(leaf)  # This raises if the tracer has outlived its trace.
+        if type(tracer := unwrapped(leaf)) is Tracer:
+            output_of(tracer)  # This raises if the tracer has outlived its trace.
         if type(leaf) in (np.ndarray, np.memmap):
-            with suppress(Error):  # Finding the argument's name takes long.
+            with suppress(Error):
                 return as_tensor(leaf, "An argument")
-        name = f"Argument {self._leaf_names(structure)[position]!r} of {self.name!r}"
-        as_tensor(leaf, name)
-        raise invalid(
-            f"{name} is a {type(leaf).__name__}, whose methods may not do what an array's do. "
-            "Pass np.asarray() of it."
-        )
+        elif type(leaf) is Spec or type(leaf) is Variable:
+            as_tensor(leaf, f"Argument {self._leaf_names(structure)[position]!r} of {self.name!r}")
+        return Box(leaf)
+
+    def _boxed(self, args: Sequence[Any], kwargs: Mapping[str, Any], whole: Set[int | str]) -> Call:
+        """A call in which the lists, tuples and dicts at these places are objects."""
+        args, kwargs = self._canonical(args, kwargs)
+
+        def boxed(key: int | str, value: Any) -> Any:
+            return Box(value) if key in whole and isinstance(value, _CONTAINERS) else value
+
+        return [*map(boxed, itertools.count(), args)], {k: boxed(k, v) for k, v in kwargs.items()}
 
     def find(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], *, exact: bool = False
     ) -> Selected | None:
+        whole = self._cache.whole
+        found = self._find(*self._boxed(args, kwargs, whole), exact) if whole else None
+        return found or self._find(args, kwargs, exact)
+
+    def _find(self, args: Sequence[Any], kwargs: Mapping[str, Any], exact: bool) -> Selected | None:
         leaves, types = self._describe(args, kwargs)
         cache, function = self._cache, self.__wrapped__
         found = cache.fitting(types, function, leaves)
@@ -163,6 +187,28 @@ class TracedFunction(Polymorphic[P, R], Wrapper):
     def select(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], *, exact: bool = False
     ) -> Selected:
+        """A container is a tree, unless it goes to a Python stage and nothing here looks inside."""
+        args, kwargs = self._canonical(args, kwargs)
+        given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+        containers = {key: value for key, value in given if isinstance(value, _CONTAINERS)}
+
+        def with_objects(keys: Set[int | str]) -> Selected | None:
+            with suppress(Exception):  # An error with another cause comes again from the tree.
+                found = self._select(*self._boxed(args, kwargs, keys), exact)
+                if keys <= found[0].staged:
+                    self._cache.whole |= keys
+                    return found
+            return None
+
+        whole = {key for key, x in containers.items() if key in self._cache.whole or _is_large(x)}
+        if not (found := whole and with_objects(whole)):
+            whole, found = set(), self._select(args, kwargs, exact)
+        for key in [key for key in containers if key in found[0].staged - whole]:
+            if better := with_objects(whole | {key}):
+                whole, found = whole | {key}, better
+        return found
+
+    def _select(self, args: Sequence[Any], kwargs: Mapping[str, Any], exact: bool) -> Selected:
         leaves, types = self._describe(args, kwargs)
         found = self._cache.fitting(types, self.__wrapped__, leaves)
         return found or self._traced_for(types if exact else self._widened(types, leaves), leaves)
@@ -249,6 +295,7 @@ class _ForExamples(Polymorphic):
         self._labels = [f"Input {name!r} of {self.name!r}" for name in self._names]
         pairs = zip(leaves, self._specs, strict=True)
         self._examples = [spec if type(leaf) is np.ndarray else leaf for leaf, spec in pairs]
+        self._examples = [Box(...) if type(x) is Box else x for x in self._examples]
 
     @property
     def identity(self) -> Hashable:
@@ -275,13 +322,11 @@ class _ForExamples(Polymorphic):
         return self._function.for_examples(args, kwargs)
 
     def _leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        leaves, structure = self._function._flatten(args, kwargs)
-        if structure != self._types[0]:  # A list may stand for an array, as for a signature.
-            found = trees.leaves_like(self._types[0], trees.unflatten(structure, leaves))
-            if found is None:
-                wanted = ", ".join(map("{}: {}".format, self._names, self._specs))
-                raise invalid(f"{self.name!r} was instantiated for other arguments: {wanted}.")
-            leaves = found
+        args, kwargs = self._function._canonical(args, kwargs)
+        # A list may stand for an array, as for a signature, or be an object.
+        if (leaves := trees.leaves_like(self._types[0], (*args, kwargs or None))) is None:
+            wanted = ", ".join(map("{}: {}".format, self._names, self._specs))
+            raise invalid(f"{self.name!r} was instantiated for other arguments: {wanted}.")
         return [*map(_accepted, leaves, self._types[1:], self._specs, self._labels)]
 
 
@@ -308,7 +353,16 @@ def _call_eagerly(
     return returned
 
 
+def _is_large(container: Any) -> bool:
+    try:
+        return len(trees.flatten(container)[0]) > MAX_LEAVES_TRIED_FIRST
+    except RecursionError:  # It holds itself, and so is no tree.
+        return True
+
+
 def _spec_of(example: Any, described: Any) -> Spec | None:
+    if described is Box:
+        return Spec(OBJECT, ())
     if isinstance(described, tuple):
         return Spec(*described)
     is_tensor = described in _PLAIN or isinstance(example, np.number | np.bool_)
@@ -316,6 +370,10 @@ def _spec_of(example: Any, described: Any) -> Spec | None:
 
 
 def _accepted(leaf: Any, described: Any, spec: Spec | None, label: str) -> Any:
+    if described is Box:
+        if leaf is None:  # The trace may have seen that it is not.
+            raise invalid(f"{label} is None. To allow that, make its example scheduler.OBJECT.")
+        return Box(leaf)
     if spec is None or type(leaf) is described:
         if type(leaf) is not described:
             raise invalid(f"{label} must be a {described.__name__}, not {leaf!r:.80}.")

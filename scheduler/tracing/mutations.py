@@ -14,6 +14,7 @@ from devices.errors import Error
 from scheduler.tracing import objects
 from scheduler.tracing.captures import Captures, TrackedObject
 from scheduler.tracing.guards import Source
+from scheduler.tracing.object_tracer import unwrapped
 from scheduler.tracing.objects import Item, are_same
 from scheduler.tracing.scope import call_users, current_scope, final_refusal
 from scheduler.tracing.tracer import Tracer
@@ -131,8 +132,8 @@ class Restorer:
 
     def _rebuilt(self, value: Any) -> Any:
         cls, restore = type(value), self.restore
-        if cls is Tracer:
-            self.tracers.append(value)
+        if type(tracer := unwrapped(value)) is Tracer:
+            self.tracers.append(tracer)
         elif cls is FunctionType:
             names = self.captures.globals.get(id(value.__globals__))
             if names and not names.source.is_original:
@@ -178,15 +179,18 @@ class Snapshot:
         self.before = [(obj, objects.contents(obj)) for obj in mutables]
 
     @staticmethod
-    def of_arguments(args: Iterable[Any], kwargs: Mapping[str, Any]) -> "Snapshot":
-        return Snapshot(_containers_in((*args, *kwargs.values())))
+    def of_arguments(
+        args: Iterable[Any], kwargs: Mapping[str, Any], but: Iterable[Any] = ()
+    ) -> "Snapshot":
+        """Snapshot a call's lists and dicts, `but` for those objects, which are no copies."""
+        return Snapshot(_containers_in((*args, *kwargs.values()), set(map(id, but))))
 
     def changed(self, returned: Any = ()) -> Any:
         """The first object that has changed and is not among those `returned`, or else None."""
         for obj, before in self.before:
             now = objects.contents(obj)
             is_same = now.keys() == before.keys() and all(now[key] is before[key] for key in now)
-            if not (is_same or any(obj is kept for kept in _containers_in(returned))):
+            if not (is_same or any(obj is kept for kept in _containers_in(returned, set()))):
                 return obj
         return None
 
@@ -195,10 +199,11 @@ class Snapshot:
             raise lost_write(f"A {type(changed).__name__} that is an argument", line)
 
 
-def _containers_in(tree: Any) -> Iterator[Any]:
-    """The lists and dicts in a tree, at any depth."""
-    if issubclass(cls := type(tree), list | dict | tuple):
+def _containers_in(tree: Any, seen: set[int]) -> Iterator[Any]:
+    """The lists and dicts in a tree, at any depth, whose ids have not been seen."""
+    if issubclass(cls := type(tree), list | dict | tuple) and id(tree) not in seen:
+        seen.add(id(tree))
         if not issubclass(cls, tuple):
             yield tree
         for child in tree.values() if issubclass(cls, dict) else tree:
-            yield from _containers_in(child)
+            yield from _containers_in(child, seen)

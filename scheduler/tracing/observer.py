@@ -16,6 +16,7 @@ import numpy as np
 from scheduler.background import checkpoint
 from scheduler.tracing import trees
 from scheduler.tracing.bytecode import names_in
+from scheduler.tracing.identity import IdentityWatch
 from scheduler.tracing.objects import EVENT_LOOPS, LIBRARIES, OURS, is_bound, is_library
 from scheduler.tracing.proxies import refuse_untrackable
 from scheduler.tracing.scope import TraceState, final_refusal, package_of
@@ -52,6 +53,7 @@ class Observer:
         self._is_strict = is_strict
         self._skipped: FrameType | None = None  # Events are ignored until this frame returns.
         self._builtin: Any = None  # The C function that is running.
+        self.identity = IdentityWatch()
         self.on_enter: Callable[[FrameType], None] | None = None
 
     @property
@@ -106,6 +108,7 @@ class Observer:
             checkpoint()
             self._traversal.enter(frame)
             self.captures.check_copies()
+            self.identity.follow(frame)
             if self.on_enter:
                 self.on_enter(frame)
             names = names_in(frame.f_code)

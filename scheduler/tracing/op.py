@@ -9,25 +9,46 @@ from typing import Any, Concatenate, Generic, Self, overload
 import numpy as np
 from attrs import evolve
 
+from devices.dtypes import Box
 from devices.errors import invalid
 from scheduler.functions.function import P, needs_a_runtime
+from scheduler.functions.values import OBJECT
 from scheduler.ops.user import supplied_ops
-from scheduler.tracing import op_call, trees
+from scheduler.tracing import trees
+from scheduler.tracing.boxing import as_edge, as_object, is_tensor
+from scheduler.tracing.forms import FORM_DTYPE, ScalarForms, form_of, forms_at_run, in_form
 from scheduler.tracing.function import Q
+from scheduler.tracing.object_tracer import ObjectTracer, for_user, is_object
 from scheduler.tracing.op_call import NamedOp, OpCall, OpDefinition, flat_specs, specs_of
 from scheduler.tracing.proxies import Proxy
 from scheduler.tracing.scope import at_users_line, current_scope, located, refusal, this_thread
-from scheduler.tracing.tensors import as_tensor, as_tracer, tracers_of
+from scheduler.tracing.tensors import as_tensor, tracers_of
 from scheduler.tracing.tracer import Tracer
 from scheduler.tracing.views import output_of
 
+_TRACED = (Tracer, ObjectTracer, np.ndarray)
 
+
+@overload
 def op(
-    *, returns: Any, name: str | None = None, rowwise: bool = False
-) -> Callable[[Callable[Q, Any]], "UserOp[Q]"]:
+    function: Callable[Q, Any],
+    /,
+    *,
+    returns: Any = ...,
+    name: str | None = ...,
+    rowwise: bool = ...,
+) -> "UserOp[Q]": ...
+@overload
+def op(
+    *, returns: Any = ..., name: str | None = ..., rowwise: bool = ...
+) -> Callable[[Callable[Q, Any]], "UserOp[Q]"]: ...
+def op(
+    function: Any = ..., /, *, returns: Any = OBJECT, name: str | None = None, rowwise: bool = False
+) -> Any:
     """Make a function, async or not, an op that traced functions call at each run.
 
-    `returns` is a Spec, a tree of Specs, or a function from the arguments' Specs to one.
+    `returns` is a Spec, a tree of Specs, or a function from the arguments' Specs to one. Without
+    it the op is a Python stage, whose result is any object and passes on untouched.
     With `name`, loaded graphs that have an op of that name use this function for it.
     `rowwise` says that each row of its results depends only on that row of its arguments.
     """
@@ -44,7 +65,7 @@ def op(
             supplied_ops[name] = NamedOp(user_op._definition)
         return user_op
 
-    return declare
+    return declare if function is ... else declare(function)
 
 
 class UserOp(Generic[P]):
@@ -81,12 +102,16 @@ class UserOp(Generic[P]):
                 return self._add_node(call, leaves)
         if self._definition.is_async:
             raise located(needs_a_runtime(f"The async op {self.name!r}"))
-        inputs = [as_tensor(leaf, f"An argument of {self.name!r}") for leaf in leaves]
+        if self._definition.returns is OBJECT:
+            return self._definition.function(*args, **kwargs)
+        inputs = [
+            as_tensor(leaf, "An argument") if is_tensor(leaf) else Box(leaf) for leaf in leaves
+        ]
         structure, _ = call.results(specs_of(inputs))
         returned = call.call(leaves)
         outputs = call.accept(inputs, returned)
-        forms = map(op_call.form_of, trees.leaves_like(structure, returned) or ())
-        return trees.unflatten(structure, map(op_call.in_form, outputs, forms))
+        forms = map(form_of, trees.leaves_like(structure, returned) or ())
+        return trees.unflatten(structure, map(in_form, outputs, forms))
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], OpCall]:
         """Split a call into the leaves that are tensors, and what is passed as it is."""
@@ -99,13 +124,16 @@ class UserOp(Generic[P]):
         settings = {
             name: keywords.pop(name)
             for name, value in bound.kwargs.items()
-            if not any(isinstance(leaf, Tracer | np.ndarray) for leaf in trees.flatten(value)[0])
+            if not any(isinstance(leaf, _TRACED) for leaf in trees.flatten(value)[0])
         }
         objects = {n: arg for n, arg in enumerate(bound.args) if _is_passed_as_it_is(arg)}
         args = tuple(None if n in objects else arg for n, arg in enumerate(bound.args))
         leaves, structure = trees.flatten((args, keywords))
         if (scope := this_thread.scope) is None:
             return leaves, OpCall(op, structure, settings, objects)
+        for argument in (*bound.args, *bound.kwargs.values()):
+            if op.returns is OBJECT or any(map(is_object, trees.flatten(argument)[0])):
+                scope.trace.given_to_stages.add(id(argument))
         made: list[Any] = []
         with_originals = scope.trace.ops.with_originals
         settings = {name: with_originals(value, made) for name, value in settings.items()}
@@ -119,22 +147,21 @@ class UserOp(Generic[P]):
     def _add_node(self, call: OpCall, leaves: Sequence[Any]) -> Any:
         scope = current_scope()
         scope.trace.ops.require_uncovered(f"The op {self.name!r}")
-        inputs = [as_tracer(leaf) for leaf in leaves]
+        inputs = [as_object(x) if isinstance(x, Enum) else as_edge(x) for x in leaves]
         structure, specs = results = call.results([tracer.spec for tracer in inputs])
         if all(tracer.is_static for tracer in inputs):
             call.known_results = results
-        call.forms = op_call.ScalarForms.of(leaves, specs)
-        forms = (leaf.form_at_run for leaf in leaves if type(leaf) is Tracer)
-        dynamic = [form for form in forms if form is not None]
-        added = (op_call.FORM_DTYPE,) * len(call.forms.reported)
-        operands = [*map(output_of, (*inputs, *dynamic))]
+        call.forms = ScalarForms.of(leaves, specs)
+        added = (FORM_DTYPE,) * len(call.forms.reported)
+        operands = [*map(output_of, (*inputs, *forms_at_run(inputs)))]
         node = scope.add_user_op(call.code(), operands, (*call.fix_dtypes(specs), *added))
         scope.nodes[node.name] = evolve(node, op=self._definition.given_name or node.op)
         scope.trace.ops.add(self.name, call.function, node.name)
         outputs = tracers_of(node, [*(spec.shape for spec in specs), *(() for _ in added)])
         for number, form in zip(call.forms.reported, outputs[len(specs) :], strict=True):
             outputs[number].form_at_run = form
-        return trees.unflatten(structure, outputs)
+        label = f"The result of the op {self.name!r}"
+        return trees.unflatten(structure, [for_user(output, label) for output in outputs])
 
 
 def _is_passed_as_it_is(argument: Any) -> bool:
@@ -142,6 +169,6 @@ def _is_passed_as_it_is(argument: Any) -> bool:
     leaves, cls = trees.flatten(argument)[0], type(argument)
     if cls is Proxy:
         return True
-    is_plain = (Tracer, np.ndarray, np.generic, int, float, complex, str, bytes)
-    tensors = [x for x in leaves if issubclass(type(x), is_plain) and not issubclass(type(x), Enum)]
-    return len(tensors) < len(leaves) and not any(type(x) in is_plain[:2] for x in tensors)
+    if any(type(leaf) in _TRACED for leaf in leaves):
+        return False
+    return not all(is_tensor(leaf) and not isinstance(leaf, Enum) for leaf in leaves)

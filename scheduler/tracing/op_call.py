@@ -1,9 +1,4 @@
-"""Call a user's op from a traced or a loaded graph: pass its arguments, and check its results.
-
-An op gets each scalar as the code gave it: as a Python value, a NumPy scalar or a 0-d array. A
-graph has only arrays, and to a database driver an id in an array is not that id. Only the run knows
-the form in which an op returned a scalar, so that travels beside the value as one more tensor.
-"""
+"""Call a user's op from a traced or a loaded graph: pass its arguments, and check its results."""
 
 import inspect
 import itertools
@@ -11,23 +6,22 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from devices.dtypes import ARRAYS, FLOAT32, DType
+from devices.dtypes import ARRAYS, FLOAT32, Box, DType
 from devices.errors import Error, invalid
 from devices.kernels import find_op
 from devices.simulated import users_ops
-from scheduler.functions.values import Spec
+from scheduler.functions.values import OBJECT, Spec
 from scheduler.ops.user import UserCode
 from scheduler.tracing import trees
+from scheduler.tracing.forms import ScalarForms
 from scheduler.tracing.function import name_of_callable
 from scheduler.tracing.mutations import Snapshot
 from scheduler.tracing.objects import signature_of
-from scheduler.tracing.tracer import Tracer, ValueForm
 
-FORM_DTYPE = np.dtype(np.int32)  # That of a tensor which holds a ValueForm.
 _COUNT = re.compile("M|N[a-z]*")  # What TensorFlow calls the length of a list of tensors.
 _TRIAL_SHAPES = (None, *((1,) * rank for rank in (1, 2, 3, 4, 5, 0)))
 
@@ -108,11 +102,11 @@ class OpCall:
         return args, kwargs
 
     def call(self, inputs: Sequence[Any]) -> Any:
-        args, kwargs = self._unflatten(self.forms.arguments(inputs) if self.forms else inputs)
+        leaves = self.forms.arguments(inputs) if self.forms else inputs
+        args, kwargs = self._unflatten(leaves)
         if not (self._has_containers or self._made.before):
             return self.function(*args, **kwargs, **self._settings)
-        given = [arg for n, arg in enumerate(args) if n not in self._objects]
-        copies = Snapshot.of_arguments(given, kwargs)
+        copies = Snapshot.of_arguments(args, kwargs, but=(*leaves, *self._objects.values()))
         returned = self.function(*args, **kwargs, **self._settings)
 
         async def later() -> Any:
@@ -134,6 +128,8 @@ class OpCall:
 
     def accept(self, inputs: Sequence[Any], returned: Any) -> list[Any]:
         """The node's outputs: what the function returned, checked and copied."""
+        if self._op.returns is OBJECT:
+            return [Box(returned)]
         name = self._op.name
         structure, specs = self.known_results or self.results(specs_of(inputs))
         if not self.known_results and self._dtypes not in (None, tuple(s.dtype for s in specs)):
@@ -144,8 +140,12 @@ class OpCall:
                 f"not {returned!r:.80}."
             )
         label = f"A result of the op {name!r}"
-        outputs = [np.array(s.accept(leaf, label)) for s, leaf in zip(specs, leaves, strict=True)]
+        outputs = [_own(s.accept(leaf, label)) for s, leaf in zip(specs, leaves, strict=True)]
         return outputs + self.forms.report(leaves) if self.forms else outputs
+
+
+def _own(tensor: Any) -> Any:
+    return tensor if type(tensor) is Box else np.array(tensor)
 
 
 class NamedOp:
@@ -230,7 +230,7 @@ def _states_types_or_a_count(name: str, value: Any) -> bool:
 
 def flat_specs(declared: Any, what: str) -> tuple[trees.Structure, list[Spec]]:
     specs, structure = trees.flatten(declared)
-    if not all(isinstance(spec, Spec) and spec.dtype in ARRAYS for spec in specs):
+    if not all(isinstance(x, Spec) and (x.dtype in ARRAYS or x == OBJECT) for x in specs):
         raise invalid(
             f"{what} must give a scheduler.Spec, such as Spec('float32', (None, 8)), or tuples, "
             f"lists and dicts of them, not {declared!r:.80}."
@@ -244,43 +244,3 @@ def specs_of(arrays: Sequence[Any]) -> list[Spec]:
 
 def _takes_any_keyword(signature: inspect.Signature) -> bool:
     return any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-
-
-def form_of(value: Any) -> ValueForm:
-    if type(value) is Tracer:
-        return value.form
-    if isinstance(value, np.number | np.bool_ | bytes):  # An array of strings holds `bytes`.
-        return ValueForm.SCALAR
-    return ValueForm.WEAK if isinstance(value, int | float | complex | str) else ValueForm.ARRAY
-
-
-def in_form(array: Any, form: int) -> Any:
-    if form == ValueForm.SCALAR and not array.ndim:
-        return array[()]
-    if form != ValueForm.WEAK or array.ndim:
-        return array
-    item = array.item()
-    return item.decode() if isinstance(item, bytes) else item
-
-
-class ScalarForms(NamedTuple):
-    """The forms of one op node's arguments and results."""
-
-    given: Sequence[ValueForm | None]  # For each argument. None means: see the next extra input.
-    reported: Sequence[int]  # The results that are scalars, each of which has an extra output.
-
-    @staticmethod
-    def of(leaves: Sequence[Any], results: Sequence[Spec]) -> "ScalarForms":
-        is_told = [type(leaf) is Tracer and leaf.form_at_run is not None for leaf in leaves]
-        given = [None if told else form_of(x) for x, told in zip(leaves, is_told, strict=True)]
-        return ScalarForms(given, [n for n, spec in enumerate(results) if spec.shape == ()])
-
-    def arguments(self, inputs: Sequence[Any]) -> list[Any]:
-        told = iter(inputs[len(self.given) :])
-        return [
-            in_form(array, int(next(told)) if form is None else form)
-            for array, form in zip(inputs, self.given, strict=False)
-        ]
-
-    def report(self, results: Sequence[Any]) -> list[Any]:
-        return [np.array(form_of(results[n]), FORM_DTYPE) for n in self.reported]

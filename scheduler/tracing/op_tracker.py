@@ -5,7 +5,6 @@ it, or if it and the traced code mutate what the other reads.
 """
 
 import inspect
-import sys
 from collections.abc import Iterable, Iterator, Set
 from functools import partial
 from types import FrameType, FunctionType, MethodType, ModuleType
@@ -13,9 +12,15 @@ from typing import Any, NamedTuple
 
 from scheduler.tracing.bytecode import blocks_around, names_in, names_to_come
 from scheduler.tracing.mutations import Mutation, Restorer, Snapshot, mutations_of
-from scheduler.tracing.objects import OURS, contents, is_library, is_stateless
+from scheduler.tracing.objects import contents, is_library, is_stateless
 from scheduler.tracing.observer import Observer
-from scheduler.tracing.scope import TraceScope, current_scope, final_refusal, package_of, users_line
+from scheduler.tracing.scope import (
+    TraceScope,
+    current_scope,
+    final_refusal,
+    users_frames,
+    users_line,
+)
 
 
 class _MutatingOp(NamedTuple):
@@ -51,8 +56,8 @@ class OpTracker:
         made += restorer.new_objects
         if restorer.tracers:
             raise restorer.tracers[0].refusal(
-                "An op that is defined in a traced function can't close over a traced value. "
-                "Pass that value as an argument."
+                "An op can't close over a traced value, or get one inside an object that the "
+                "traced function made. Pass that value as an argument."
             )
         return value
 
@@ -66,7 +71,7 @@ class OpTracker:
 
     def require_uncovered(self, what: str) -> None:
         """Refuse an effect inside a block that will have ended by the time that it happens."""
-        blocks = [block for frame in _users_frames() for block in blocks_around(frame)]
+        blocks = [block for frame in users_frames() for block in blocks_around(frame)]
         if "try" in blocks:
             raise final_refusal(
                 f"{what} runs only after the trace, so this `try` would not cover it. Put the "
@@ -80,11 +85,11 @@ class OpTracker:
 
     def add(self, name: str, function: Any, node: str) -> None:
         if written := _written_by(function):
-            later = set().union(*map(names_to_come, _users_frames()))
+            later = set().union(*map(names_to_come, users_frames()))
             op = _MutatingOp(name, current_scope(), node, users_line(), written, later)
             self._mutating_ops.append(op)
             self._observer.on_enter = self._on_enter
-        if any(names_in(frame.f_code).written for frame in _users_frames()):
+        if any(names_in(frame.f_code).written for frame in users_frames()):
             self.mutations_before_ops += mutations_of(self.captures)
 
     def _on_enter(self, frame: FrameType) -> None:
@@ -106,15 +111,6 @@ class OpTracker:
                 )
             if op.written & read:
                 op.scope.fences.add(op.node)
-
-
-def _users_frames() -> Iterator[FrameType]:
-    """The frames of this trace that are not ours, innermost first."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_globals.get("__name__") != "scheduler.tracing.retracing":
-        if package_of(frame) not in OURS:
-            yield frame
-        frame = frame.f_back
 
 
 def _written_by(op: Any) -> set[str]:

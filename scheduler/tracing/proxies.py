@@ -1,6 +1,6 @@
 """Stand-ins for what can't be copied, or is too large to be worth it. Each reports its use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -8,6 +8,7 @@ from scheduler.tracing import objects
 from scheduler.tracing.captures import Captures
 from scheduler.tracing.guards import Source
 from scheduler.tracing.mutations import ABSENT, Restorer
+from scheduler.tracing.object_tracer import ObjectTracer, refuse
 from scheduler.tracing.scope import call_users, final_refusal
 from scheduler.tracing.specialization import Hint
 from scheduler.tracing.tracer import Tracer
@@ -59,6 +60,7 @@ class _TypeBuiltinMeta(type):
     def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and type(args[0]) is Tracer:
             return args[0].python_class
+        _refuse_objects(args, "show its type")
         is_proxy = len(args) == 1 and type(args[0]) is Proxy
         found = args[0].__class__ if is_proxy else type(*args, **kwargs)
         return cls if found is type else found
@@ -75,11 +77,23 @@ def builtins_for(captures: Captures) -> dict[str, Any]:
     """Replacements for the builtins that would tell a stand-in from the original."""
 
     def id_(value: Any) -> int:
+        _refuse_objects([value], "show its id")
         if source := captures.stand_ins.get(id(value)):
             source.require_identity()
         return id(source.value if source else value)
 
-    return {"hasattr": _has_attribute, "id": id_, "type": _TypeBuiltin}
+    return {"callable": _is_callable, "hasattr": _has_attribute, "id": id_, "type": _TypeBuiltin}
+
+
+def _refuse_objects(values: Iterable[Any], use: str) -> None:
+    for value in values:
+        if type(value) is ObjectTracer:
+            refuse(value, use)
+
+
+def _is_callable(value: Any) -> bool:
+    _refuse_objects([value], "show its type")
+    return callable(value)
 
 
 def _has_attribute(value: Any, name: str) -> bool:

@@ -17,17 +17,19 @@ from typing import Any, NoReturn
 
 from attrs import frozen
 
-from devices.errors import Error, invalid
+from devices.dtypes import OBJECT, Box, unbox
+from devices.errors import Error
 from scheduler.functions.values import Spec
 from scheduler.graph.attributes import fingerprint
 from scheduler.graph.nodes import Node, Output
 from scheduler.ops.user import UserCode
 from scheduler.tracing import trees
+from scheduler.tracing.boxing import as_object, is_tensor
 from scheduler.tracing.captures import Captures
 from scheduler.tracing.constant_arrays import have_same_contents
 from scheduler.tracing.guards import Guard, Source, write_guard
 from scheduler.tracing.mutations import Mutation, Restorer, Snapshot, lost_write, mutations_of
-from scheduler.tracing.objects import is_immutable
+from scheduler.tracing.object_tracer import for_user
 from scheduler.tracing.observer import Observer
 from scheduler.tracing.op_tracker import OpTracker
 from scheduler.tracing.proxies import refuse_untrackable
@@ -128,6 +130,7 @@ class TraceAttempt:
         self._ops = OpTracker(self._observer)
         self.arguments: dict[str, TraceInput] = {}  # Those that are inputs, by their names.
         self._root = Source(None, (), "", None, None, "leaves")  # The arguments' parent.
+        self.staged: set[int | str] = set()  # The arguments that a Python stage is given.
         self.mutations: list[Mutation] = []
         self._overwritten: Source | None = None  # An original array that the code changed.
         self._generators: list[tuple[Source, bytes]] = []  # NumPy's, with their final states.
@@ -138,6 +141,7 @@ class TraceAttempt:
             with entered(self.scope):
                 self._end_with(ending) if ending else self._run()
         finally:
+            self._observer.identity.close()
             del self.trace.observer, self.trace.ops
 
     def _run(self) -> None:
@@ -147,6 +151,8 @@ class TraceAttempt:
         returned = self._call(function, args, kwargs or {})
         if self.trace.refusal:
             raise self.trace.refusal
+        given = (*enumerate(args), *(kwargs or {}).items())
+        self.staged = {key for key, x in given if id(x) in self.trace.given_to_stages}
         leaves, self.results = trees.flatten(returned)
         self.outputs = [self._result(leaf) for leaf in leaves]
         self._refuse_lost_writes(returned)
@@ -180,7 +186,9 @@ class TraceAttempt:
         described = zip(request.leaves, request.specs, request.names, strict=True)
         for n, (leaf, spec, name) in enumerate(described):
             source = self._root.child(leaf, "{0}[{1}]", n, name)
-            if spec:  # Its dtype and shape have selected the trace, and so need no guard.
+            if type(leaf) is Box or (spec and spec.dtype == OBJECT):
+                given.append(self._object(source, name, may_be_none=spec is not None))
+            elif spec:  # Its dtype and shape have selected the trace, and so need no guard.
                 given.append(self.specializer.add_input(source, name, spec, ValueForm.ARRAY))
             else:
                 self._traversal.track_immutable(leaf, name)
@@ -188,6 +196,19 @@ class TraceAttempt:
                 given.append(self.specializer.value(source, name=name, is_open=is_open))
         self.arguments = {found.source.label: found for found in self.specializer.inputs.values()}
         return given
+
+    def _object(self, source: Source, name: str, *, may_be_none: bool) -> Any:
+        if self._request.is_for_export:
+            raise final_refusal(
+                f"The argument {name!r} is a Python object, which a file can't take. Have the "
+                "saved function take arrays or strings, and convert the object outside it.",
+                self._request.defined_at,
+            )
+        tracer = self.specializer.add_input(source, name, Spec(OBJECT, ()), ValueForm.ARRAY)
+        cls, advice = type(unbox(source.value)), ""
+        if hasattr(cls, "__array__") or hasattr(cls, "__getitem__"):
+            advice = f"Or pass np.asarray() of the {cls.__name__}, if that has a dtype of numbers."
+        return for_user(tracer, f"The argument {name!r}", may_be_none=may_be_none, advice=advice)
 
     def _call(self, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
         try:
@@ -208,13 +229,9 @@ class TraceAttempt:
         try:
             if isinstance(leaf, Tracer):
                 return output_of(leaf)
-            # Any other object may hold tracers.
-            if not (is_immutable(leaf) or hasattr(type(leaf), "__array__")):
-                raise invalid(
-                    f"A result is a {type(leaf).__name__}, which is not a number, a string or an "
-                    "array of them. Return a dict, a tuple or a namedtuple of those."
-                )
-            return output_of(constant(as_tensor(leaf, "A result")))
+            if is_tensor(leaf):
+                return output_of(constant(as_tensor(leaf, "A result")))
+            return output_of(as_object(leaf))
         except Error as error:  # The line that returned it is no longer on the stack.
             where = {"function": self._request.name, "source": self._request.defined_at}
             raise Error(error.code, error.message, **where) from None

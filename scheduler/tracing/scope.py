@@ -23,7 +23,7 @@ from scheduler.graph.order import stable_order
 from scheduler.graph.structure import make_arg, make_node, make_return
 from scheduler.ops.user import ASYNC_OP, POSITION, SYNC_OP, UserCode
 from scheduler.tracing.effects import in_written_order
-from scheduler.tracing.objects import LIBRARIES
+from scheduler.tracing.objects import LIBRARIES, OURS
 
 if TYPE_CHECKING:
     from scheduler.tracing.observer import Observer
@@ -50,6 +50,7 @@ class TraceState:
     log: list[Node] = field(factory=list)  # Every node, to compare with another attempt's.
     observer: "Observer" = field(init=False)  # These two are set only while the user's code runs.
     ops: "OpTracker" = field(init=False)
+    given_to_stages: set[int] = field(factory=set)  # The ids of their arguments.
     harmless_blocks: int = 0  # How many of the open `with` blocks need not cover an op.
     # The first refusal, which stands even if the code catches it, and the tracers that led to any.
     refusal: Error | None = None
@@ -133,11 +134,16 @@ class TraceScope:
         self, code: UserCode, inputs: Sequence[Output], dtypes: tuple[DType, ...]
     ) -> Node:
         """Add a node that calls Python code, and runs even if its results are unused."""
-        op = ASYNC_OP if code.is_async else SYNC_OP
         position: dict[str, Any] = {} if code.is_async else {POSITION: self.trace.size}
-        node = self.add(op, inputs, name=code.name, code=code, Tout=dtypes, **position)
+        node = self.add_python(code, inputs, dtypes, **position)
         self.targets.append(node.name)
         return node
+
+    def add_python(
+        self, code: UserCode, inputs: Sequence[Output], dtypes: tuple[DType, ...], **attrs: Any
+    ) -> Node:
+        op = ASYNC_OP if code.is_async else SYNC_OP
+        return self.add(op, inputs, name=code.name, code=code, Tout=dtypes, **attrs)
 
     def is_within(self, other: "TraceScope") -> bool:
         return self is other or (self.parent is not None and self.parent.is_within(other))
@@ -220,6 +226,15 @@ def users_line() -> str | None:
     if frame is None or package_of(frame) in _NOT_THE_USERS:
         return this_thread.scope.trace.defined_at if this_thread.scope else None
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def users_frames() -> Iterator[FrameType]:
+    """The frames of this trace that are not ours, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__") != "scheduler.tracing.retracing":
+        if package_of(frame) not in OURS:
+            yield frame
+        frame = frame.f_back
 
 
 def users_line_in(error: BaseException) -> str | None:

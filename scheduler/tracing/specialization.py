@@ -6,6 +6,8 @@
 | a number that is an argument    | always                       | compares it                 |
 | a read-only array               | once it has had three values | checks that it is the same  |
 | any other number, or a string   | once it has had three values | compares it                 |
+| an argument such as a date      | once it has had three values | compares it                 |
+| any other object as an argument | always                       |                             |
 
 Where Python turns out to need an input's value, a hint makes it a constant of the next attempt.
 """
@@ -18,11 +20,12 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from attrs import define, field
 
-from devices.dtypes import STRING, DType
+from devices.dtypes import OBJECT, STRING, Box, DType
 from scheduler.functions.values import Spec
 from scheduler.graph.nodes import Output
 from scheduler.tracing.constant_arrays import as_constant_array, have_same_contents, is_frozen
 from scheduler.tracing.guards import Path, Source
+from scheduler.tracing.object_tracer import for_user
 from scheduler.tracing.objects import are_same
 from scheduler.tracing.scope import TraceScope
 from scheduler.tracing.tensors import MAX_INTEGER, NUMERIC, WEAK_DTYPES
@@ -124,6 +127,10 @@ class Specializer:
             form = ValueForm.WEAK if cls is str or cls in WEAK_DTYPES else ValueForm.SCALAR
             convert = _text if cls is str else partial(np.array, dtype=dtype)
             return self.add_input(source, name, Spec(dtype, ()), form, convert)
+        if name and self._may_be_input(source) and _is_an_object(value) and self.varies(source):
+            source.require("type({0}) is {1}", cls)
+            tracer = self.add_input(source, name, Spec(OBJECT, ()), ValueForm.SCALAR, Box)
+            return for_user(tracer, f"The argument {name!r}", may_be_none=False)
         source.require("{0} is {1}[0] or {1}[1]({0}, {1}[0])", (value, are_same))
         self.constants.append((source.path, value))
         return value
@@ -226,6 +233,11 @@ def _text(value: str) -> Any:
 
 def _key(hint: Hint, source: Source) -> Hashable:
     return hint, source.path if hint is Hint.CONSTANT else id(source.value)
+
+
+def _is_an_object(value: Any) -> bool:
+    """Whether an immutable value is data that no array can hold, and not one of a few choices."""
+    return _dtype_of(value) is None and not isinstance(value, bool | Enum | type | np.dtype)
 
 
 def _dtype_of(value: Any) -> DType | None:

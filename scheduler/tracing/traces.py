@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from attrs import evolve
 
-from devices.dtypes import INT64
+from devices.dtypes import INT64, Box
 from devices.errors import Code, Error
 from scheduler.functions.function import Concrete, Function, by_position
 from scheduler.functions.values import Spec
@@ -46,6 +46,7 @@ class Traced(Function):
         self.models = tuple(trace.models)
         self.inputs = {name: found.tracer.spec for name, found in attempt.arguments.items()}
         self.output_names = _output_names(attempt.results)
+        self.staged = frozenset(attempt.staged)
         self.guard = attempt.guard(inputs)
         # Only a trace that keeps weights alive is worth dropping as soon as they are replaced.
         is_heavy = specializer.holds_large_array or trace.callees
@@ -95,7 +96,7 @@ class Traced(Function):
         return self, tensors
 
     def _refuse_shared_memory(self, tensors: Sequence[Any]) -> None:
-        arrays = [pair for pair in enumerate(tensors) if not isinstance(pair[1], Spec)]
+        arrays = [pair for pair in enumerate(tensors) if not isinstance(pair[1], Spec | Box)]
         for (written, one), (position, other) in itertools.permutations(arrays, 2):
             if written in self._written and np.shares_memory(one, other):
                 raise Error(
@@ -130,6 +131,8 @@ class TraceCache:
         self.by_types: Mapping[Types, Sequence[Traced]] = {}
         self.families: dict[Hashable, OpenAxes] = {}
         self.history = ValueHistory()
+        # The positions and keywords at which a list, a tuple or a dict is tried as one object.
+        self.whole: frozenset[int | str] = frozenset()
 
     def fitting(
         self, types: Types, function: Any, leaves: Sequence[Any]

@@ -87,6 +87,17 @@ def leaves_like(structure: Structure, tree: Any) -> list[Any] | None:
     return leaves
 
 
+def shared(first: Structure, second: Structure) -> Structure:
+    """The first structure, with a leaf wherever the second has one."""
+    if first is LEAF or second is LEAF:
+        return LEAF
+    kind, keys, parts = first
+    others = second[2]
+    if issubclass(kind, dict) and issubclass(second[0], dict):
+        others = [*map(dict(zip(second[1], others, strict=True)).get, keys)]
+    return (kind, keys, (*map(shared, parts, others),)) if len(parts) == len(others) else first
+
+
 def paths(structure: Structure) -> Iterator[tuple[Any, ...]]:
     """For each leaf, the keys and positions that lead to it."""
     if structure is LEAF:

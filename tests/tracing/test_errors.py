@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import scheduler
+from scheduler.tracing import trees
 
 X = np.array([1.0, 2.0, 3.0])
 VARIABLE = scheduler.Variable(1.0)
@@ -45,7 +46,7 @@ VARIABLE = scheduler.Variable(1.0)
         (lambda x: x + x[:2], r"shapes \(3,\) and \(2,\)"),
         (lambda x: x.sum(2), "axis 2 is out of bounds"),
         (lambda x: scheduler.device("what?").__enter__(), "not a device name"),
-        (lambda x: {1, 2}, "A result is a set"),
+        (lambda x: (row for row in x), "its own generator"),
         # These only the run can find.
         (lambda x: x[x.astype(int)], r"is not in \[0, 3\)"),
         (lambda x: x[x > 9].max(), "empty array"),
@@ -127,20 +128,24 @@ async def test_the_users_own_exception_reaches_them_as_itself(runtime, kind):
         assert caught.value is mine
 
 
+def stacked(x):
+    return np.stack([*trees.flatten(x)[0], scheduler.random.random()])
+
+
 @pytest.mark.parametrize(
     ("args", "kwargs", "message"),
     [
         ((), {}, "missing a required argument: 'x'"),
         ((X, X), {}, "too many positional"),
         ((X,), {"y": X}, "unexpected keyword"),
-        (({"a": [object()]},), {}, "Argument 'x_a_0' of '<lambda>' is <object"),
+        (({"a": [object()]},), {}, "argument 'x_a_0' is a Python object"),
         ((2**70,), {}, "can't be an array"),
-        ((np.zeros(1, "M8[s]"),), {}, "not a number"),
+        ((np.zeros(1, "M8[s]"),), {}, "a dtype of numbers"),
     ],
 )
 async def test_bad_arguments(runtime, args, kwargs, message):
     with pytest.raises(scheduler.Error, match=message):
-        await runtime.run(scheduler.function(lambda x: x), *args, **kwargs)
+        await runtime.run(scheduler.function(stacked), *args, **kwargs)
 
 
 def test_only_a_plain_function_can_be_traced():

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from attrs import field, frozen
 
-from devices.dtypes import RESOURCE, VARIANT, DType
+from devices.dtypes import OPAQUE, DType
 from devices.kernels.operands import MAX_RANK, Ints
 from devices.shapes import UNKNOWN_SHAPE, Shape
 from scheduler.graph.attributes import fingerprint
@@ -60,11 +60,7 @@ class AbstractValue:
 
     @staticmethod
     def of(shape: Ints | None, dtype: DType) -> "AbstractValue":
-        return (
-            UNKNOWN
-            if shape is None or dtype in (RESOURCE, VARIANT)
-            else AbstractValue(tuple(shape))
-        )
+        return UNKNOWN if shape is None or dtype in OPAQUE else AbstractValue(tuple(shape))
 
     @property
     def key(self) -> Hashable:
