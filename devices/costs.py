@@ -78,7 +78,7 @@ _SLOWER = _each(
         "AvgPool AvgPool3D Cos Exp Log MaxPool3D Sin": 7,
         "Elu LogSoftmax Selu Sigmoid Softmax Tanh": 12,
         "Cumprod Cumsum Erf Erfc Expm1 Log1p Pow ResizeBicubic ResizeBilinear": 20,
-        "FFT FFT2D IFFT IFFT2D IRFFT IRFFT2D RFFT RFFT2D": 20,
+        "FFT FFT2D IFFT IFFT2D IRFFT IRFFT2D NumPy RFFT RFFT2D": 20,
         "Acos Asin Atan Atan2 Cosh Digamma Lgamma Sinh Softplus Tan TopKV2": 60,
     }
 )

@@ -19,6 +19,7 @@ from devices.kernels.operands import (
     per_axis,
     zeros,
 )
+from devices.kernels.ordering import FEW, best_columns, is_worth_narrowing, stable_argsort
 from devices.kernels.type_attrs import Taxis, index_type
 from devices.shapes import checked_shape
 
@@ -27,9 +28,6 @@ out_idx = TypeVar("out_idx")
 
 
 COMPARABLE = REALS | {BOOL, STRING}
-
-# Up to this many elements, sorting them all is quicker than narrowing the field first.
-FEW = 512
 
 _FEW = 256  # Up to here a dict is done before NumPy has begun to sort.
 
@@ -77,6 +75,8 @@ def _largest(rows: Any, count: int) -> Any:
         return rows.argmax(axis=1, keepdims=True)
     if rows.size <= FEW or rows.shape[1] <= 2 * count:
         return _descending(rows)[:, :count]
+    if is_worth_narrowing(rows.shape[1], count):
+        return best_columns(rows, count, largest=True, nans_first=True)
     # Partitioning breaks ties at random, so keep every column that ties for the last place.
     cutoff = np.partition(rows, -count)[:, -count, None]
     beaten = (rows < cutoff).sum(axis=1).min()
@@ -86,7 +86,7 @@ def _largest(rows: Any, count: int) -> Any:
 
 def _descending(rows: Any) -> Any:
     # Sorting the mirror image keeps equals in order, where negating would overflow.
-    return rows.shape[1] - 1 - rows[:, ::-1].argsort(stable=True)[:, ::-1]
+    return rows.shape[1] - 1 - stable_argsort(rows[:, ::-1])[:, ::-1]
 
 
 def _pick(rows: Any, columns: Any) -> Any:

@@ -29,7 +29,8 @@ def compile_program(
         site, placement = backend.steer(site, placement)
     # Weights may be moved to a loop only if that can't send them to another memory.
     is_all_native = all(bindings.is_native(d.name) and not d.is_remote for d in devices)
-    optimized = cache(lambda body: optimize(body.graph, for_native=is_all_native))
+    has_gpu = any(device.name.type == "GPU" for device in devices)
+    optimized = cache(lambda body: optimize(body.graph, for_native=is_all_native, has_gpu=has_gpu))
 
     def place_function(body: Body, site: Site) -> Graph:
         graph = optimized(body)

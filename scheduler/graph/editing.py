@@ -6,6 +6,7 @@ from typing import Any
 from attrs import evolve
 
 from devices.dtypes import DType
+from devices.kernels import Op
 from scheduler.graph.nodes import Node, Output
 from scheduler.graph.structure import make_node
 
@@ -43,7 +44,7 @@ def renamed(
 
 
 def in_place_of(
-    node: Node, op: str, inputs: Sequence[Output], dtypes: Sequence[DType], /, **attrs: Any
+    node: Node, op: str | Op, inputs: Sequence[Output], dtypes: Sequence[DType], /, **attrs: Any
 ) -> Node:
     """A node of another op, with this node's name, control inputs, device and origin."""
     return evolve(

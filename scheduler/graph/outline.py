@@ -1,6 +1,6 @@
 """Outlining, the inverse of inlining: turn a group of a graph's nodes into a function."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from attrs import evolve
 
@@ -47,3 +47,23 @@ def as_function(
     end = make_return(namer.fresh("return"), returned, targets, if_dead=None)
     nodes = (*args.values(), *constants.values(), *body, end)
     return Graph(name, nodes, tuple(arg.name for arg in args.values()))
+
+
+def standalone(
+    name: str,
+    group: Sequence[Node],
+    inputs: Sequence[Output],
+    results: Sequence[Output],
+    nodes: Mapping[str, Node],
+) -> Graph:
+    """A function of a group among `nodes`. An input that repeats gets a parameter each time."""
+    around = {value.node: nodes[value.node] for value in (*free_values(group, results), *inputs)}
+    distinct = [*dict.fromkeys(inputs)]
+    graph = Graph(name, tuple(around.values()))
+    function = as_function(graph, name, group, distinct, results, lambda _: {})
+    unused, namer = dict(zip(distinct, function.nodes, strict=False)), Namer(function.by_name)
+    args = [
+        unused.pop(v) if v in unused else make_arg(namer.fresh(v.node), graph.dtype(v))
+        for v in inputs
+    ]
+    return Graph(name, (*args, *function.nodes[len(distinct) :]), tuple(arg.name for arg in args))

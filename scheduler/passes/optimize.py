@@ -7,6 +7,7 @@ from attrs import evolve
 from scheduler.graph.graph import Graph
 from scheduler.graph.nodes import Node
 from scheduler.graph.structure import LAST_NONZERO, is_constant
+from scheduler.passes.composites import call_numpy
 from scheduler.passes.hoist import hoist_from_loops
 from scheduler.passes.inline import inline
 from scheduler.passes.rewrite import Replacement, rewrite
@@ -14,12 +15,13 @@ from scheduler.passes.simplify import simplify
 from scheduler.passes.unused import drop_unused_variables
 
 
-def optimize(graph: Graph, *, for_native: bool = False) -> Graph:
+def optimize(graph: Graph, *, for_native: bool = False, has_gpu: bool = False) -> Graph:
     graph = simplify(inline(graph))
     if for_native and any(node.op == "Where" for node in graph.nodes):
         graph = rewrite(graph, find_last_nonzero)
     rewritten = hoist_from_loops(graph, for_native=for_native)
-    return graph if rewritten is graph else drop_unused_variables(simplify(rewritten))
+    graph = graph if rewritten is graph else drop_unused_variables(simplify(rewritten))
+    return call_numpy(graph, has_gpu=has_gpu)
 
 
 def find_last_nonzero(node: Node, nodes: Mapping[str, Node]) -> Replacement | None:

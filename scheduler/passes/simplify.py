@@ -8,6 +8,7 @@ from scheduler.graph.graph import Graph
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node
 from scheduler.graph.structure import ARG, is_constant
+from scheduler.ops.composites import COMPOSITE
 from scheduler.ops.deadness import ENTERS
 from scheduler.passes.deadness import makes_dead
 from scheduler.passes.fold import fold_constants
@@ -31,6 +32,7 @@ def merge_duplicates() -> Rule:
         if op.name == "Const" and node.attrs["value"].nbytes > MAX_CONSTANT_BYTES:
             return None
         attrs = tuple([fingerprint(node.attrs[name]) for name in op.attrs])
+        attrs += (node.attrs.get(COMPOSITE),)  # Two partitions may have the very same ops.
         key = (op.name, node.inputs, node.control_inputs, node.device, node.colocate_with, attrs)
         earlier = first.setdefault(key, node)
         if earlier is node:

@@ -17,6 +17,7 @@ from scheduler.graph.graph import Body, Graph, callees
 from scheduler.graph.nodes import Node, Output
 from scheduler.graph.structure import ARG
 from scheduler.ops.calls import WHILES, is_plain_call, is_true
+from scheduler.ops.composites import NUMPY
 from scheduler.ops.deadness import ENTERS, EXITS, FRAME, NEXT_ITERATIONS
 from scheduler.passes import loops
 from scheduler.passes.fold import Folder
@@ -98,6 +99,8 @@ class ShapeInference:
                 outputs = [given.get(node.name, UNKNOWN)]
             elif node.schema.name in _CROSSINGS:
                 outputs = [inputs[0].without_value()]
+            elif node.schema is NUMPY:
+                outputs = self.infer(node.attrs["composite"].definition, inputs).results
             elif node.schema.waits:
                 outputs = self._called(node, inputs, inferred.calls.setdefault(node.name, {}))
             else:

@@ -1,11 +1,13 @@
-"""Sorting and searching. Every sort is stable, and puts NaNs last."""
+"""Sorting and searching. Every sort puts NaNs last, and `argsort` is stable."""
 
 from typing import Any
 
 import numpy as np
 
 from devices.dtypes import BOOL, FLOAT64, FLOATS, INT8, INT32, INT64, INTEGERS, UINT8
+from scheduler.ops.sorts import Sort
 from scheduler.tracing.lowering.casts import cast, cast_safely, convert, promote
+from scheduler.tracing.lowering.composites import stands_for
 from scheduler.tracing.lowering.dispatch import AnySize, Array, Operand, Result, implements, only
 from scheduler.tracing.lowering.primitives import (
     count_of,
@@ -38,43 +40,60 @@ def _order(rows: Tracer) -> Any:
     return emit("TopKV2", keys, count, dims=rows.dims)[1]
 
 
-def _rows(a: Tracer, axis: int | None) -> tuple[Any, int]:
-    x, axis = flat_unless_axis(a, axis)
-    return np.moveaxis(x, axis, -1), axis
-
-
-@implements(np.argsort)
-def argsort(a: AnySize, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Any:
-    rows, axis = _rows(a, axis)
-    return np.moveaxis(cast(_order(rows), INT64), -1, axis)
-
-
-@implements(np.sort)
-def sort(a: AnySize, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Any:
-    if axis is not None and not a.ndim:
+def _sorted(a: Tracer, axis: int | None, name: str, **options: Any) -> Any:
+    """NumPy leaves the order on either side of a partition open, so a sort is one answer."""
+    gives_indices = name.startswith("arg")
+    if axis is not None and not a.ndim and not gives_indices:
         raise ValueError("a 0-d array has no axis to sort")
-    rows, axis = _rows(a, axis)
-    return np.moveaxis(pick(rows, _order(rows)), -1, axis)
+    x, along = flat_unless_axis(a, axis)
+    if "kth" in options:
+        x = _with_places(x, along, options["kth"])
+        options["kth"] = tuple(np.ravel(options["kth"]).tolist())
+
+    @stands_for(Sort(along, gives_indices, **options), name)
+    def lower(x: Any) -> Any:
+        order = _order(rows := np.moveaxis(x, along, -1))
+        return np.moveaxis(cast(order, INT64) if gives_indices else pick(rows, order), -1, along)
+
+    return lower(x)
 
 
-def _declare_partition(function: Any, whole_sort: Any) -> None:
+def _with_places(x: Tracer, axis: int, kth: Any) -> Any:
+    """`x`, whose axis must have all the places that `kth` names."""
+    if np.ndim(kth) > 1 or np.asarray(kth).dtype.kind not in "iu":
+        raise TypeError("`kth` must be an integer, or a sequence of them")
+    least = max((max(k, ~k) + 1 for k in np.ravel(kth).tolist()), default=0)
+    fits = (size := size_of(x, axis)) >= least
+    if isinstance(size, Tracer):
+        return required(fits | (size == 0), f"`kth` is {kth}, which is outside the axis.", x)
+    if not fits and size:
+        raise ValueError(f"`kth` is {kth}, which is outside an axis of size {size}")
+    return x
+
+
+def _declare_sort(function: Any, partial_function: Any) -> None:
     @implements(function)
-    def partition(a: Array, kth: Any, axis: int | None = -1, kind: Any = None) -> Any:
-        """NumPy leaves the order on either side open, so a sorted array is one answer."""
-        np.partition(np.zeros(_rows(a, axis)[0].shape[-1], BOOL), kth)
-        return whole_sort(a, axis)
+    def sort(a: AnySize, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Any:
+        is_stable = bool(stable) or kind in ("stable", "mergesort")
+        return _sorted(a, axis, function.__name__, is_stable=is_stable)
+
+    @implements(partial_function)
+    def partition(a: AnySize, kth: Any, axis: int | None = -1, kind: Any = None) -> Any:
+        return _sorted(a, axis, partial_function.__name__, kth=kth)
 
 
-_declare_partition(np.partition, sort)
-_declare_partition(np.argpartition, argsort)
+_declare_sort(np.sort, np.partition)
+_declare_sort(np.argsort, np.argpartition)
 
 
 @implements(np.lexsort)
 def lexsort(keys: Operand, axis: int = -1) -> Any:
     first, *others = (as_tracer(key) for key in keys)
-    order = argsort(first, axis)
+    order = np.argsort(first, axis)
     for key in others:
-        order = np.take_along_axis(order, argsort(np.take_along_axis(key, order, axis), axis), axis)
+        order = np.take_along_axis(
+            order, np.argsort(np.take_along_axis(key, order, axis), axis), axis
+        )
     return order
 
 
@@ -103,7 +122,7 @@ def digitize(x: AnySize, bins: Array, right: bool = False) -> Any:
 def isin(
     element: AnySize, test_elements: AnySize, assume_unique: bool = False, invert: bool = False
 ) -> Any:
-    table = sort(test_elements, None)
+    table = np.sort(test_elements, None)
     found = searchsorted(table, element, "right") > searchsorted(table, element, "left")
     found = found & ~np.isnan(element)
     return ~found if invert else found
@@ -117,7 +136,7 @@ def unique(
     return_counts: bool = False,
 ) -> Any:
     flat = flatten(ar)
-    order = argsort(flat)
+    order = np.argsort(flat)
     keys = _keys(ordered := flat[order])
     is_first = np.concatenate([np.ones_like(keys[:1], BOOL), keys[1:] != keys[:-1]])
     starts = np.flatnonzero(is_first)
@@ -125,7 +144,7 @@ def unique(
     if return_index:
         results.append(np.take(order, starts))
     if return_inverse:
-        results.append(reshape(np.take(np.cumsum(is_first) - 1, argsort(order)), sizes_of(ar)))
+        results.append(reshape(np.take(np.cumsum(is_first) - 1, np.argsort(order)), sizes_of(ar)))
     if return_counts:
         results.append(np.diff(np.append(starts, count_of(flat))))
     return tuple(results) if results[1:] else results[0]

@@ -1,5 +1,6 @@
 """Loops, branches and calls, whose functions become blocks of the same program; and Assert."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ from attrs import evolve
 
 from devices.dtypes import BOOL, INT32
 from scheduler.compiler.native.builder import Refusal, StepBuilder
-from scheduler.compiler.native.rules.dispatch import translate
+from scheduler.compiler.native.rules.dispatch import objection, translate
 from scheduler.compiler.native.rules.lists import Items
 from scheduler.compiler.native.rules.registry import require, rule
 from scheduler.compiler.native.rules.updates import Patch, apply_patch
@@ -16,7 +17,10 @@ from scheduler.compiler.native.symbols import all_equal, equal
 from scheduler.compiler.native.views import View
 from scheduler.graph.graph import Graph
 from scheduler.graph.nodes import Node, Output
+from scheduler.ops.composites import Composite
 from scheduler.passes.loops import invariants
+
+_MAX_COMPOSITE_SIZE = 1 << 15  # Elements, of all its inputs and results.
 
 
 def _call(builder: StepBuilder, graph: Graph, arguments: Sequence[Any]) -> list[Any]:
@@ -42,6 +46,19 @@ def _truth(builder: StepBuilder, condition: Any) -> View:
 @rule("Call PartitionedCall StatefulPartitionedCall", takes_any=True)
 def call(builder: StepBuilder, node: Node, *arguments: Any) -> list[Any]:
     return _call(builder, node.attrs["f"].graph, arguments)
+
+
+@rule("NumPy", takes_any=True)
+def composite(builder: StepBuilder, node: Node, *arguments: Any) -> list[Any]:
+    """Take a composite's ops in the call's place, unless leaving native code for it would gain."""
+    own: Composite = node.attrs["composite"]
+    graph = own.definition
+    objections = (objection(n, [*map(graph.dtype, n.inputs)]) for n in graph.nodes[:-1] if n.inputs)
+    require(None not in arguments and not any(objections), "The op has no native code.")
+    if not own.fuses and not builder.depth:
+        size = sum(view.size for view in arguments) + sum(map(math.prod, own.least_shapes))
+        require(size <= _MAX_COMPOSITE_SIZE, "NumPy's own function is quicker at this size.")
+    return _call(builder, graph, arguments)
 
 
 @rule("Assert", computes=False, takes_any=True)
