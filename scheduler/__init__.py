@@ -33,7 +33,9 @@ _LAZY = {
     "op": "scheduler.tracing.op",
     "partition": "scheduler.export.partitioned",
     "random": "scheduler.tracing.random",
+    "stop_gradient": "scheduler.tracing.grad",
     "trace": "scheduler.timeline",
+    "value_and_grad": "scheduler.tracing.grad",
     "while_loop": "scheduler.tracing.control",
 }
 _LAZY_PACKAGES = ("serving", "testing")
@@ -46,7 +48,7 @@ if TYPE_CHECKING:
     from scheduler.timeline import trace
     from scheduler.tracing.control import cond, device, while_loop
     from scheduler.tracing.function import function
-    from scheduler.tracing.grad import grad
+    from scheduler.tracing.grad import grad, stop_gradient, value_and_grad
     from scheduler.tracing.op import op
     from scheduler.tracing.random import random
     from scheduler.tracing.variable import Variable
@@ -92,6 +94,8 @@ __all__ = [
     "open_runtime",
     "partition",
     "random",
+    "stop_gradient",
     "trace",
+    "value_and_grad",
     "while_loop",
 ]

@@ -44,12 +44,15 @@ def once_per_body(derive: F) -> F:
 
 
 @once_per_body
-def gradient(body: Body, wrt: tuple[int, ...]) -> Body:
+def gradient(body: Body, wrt: tuple[int, ...], is_of_first: bool = False) -> Body:
     """A function from `body`'s arguments and its results' gradients to those of the ones in `wrt`.
+
+    With `is_of_first`, it takes only the first result's gradient, and gives `body`'s results first.
 
     It runs `body` once, effects included. Its `graph` raises if an op that has no gradient lies
     on a path from one of those arguments to a result, in any callee too.
     """
+    seeded = range(1 if is_of_first else len(body.output_dtypes))
 
     def build() -> Graph:
         if _pending.get() == MAX_PENDING_GRADIENTS:
@@ -61,16 +64,16 @@ def gradient(body: Body, wrt: tuple[int, ...]) -> Body:
             )
         token = _pending.set(_pending.get() + 1)
         try:
-            every_result = range(len(body.output_dtypes))
-            graph = _with_gradients(body, wrt, every_result, [None] * len(wrt), returns=False)
+            graph = _with_gradients(body, wrt, seeded, [None] * len(wrt), returns=is_of_first)
             # Halves are built lazily, so that recursion ends, but their faults are this graph's.
             list(reachable(graph, graph_of=lambda f: graph if f is derived else f.graph))
         finally:
             _pending.reset(token)
         return evolve(graph, name=derived.name)
 
-    inputs = (*body.input_dtypes, *map(gradient_dtype, body.output_dtypes))
-    outputs = tuple(gradient_dtype(body.input_dtypes[index]) for index in wrt)
+    inputs = (*body.input_dtypes, *(gradient_dtype(body.output_dtypes[index]) for index in seeded))
+    dxs = tuple(gradient_dtype(body.input_dtypes[index]) for index in wrt)
+    outputs = (*body.output_dtypes, *dxs) if is_of_first else dxs
     derived = Body(f"{body.name}_gradient", inputs, outputs, build, body.noinline)
     return derived
 
