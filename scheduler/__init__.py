@@ -16,6 +16,7 @@ from scheduler.api.runtime import FunctionRuntime, Runtime
 from scheduler.functions.function import Function
 from scheduler.functions.model import Model, load
 from scheduler.functions.values import OBJECT, Spec
+from scheduler.functions.variable import ModelVariable
 
 __version__ = "0.4.0"
 
@@ -77,6 +78,7 @@ __all__ = [
     "FunctionRuntime",
     "Instance",
     "Model",
+    "ModelVariable",
     "Ragged",
     "RayCluster",
     "Runtime",

@@ -3,14 +3,17 @@
 import os
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
+
+from numpy.typing import NDArray
 
 from devices.device import Device
 from devices.device_set import DeviceSet
 from scheduler.api.instance import BlockingInstance, Bridge
-from scheduler.api.runtime import FunctionRuntime, Runtime, process_of
+from scheduler.api.runtime import FunctionRuntime, K, Runtime, Saved, process_of
 from scheduler.functions.function import Function, P, R
 from scheduler.functions.model import Model
+from scheduler.functions.variable import ModelVariable, Variables
 from scheduler.passes.place import Placement
 from scheduler.runtime.statistics import RuntimeStatistics
 
@@ -70,11 +73,31 @@ class BlockingRuntime(BlockingFunctionRuntime):
         """Give a device's function runtime. With None, give the one that can only instantiate."""
         return BlockingFunctionRuntime(self._inner.on(device), self._bridge)
 
+    @overload
+    def read(self, variables: ModelVariable, /) -> NDArray[Any]: ...
+    @overload
+    def read(self, variables: Mapping[K, ModelVariable], /) -> dict[K, NDArray[Any]]: ...
+    @overload
+    def read(self, variables: Variables, /) -> Any: ...
+    def read(self, variables: Variables, /) -> Any:
+        """Give the value of a variable, or of each in a tree, as they are between two steps."""
+        return self._bridge(self._inner.read, variables)
+
+    def assign(self, variables: Variables, values: Any, /) -> None:
+        """Set a variable, or each in a tree, in one step. `values` has the tree's structure."""
+        self._bridge(self._inner.assign, variables, values)
+
     def save(
-        self, function: Function, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any
+        self, saved: Saved, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any
     ) -> None:
-        """Write a SavedModel of `function`, as `Runtime.save` does."""
-        self._bridge(partial(self._inner.save, function, path, *args, **kwargs))
+        """Write a SavedModel of functions or variables, as `Runtime.save` does."""
+        self._bridge(partial(self._inner.save, saved, path, *args, **kwargs))
+
+    def restore(
+        self, path: str | os.PathLike[str], variables: Variables, /, *, allow_extra: bool = False
+    ) -> None:
+        """Give a tree of variables the values in a SavedModel, as `Runtime.restore` does."""
+        self._bridge(partial(self._inner.restore, path, variables, allow_extra=allow_extra))
 
     def unload(self, model: "Model | Variable") -> None:
         """Free a model's handles and its state. Calls in flight finish with what they have."""

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, overload
 
 import trio
+from numpy.typing import NDArray
 
 from devices.device import Device
 from devices.device_set import DeviceSet, spec_of
@@ -12,6 +13,7 @@ from devices.errors import invalid
 from scheduler.api.instance import Bridge, Instance
 from scheduler.functions.function import Function, P, Polymorphic, R
 from scheduler.functions.model import Model
+from scheduler.functions.variable import ModelVariable, Variables
 from scheduler.passes.place import AUTO, Placement
 from scheduler.runtime.executable import Request
 from scheduler.runtime.process import ProcessRuntime
@@ -20,6 +22,14 @@ from scheduler.runtime.statistics import RuntimeStatistics
 
 if TYPE_CHECKING:
     from scheduler.tracing.variable import Variable
+
+K = TypeVar("K")
+Saved: TypeAlias = (
+    Function[..., Any]
+    | ModelVariable
+    | Sequence["Variables"]
+    | Mapping[Any, "Function | tuple[Any, ...] | Variables"]
+)
 
 
 class FunctionRuntime:
@@ -129,19 +139,62 @@ class Runtime(FunctionRuntime):
         found = None if device is None else devices.require(spec_of(device), devices.default.name)
         return FunctionRuntime(self._process, devices[found] if found else None, self._bridge)
 
+    @overload
+    async def read(self, variables: ModelVariable, /) -> NDArray[Any]: ...
+    @overload
+    async def read(self, variables: Mapping[K, ModelVariable], /) -> dict[K, NDArray[Any]]: ...
+    @overload
+    async def read(self, variables: Variables, /) -> Any: ...
+    async def read(self, variables: Variables, /) -> Any:
+        """Give the value of a variable, or of each in a tree, as they are between two steps."""
+        return await self._bridge(self._read, variables)
+
+    async def assign(self, variables: Variables, values: Any, /) -> None:
+        """Set a variable, or each in a tree, in one step. `values` has the tree's structure."""
+        await self._bridge(self._assign, variables, values)
+
     async def save(
-        self, function: Function, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any
+        self, saved: Saved, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any
     ) -> None:
-        """Write a SavedModel of `function`, with the values that its variables have here now.
+        """Write a SavedModel of a function, with the values that its variables have here now.
 
         The arguments are examples, which fix a traced function's types. A Spec in place of one
-        can leave sizes open.
+        can leave sizes open. For several signatures, give `{name: (function, *examples)}`. A tree
+        of variables can stand alone, or be among that dict's entries.
         """
-        await self._bridge(self._save, function, path, args, kwargs)
+        await self._bridge(self._save, saved, path, args, kwargs)
+
+    async def restore(
+        self, path: str | os.PathLike[str], variables: Variables, /, *, allow_extra: bool = False
+    ) -> None:
+        """Give a tree of variables the values in a SavedModel: all in one step, or none.
+
+        Each is found by its key in the tree, or else by its name. The save must have no others,
+        unless `allow_extra` is true.
+        """
+        await self._bridge(self._restore, path, variables, allow_extra)
 
     async def unload(self, model: "Model | Variable") -> None:
         """Free a model's handles and its state. Calls in flight finish with what they have."""
         await self._bridge(self._unload, model)
+
+    async def _read(self, variables: Variables) -> Any:
+        from scheduler.runtime.visits import read
+        from scheduler.tracing.variable_trees import VariableTree
+
+        tree = VariableTree.of(variables, "read")
+        return tree.filled_with(value.copy() for value in await read(self._process, tree.leaves))
+
+    async def _assign(self, variables: Variables, values: Any) -> None:
+        from scheduler.runtime.visits import assign
+        from scheduler.tracing.variable_trees import VariableTree
+
+        await assign(self._process, VariableTree.of(variables, "assign").accept(values))
+
+    async def _restore(self, *arguments: Any) -> None:
+        from scheduler.export.restoring import restore
+
+        await restore(self._process, *arguments)
 
     async def _save(self, *arguments: Any) -> None:
         from scheduler.export.saving import save

@@ -89,10 +89,18 @@ def pass_handles(
 ) -> tuple[Graph, list[Captured]]:
     """The graph with no handle node left in it or below it, and what its new parameters are."""
     passed = tuple(dict.fromkeys(variables.values()))
-    graph = _Hoister(variables).graph(graph, request, passed)
-    assigned = _maybe_assigned(graph)
-    for name, variable in zip(reversed(graph.parameters), reversed(passed), strict=False):
-        if not variable.contents and name not in assigned:
+    return _Hoister(variables).graph(graph, request, passed), list(passed)
+
+
+def require_values(functions: Sequence[tuple[Graph, Sequence[Captured]]]) -> None:
+    """Fail if a variable that `pass_handles` has passed has no value, and no function gives one."""
+    assigned: set[Captured] = set()
+    for graph, passed in functions:
+        names = _maybe_assigned(graph)
+        pairs = zip(reversed(graph.parameters), reversed(passed), strict=False)
+        assigned.update(variable for name, variable in pairs if name in names)
+    for variable in (variable for _, passed in functions for variable in passed):
+        if not variable.contents and variable not in assigned:
             raise variable.handle.blamed_for(
                 Error(
                     Code.FAILED_PRECONDITION,
@@ -102,7 +110,6 @@ def pass_handles(
                     "runtime.save(), or use a model that has a checkpoint.",
                 )
             )
-    return graph, list(passed)
 
 
 class _Hoister:

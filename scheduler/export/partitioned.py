@@ -13,7 +13,7 @@ from devices.errors import invalid
 from devices.names import ANYWHERE, DeviceSpec
 from scheduler.export.boundary import as_graph_def
 from scheduler.export.calls import call_partitions
-from scheduler.export.handles import Captured, Key, find_handles, pass_handles
+from scheduler.export.handles import Captured, Key, find_handles, pass_handles, require_values
 from scheduler.export.initializers import with_initializers
 from scheduler.export.interface import fix_types, interface_of
 from scheduler.export.placing import place_all
@@ -54,8 +54,10 @@ def partition(
 
     site = Site(host, host if function.runs_at_target else ANYWHERE)
     handles = find_handles([interface.graph], site.request)
-    variables = _restored(function, handles, list(available), host) if handles else {}
-    graph = with_initializers(*pass_handles(interface.graph, site.request, variables))
+    variables = _restored(function, handles, list(available)) if handles else {}
+    passing = pass_handles(interface.graph, site.request, variables)
+    require_values([passing])
+    graph = with_initializers(*passing)
     graph = place_all(graph, [port.device for port in interface.feeds], site, available, placement)
     used = {node.device for node in graph.nodes[:-1] if node.device}
     if len(used) <= 1:
@@ -80,13 +82,13 @@ def _name(device: str | Device) -> str:
 
 
 def _restored(
-    function: Function, handles: Mapping[Key, Node], devices: Sequence[Device], host: DeviceSpec
+    function: Function, handles: Mapping[Key, Node], devices: Sequence[Device]
 ) -> dict[Key, Captured]:
     """The variables as a new runtime has them."""
 
     async def restore() -> dict[Key, Captured]:
         async with open_process_runtime(devices) as runtime:
-            return await take_snapshot(runtime, host, function, handles)
+            return await take_snapshot(runtime, function.models, handles)
 
     with ThreadPoolExecutor(1) as thread:  # The caller's may be running trio already.
         return thread.submit(trio.run, restore).result()

@@ -45,6 +45,8 @@ class Function(ABC, Generic[P, R]):
     models: "Sequence[Model]" = ()  # The models whose state it may use.
     # Whether the resources that it names are its target's own, as a RemoteCall's are.
     runs_at_target = False
+    # Whether it only visits resources, and leaves their devices to the first function to use them.
+    is_visit = False
     is_retired = False  # If so, no call will select it again, and its handles may go.
     # How a trace records a call. `scheduler.tracing` builds on this module, and sets it.
     _call_in_trace: ClassVar[Callable[..., Any] | None] = None
@@ -80,8 +82,7 @@ class Function(ABC, Generic[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Add a call of this function to the current trace. Elsewhere, use `runtime.run`."""
         if Function._call_in_trace is None:  # Nothing has been traced.
-            error, caller = needs_a_runtime(f"The loaded function {self.name!r}"), sys._getframe(1)
-            raise error.at(source=f"{caller.f_code.co_filename}:{caller.f_lineno}")
+            raise outside_any_trace(f"The loaded function {self.name!r}")
         result: R = Function._call_in_trace(self, args, kwargs)
         return result
 
@@ -131,6 +132,12 @@ def needs_a_runtime(what: str) -> Error:
         f"{what} needs a runtime, so it can't run as plain NumPy. Use it in a "
         "@scheduler.function, and call that with `await runtime.run(function, ...)`.",
     )
+
+
+def outside_any_trace(what: str) -> Error:
+    """The error for a method that only traced code may call, with the line that called it."""
+    caller = sys._getframe(2)
+    return needs_a_runtime(what).at(source=f"{caller.f_code.co_filename}:{caller.f_lineno}")
 
 
 def by_position(function: str, specs: Sequence[tuple[str, Spec]]) -> Flatten:

@@ -1,22 +1,28 @@
 """A loaded model, and its catalogs of functions."""
 
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from attrs import define
 
 from devices.errors import Code, Error, invalid
 from scheduler.formats import read_model
-from scheduler.functions.function import Function
 from scheduler.functions.library import Library
 from scheduler.functions.library_function import LibraryFunction
 from scheduler.functions.signature import Signature
 from scheduler.functions.subgraph import Subgraph
+from scheduler.functions.variable import ModelVariable
 from scheduler.functions.whole_graph import WholeGraph
 from scheduler.graph.definitions import ModelDef, SetupStep
 from scheduler.graph.nodes import Output
+
+if TYPE_CHECKING:
+    from scheduler.runtime.writers import Writer
+
+_serial_numbers = itertools.count()
 
 
 def load(
@@ -27,14 +33,18 @@ def load(
 
 
 class Model:
-    """A graph and its functions. It has no state: each runtime restores variables of its own."""
+    """A graph, its functions and its variables. Each runtime restores values of its own."""
 
     def __init__(self, definition: ModelDef) -> None:
         self.definition = definition
         self.bodies = Library(definition)
         self.graph = WholeGraph(self.bodies)
         # Weakly, as each refers to the model, and a cycle would keep both past an unload.
-        self._functions = WeakValueDictionary[tuple[str, str], Function]()
+        self._members = WeakValueDictionary[tuple[str, str], Any]()
+        # In a save, variables that have one name are numbered in this order.
+        self.age: tuple[int, ...] = (next(_serial_numbers),)
+        # The runtimes that write it, if it is a Variable's. A loaded model does not keep track.
+        self.writers: list[Writer] | None = None
 
     @property
     def signatures(self) -> Mapping[str, Any]:
@@ -46,8 +56,19 @@ class Model:
         """The functions of the graph's library, by name."""
         return _Catalog(self, "function", self.definition.functions, LibraryFunction)
 
+    @property
+    def variables(self) -> Mapping[str, ModelVariable]:
+        """The graph's variables, by name, for `runtime.read` and `assign` or for traced code."""
+        return _Catalog(self, "variable", self.graph.variable_handles, ModelVariable)
+
     def __repr__(self) -> str:
         return f"<Model {self.definition.name!r}, with signatures {list(self.signatures)}>"
+
+    def rank_with(self, age: tuple[int, ...]) -> None:
+        """Order it right after the model that it is a copy of, which may be another process's."""
+        global _serial_numbers
+        _serial_numbers = itertools.count(max(next(_serial_numbers), age[0] + 1))
+        self.age = (age[0], self.age[-1])
 
     def subgraph(
         self, feeds: Iterable[str], fetches: Iterable[str], targets: Iterable[str] = ()
@@ -67,28 +88,29 @@ class Model:
         )
 
 
-class MissingFunction(Error, KeyError):
+class MissingMember(Error, KeyError):
     """An Error that is also a KeyError, so that `get` works on a catalog."""
 
 
 @define(eq=False, repr=False)
 class _Catalog(Mapping[str, Any]):
-    """A model's functions of one kind, each made when it is asked for."""
+    """A model's signatures, functions or variables, each made when it is asked for."""
 
     _model: Model
     _kind: str
     _names: Mapping[str, Any]
-    _make: Callable[[Model, str], Function]
+    _make: Callable[[Model, str], Any]
 
     def __getitem__(self, name: str) -> Any:
-        if (function := self._model._functions.get((self._kind, name))) is None:
+        if (member := self._model._members.get((self._kind, name))) is None:
             if name not in self._names:
-                has = ", ".join(map(repr, sorted(self._names)[:20])) or "none; use subgraph()"
-                raise MissingFunction(
+                none = "none" if self._kind == "variable" else "none; use subgraph()"
+                has = ", ".join(map(repr, sorted(self._names)[:20])) or none
+                raise MissingMember(
                     Code.NOT_FOUND, f"The model has no {self._kind} {name!r}. It has {has}."
                 )
-            function = self._model._functions[self._kind, name] = self._make(self._model, name)
-        return function
+            member = self._model._members[self._kind, name] = self._make(self._model, name)
+        return member
 
     def __iter__(self) -> Iterator[str]:
         return iter(sorted(self._names))

@@ -1,26 +1,31 @@
 """Cut a function out of a model's top-level graph, between feeds and fetches."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from functools import cached_property
 
+import numpy as np
 from attrs import evolve, field, frozen
 
-from devices.dtypes import DType, named
+from devices.dtypes import ARRAYS, DType, named
 from devices.errors import Code, Error, invalid
 from devices.kernels import find_op
 from devices.kernels.schema import flat_dtypes
+from devices.kernels.variables import ANONYMOUS
 from devices.shapes import UNKNOWN_SHAPE, Shape
+from scheduler.formats.saved_models import VARIABLE_OPS
 from scheduler.functions.library import Library
 from scheduler.graph.editing import rewired
 from scheduler.graph.graph import Graph
 from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
-from scheduler.graph.structure import PLACEHOLDERS, make_arg, make_return
-from scheduler.passes.colocate import REQUESTED, colocate, is_handle
+from scheduler.graph.structure import PLACEHOLDERS, make_arg, make_node, make_return
+from scheduler.passes.check import check_node
+from scheduler.passes.colocate import REQUESTED, colocate, is_handle, resource_name
 from scheduler.passes.prepare import prepare
 
 UNTYPED = named("unknown")  # The output of an unknown op, fed but read by no known one.
+_HANDLE_ATTRS = ("container", "shared_name", "dtype", "shape", REQUESTED)
 
 
 # In a plain class on Python 3.11, a cached property has one lock for all instances. The loop would
@@ -43,6 +48,23 @@ class WholeGraph:
             evolve(node, attrs={**node.attrs, REQUESTED: node.device}) if is_handle(node) else node
             for node in colocate(self._library.model.nodes)
         )
+
+    @cached_property
+    def variable_handles(self) -> dict[str, Node]:
+        """A checked VarHandleOp for each variable of arrays, references too, by a unique name."""
+        handles: dict[Hashable, Node] = {}
+        for node in self._colocated:
+            dtype = node.attrs.get("dtype")
+            if node.op in VARIABLE_OPS and isinstance(dtype, np.dtype) and dtype in ARRAYS:
+                origin = self._library.origin(self._library.model.name, node.name)
+                checked = check_node(node, [], self._library, origin)
+                attrs = {k: v for k, v in checked.attrs.items() if k in _HANDLE_ATTRS}
+                handle = make_node(node.name, "VarHandleOp", [], [], **attrs)
+                handle = evolve(handle, device=node.device, origin=origin)
+                if attrs["shared_name"] != ANONYMOUS:
+                    handles.setdefault((resource_name(handle), node.device), handle)
+        namer = Namer()
+        return {namer.fresh(h.attrs["shared_name"] or h.name): h for h in handles.values()}
 
     def require(self, name: str) -> Node:
         if name not in self.nodes:

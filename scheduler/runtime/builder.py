@@ -24,6 +24,7 @@ from scheduler.passes.place import Site
 from scheduler.runtime.environment import Environment, RemoteFunction
 from scheduler.runtime.executable import Executable, Request
 from scheduler.runtime.resources import ModelState
+from scheduler.runtime.writers import Writers
 
 if TYPE_CHECKING:
     from scheduler.runtime.process import ProcessRuntime
@@ -42,6 +43,7 @@ class Builder:
         # Weakly, so that state goes with the last function or Variable that could reach it.
         self._states: WeakKeyDictionary[ModelDef, ModelState] = WeakKeyDictionary()
         self._threads: dict[tuple[frozenset[ModelDef], Hashable, Hashable], Job[Any]] = {}
+        self._writers = Writers(process)
 
     async def for_device(self, request: Request) -> Executable:
         """Compile the function for its target, and restore the models that it belongs to."""
@@ -53,6 +55,7 @@ class Builder:
             program = await backend.deploy(program, concrete.body)
         if any(self._states.get(model) is not state for model, state in states.items()):
             return await self.for_device(request)  # A model was unloaded meanwhile.
+        self._writers.note(request.function, program, states)
         execute = partial(self._process.runs.execute, program)
         own = None if isinstance(request.function, RemoteFunction) else environment
         return Executable(request.function, concrete, execute, frozenset(states), program, own)
@@ -68,14 +71,15 @@ class Builder:
 
     def forget(self, model: ModelDef) -> None:
         self._states.pop(model, None)
+        self._writers.forget(model)
         self._threads = {key: work for key, work in self._threads.items() if model not in key[0]}
 
     def close(self) -> None:
         self._states.clear()
         self._threads.clear()
 
-    def _state_of(self, model: ModelDef) -> ModelState:
-        return self._states.setdefault(model, ModelState(model))
+    def state_of(self, model: ModelDef) -> ModelState:
+        return self._states.get(model) or self._states.setdefault(model, ModelState(model))
 
     def _compile(self, request: Request) -> tuple[Concrete, Program, Environment]:
         assert request.target is not None
@@ -87,7 +91,9 @@ class Builder:
         if isinstance(function, RemoteFunction):
             environment = function.environment
         else:
-            environment = Environment(self._process, self._state_of, jit=request.jit)
+            environment = Environment(
+                self._process, self.state_of, is_visit=function.is_visit, jit=request.jit
+            )
         inherited = request.target if function.runs_at_target else ANYWHERE
         site = Site(request.target, inherited, shapes=concrete.shapes)
         program = compile_program(concrete.body, site, environment, request.placement)

@@ -35,10 +35,12 @@ class Environment:
         state_of: Callable[[ModelDef], ModelState],
         *,
         is_setup: bool = False,
+        is_visit: bool = False,
         jit: bool = False,
     ) -> None:
-        """With `is_setup`, each resource gets a device that its first function may yet change."""
+        """A setup or a visit gives a resource a device that its first function may yet change."""
         self.devices, self.is_setup, self.jit = process.devices, is_setup, jit
+        self._is_provisional = is_setup or is_visit
         self._process = process
         self._state_of = state_of
         self._states: dict[ModelDef, ModelState] = {}
@@ -59,10 +61,12 @@ class Environment:
         return self.state(node.origin.model)
 
     def find(self, handle: Node) -> DeviceSpec | None:
-        return self.state_of(handle).find(handle, provisional=self.is_setup)
+        return self.state_of(handle).find(handle, provisional=self._is_provisional)
 
     def settle(self, handle: Node, device: DeviceSpec) -> DeviceSpec:
-        return self.state_of(handle).settle(handle, device, provisional=self.is_setup)
+        # A setup runs in this process, but what a visit has sent to a worker must stay there.
+        may_move = self.is_setup or (self._is_provisional and not self.devices[device].is_remote)
+        return self.state_of(handle).settle(handle, device, provisional=may_move)
 
     def context(self, node: Node) -> Context:
         context = self.state_of(node).context(node)

@@ -2,7 +2,8 @@
 
 import threading
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import trio
@@ -10,6 +11,7 @@ from attrs import define
 
 from devices.kernels import Context
 from devices.names import DeviceSpec
+from devices.transactions import Versioned
 from scheduler.graph.definitions import ModelDef
 from scheduler.graph.nodes import Node
 from scheduler.passes.colocate import REQUESTED, is_handle, resource_name
@@ -21,7 +23,7 @@ Slot = dict[Hashable, Any]  # Empty until a kernel makes the resource.
 class _Home:
     device: DeviceSpec
     slot: Slot
-    # Only the model's setup has used it, so the first function that does may still move it.
+    # Only the model's setup and visits have used it, so the first function that does may move it.
     is_provisional: bool
 
 
@@ -35,6 +37,8 @@ class ModelState:
         self._homes: dict[Hashable, _Home] = {}
         self._private: Slot = {}
         self._lock = threading.Lock()  # Large functions are compiled on worker threads.
+        self._visits = 0  # Those in flight, whose code counts on where each resource is.
+        self._moves = 0
         self.setup_steps_done = 0
         self.setting_up = trio.Lock()
 
@@ -53,11 +57,28 @@ class ModelState:
             elif home.is_provisional and not provisional:
                 home.is_provisional = False
                 former = (home.device, *name)
-                if self._tenants[former] == 1 and address not in self._slots:
+                is_alone = self._tenants[former] == 1 and address not in self._slots
+                if is_alone and not self._is_visited(home.slot):
                     self._slots[address] = self._slots.pop(former)
                     self._tenants[address] = self._tenants.pop(former)
                     home.device = device
+                    self._moves += 1
             return home.device
+
+    def _is_visited(self, slot: Slot) -> bool:
+        """Whether a visit is in flight, or has written what its caller may yet cancel."""
+        resources = list(slot.values())
+        return bool(self._visits) or any(isinstance(r, Versioned) and r.pasts for r in resources)
+
+    @contextmanager
+    def visited(self) -> Iterator[int]:
+        """Keep every resource where it is. Give a number that changes whenever one has moved."""
+        with self._lock:
+            self._visits += 1
+        try:
+            yield self._moves
+        finally:
+            self._visits -= 1
 
     def context(self, node: Node) -> Context:
         if is_handle(node):

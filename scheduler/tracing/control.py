@@ -81,7 +81,7 @@ def cond(pred: Any, if_true: Callable[[*Ts], T], if_false: Callable[[*Ts], T], *
         if (joined := TracerType.of(a).join(TracerType.of(b))) is None:
             raise refusal(
                 f"cond's branches must return the same dtypes and shapes, but if_true gives "
-                f"{a.spec}{_at(path)} and if_false {b.spec}. Use astype or np.broadcast_to."
+                f"{a.spec}{trees.at(path)} and if_false {b.spec}. Use astype or np.broadcast_to."
             )
         types.append(joined)
     results = [_outputs(then, then_leaves, types), _outputs(other, other_leaves, types)]
@@ -146,7 +146,7 @@ def _trace_body(
             if (both := type_.join(TracerType.of(leaf))) is None:
                 raise refusal(
                     f"while_loop's body must keep the state's dtypes and shapes, but it takes "
-                    f"{Spec(type_.dtype, type_.dims)}{_at(path)} and returns {leaf.spec}. "
+                    f"{Spec(type_.dtype, type_.dims)}{trees.at(path)} and returns {leaf.spec}. "
                     "Start with the dtype and shape that the body gives."
                 )
             joined.append(both)
@@ -277,7 +277,3 @@ def _results(node: Node, types: Sequence[TracerType]) -> list[Any]:
     pairs = zip(node.outputs, types, strict=False)  # A loop also returns what it captured.
     tracers = (Tracer(current_scope(), output, *type_) for output, type_ in pairs)
     return [for_user(tracer, "This result of a branch or a loop") for tracer in tracers]
-
-
-def _at(path: Sequence[Any]) -> str:
-    return f" at {''.join(f'[{key!r}]' for key in path)}" if path else ""

@@ -52,7 +52,8 @@ class Generator:
 
     def __init__(self, seed: int | None = None) -> None:
         self._seed = None if seed is None else operator.index(seed) % _MAX_SEED
-        self._count = None if seed is None else Variable(np.int64(0))
+        self.position = None if seed is None else Variable(np.int64(0), name="random_position")
+        """With a seed, the Variable that counts its draws. Restore it to resume them."""
         self._numpy = None if seed is None else np.random.default_rng(seed)
 
     def default_rng(self, seed: int | None = None) -> "Generator":
@@ -68,8 +69,8 @@ class Generator:
         return self._numpy or np.random.default_rng()  # A forked child must not repeat its parent.
 
     def _next_seed(self) -> Any:
-        if self._count is not None:
-            self._count.assign((count := self._count.read()) + 1)
+        if self.position is not None:
+            self.position.assign((count := self.position.read()) + 1)
             return np.stack([np.int64(self._seed or 0), count])
         inputs = [constant(np.array(x, INT64)) for x in ([2], 0, _MAX_SEED)]
         return emit("RandomUniformInt", *inputs, dims=(2,), model=_SEEDS)

@@ -72,7 +72,7 @@ class TraceRequest:
 def trace_call(request: TraceRequest) -> Iterator["TraceAttempt"]:
     """Give the attempt that succeeded. Every attempt is closed after the block."""
     # These register themselves. A program that never traces need not wait for them to load.
-    from scheduler.tracing import lowering, models  # noqa: F401
+    from scheduler.tracing import lowering, models, variable  # noqa: F401
 
     attempts: list[TraceAttempt] = []
     until_it_works = partial(_until_it_works, request, attempts)

@@ -134,6 +134,10 @@ class TraceCache:
         # The positions and keywords at which a list, a tuple or a dict is tried as one object.
         self.whole: frozenset[int | str] = frozenset()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts empty, as these traces use the original's Variables."""
+        return TraceCache, ()
+
     def fitting(
         self, types: Types, function: Any, leaves: Sequence[Any]
     ) -> tuple[Traced, list[Any]] | None:

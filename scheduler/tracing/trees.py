@@ -108,6 +108,11 @@ def paths(structure: Structure) -> Iterator[tuple[Any, ...]]:
             yield from ((key, *rest) for rest in paths(part))
 
 
+def at(path: tuple[Any, ...]) -> str:
+    """Describe a leaf's place for a message, as ` at ['layers'][0]`."""
+    return f" at {''.join(f'[{key!r}]' for key in path)}" if path else ""
+
+
 def outline(structure: Structure) -> str:
     """Describe a structure for a message, as `(array, {'loss': array})`."""
     return repr(unflatten(structure, [_Word() for _ in paths(structure)]))

@@ -14,7 +14,8 @@ import scheduler
 
 ROOT = Path(__file__).parents[2]
 FUNCTION_RUNTIME = {"device", "instantiate", "run"}
-RUNTIME = FUNCTION_RUNTIME | {"devices", "on", "save", "statistics", "unload"}
+STATE = {"assign", "read", "restore", "save", "unload"}
+RUNTIME = FUNCTION_RUNTIME | STATE | {"devices", "on", "statistics"}
 INSTANCE = {"fallbacks", "handle", "plan", "release", "source", "specialized_sources"}
 
 negate = scheduler.function(lambda x: -x)
@@ -40,7 +41,7 @@ def test_a_blocking_runtime_has_the_same_names_and_parameters():
         made = runtime, runtime.on(None), runtime.instantiate(negate)
     assert [*map(public, made)] == [RUNTIME, FUNCTION_RUNTIME, INSTANCE]
     assert type(runtime) is scheduler.BlockingRuntime
-    for name in ("instantiate", "on", "run", "save", "unload"):
+    for name in ("instantiate", "on", "run", *STATE):
         methods = (getattr(cls, name) for cls in (scheduler.BlockingRuntime, scheduler.Runtime))
         blocking, awaited = (inspect.signature(method).parameters for method in methods)
         assert blocking == awaited
@@ -102,6 +103,15 @@ async def main() -> None:
         await call(x)  # Wrong.
         text: str = await call(x, 2.0)  # Wrong.
         await runtime.instanciate(scale)  # Wrong.
+        w = scheduler.Variable(x, name="w")
+        await runtime.assign({"layers": [w]}, {"layers": [(await runtime.read(w)) * 2]})
+        y = (await runtime.read(scheduler.load("model").variables))["kernel"]
+        await runtime.save({"scale": (scale, x, 2.0), "more": Model().predict, "w": w}, "model")
+        await runtime.restore("model", [w], allow_extra=True)
+        (_, y), _ = await runtime.run(scheduler.value_and_grad(Model().predict, has_aux=True), x)
+        await runtime.restore(w, "model")  # Wrong.
+        await runtime.read(1.0)  # Wrong.
+        text = await runtime.read(w)  # Wrong.
 
 with scheduler.open_blocking_runtime() as blocking:
     z: Array = blocking.instantiate(scale)(x, 2.0)

@@ -44,6 +44,28 @@ def called(loader, path):
     ]
 
 
+def in_turn(path):
+    """Call one signature before and after another, under both loaders."""
+    model = tf.saved_model.load(path)
+    look_up, add = model.signatures["look up"], model.signatures["save/add"]
+    three = tf.constant(3, tf.int64)
+    before, _, after = look_up(i=three), add(x=tf.constant(3.0)), look_up(i=three)
+    found = {"eagerly": [float(before["y"]), float(after["y"])]}
+    with tf1.Session(graph=tf.Graph()) as session:
+        signatures = tf1.saved_model.load(session, ["serve"], path).signature_def
+
+        def call(name, key, output):
+            own = signatures[name]
+            return float(session.run(own.outputs[output].name, {own.inputs[key].name: 3}))
+
+        calls = [("look up", "i", "y"), ("save/add", "x", "done"), ("look up", "i", "y")]
+        return found | {"in_a_session": [call(*given) for given in calls][::2]}
+
+
+def values_in(path):
+    return sorted(variable.numpy().item() for variable in tf.saved_model.load(path).variables)
+
+
 def attempt(function, *args):
     try:
         return function(*args)
@@ -53,7 +75,9 @@ def attempt(function, *args):
 
 def main(folder):
     outcomes = {(path.stem, "import"): attempt(imported, path) for path in folder.glob("*.pb")}
-    for path in filter(Path.is_dir, folder.iterdir()):
+    outcomes["signatures"] = attempt(in_turn, str(folder / "several" / "signatures"))
+    outcomes["variables"] = attempt(values_in, str(folder / "several" / "variables"))
+    for path in (calls.with_suffix("") for calls in folder.glob("*.pickle")):
         for loader in (eagerly, in_a_session):
             outcomes[path.name, loader.__name__] = attempt(called, loader, path)
     (folder / "outcomes").write_bytes(pickle.dumps(outcomes))

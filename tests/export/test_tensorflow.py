@@ -112,6 +112,19 @@ CASES = {
 }
 
 
+def save_several(folder):
+    """Signatures that share a variable and a large constant, and a save with no signature."""
+    total, spare = scheduler.Variable(np.float32(1), name="_总 计"), scheduler.Variable(np.int64(7))
+    table = np.arange(1 << 18, dtype=np.float64)
+    add = scheduler.function(lambda x: total.assign(total.read() + x))
+    look_up = scheduler.function(lambda i: {"y": table[i] * total.read()})
+    signatures = {"save/add": (add, np.float32(0)), "look up": (look_up, np.int64(0))}
+    with scheduler.open_blocking_runtime() as runtime:
+        runtime.assign(total, 2)
+        runtime.save({**signatures, "spare": spare}, folder / "signatures")
+        runtime.save({"total": total, "optimizer": [spare]}, folder / "variables")
+
+
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     """Ours by case, and TensorFlow's by case and loader. It is slow to start, so it runs once."""
@@ -129,6 +142,7 @@ def outcomes(tmp_path_factory):
             (folder / f"{name}.pb").write_bytes(data)
     stages = scheduler.partition(three_stages().subgraph(["x"], ["c"]), CPUS)
     (folder / "stages.pb").write_bytes(stages)
+    save_several(folder / "several")
     script = Path(__file__).with_name("in_tensorflow.py")
     subprocess.run([PYTHON, script, folder], check=True, timeout=600)
     return ours | pickle.loads((folder / "outcomes").read_bytes())
@@ -147,6 +161,14 @@ def test_tensorflow_gives_our_answers(outcomes, case, loader):
                 np.testing.assert_allclose(got[key], value, tolerance, err_msg=key, strict=True)
             else:
                 np.testing.assert_array_equal(got[key], value, err_msg=key, strict=True)
+
+
+def test_tensorflow_shares_variables_among_signatures(outcomes):
+    assert outcomes["signatures"] == {"eagerly": [6, 15], "in_a_session": [6, 15]}
+
+
+def test_tensorflow_opens_a_save_of_variables_alone(outcomes):
+    assert outcomes["variables"] == [2, 7]
 
 
 @pytest.mark.parametrize("case", [*CASES, "stages"])
