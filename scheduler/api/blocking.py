@@ -1,7 +1,7 @@
 """The runtime for blocking code. Each method waits for the background thread that it lives on."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, overload
 
@@ -81,11 +81,11 @@ class BlockingRuntime(BlockingFunctionRuntime):
     def read(self, variables: Variables, /) -> Any: ...
     def read(self, variables: Variables, /) -> Any:
         """Give the value of a variable, or of each in a tree, as they are between two steps."""
-        return self._bridge(self._inner.read, variables)
+        return self._outside_traces(self._inner.read, variables)
 
     def assign(self, variables: Variables, values: Any, /) -> None:
         """Set a variable, or each in a tree, in one step. `values` has the tree's structure."""
-        self._bridge(self._inner.assign, variables, values)
+        self._outside_traces(self._inner.assign, variables, values)
 
     def save(
         self, saved: Saved, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any
@@ -97,8 +97,18 @@ class BlockingRuntime(BlockingFunctionRuntime):
         self, path: str | os.PathLike[str], variables: Variables, /, *, allow_extra: bool = False
     ) -> None:
         """Give a tree of variables the values in a SavedModel, as `Runtime.restore` does."""
-        self._bridge(partial(self._inner.restore, path, variables, allow_extra=allow_extra))
+        self._outside_traces(partial(self._inner.restore, allow_extra=allow_extra), path, variables)
 
     def unload(self, model: "Model | Variable") -> None:
         """Free a model's handles and its state. Calls in flight finish with what they have."""
         self._bridge(self._inner.unload, model)
+
+    def _outside_traces(self, method: Callable[..., Any], *args: Any) -> Any:
+        from scheduler.tracing.scope import final_refusal, this_thread
+
+        if this_thread.scope is not None:
+            raise final_refusal(
+                "In a traced function, the runtime would read or write the variables once, and not "
+                "at each call. Write variable.read() or variable.assign(value)."
+            )
+        return self._bridge(method, *args)

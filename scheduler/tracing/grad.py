@@ -12,6 +12,7 @@ from scheduler.functions.function import P, R
 from scheduler.tracing import trees
 from scheduler.tracing.control import TracerType, add_call, passed_in
 from scheduler.tracing.function import TracedFunction, require_synchronous
+from scheduler.tracing.object_tracer import for_user, is_object, unwrapped
 from scheduler.tracing.objects import is_immutable
 from scheduler.tracing.scope import (
     TraceScope,
@@ -66,6 +67,8 @@ def stop_gradient(x: T) -> T:
     """Give a copy of an array, or of a tree of them, that counts as a constant in any gradient."""
 
     def stopped(leaf: Any) -> Any:
+        if is_object(leaf):  # An op's Python object has no gradient.
+            return leaf
         if isinstance(leaf, Tracer):
             value = emit("StopGradient", leaf, dims=leaf.dims)
             return local_copy(value, leaf.form)
@@ -132,7 +135,7 @@ class Gradient(TracedFunction[P, Any]):
             y, aux = self._split(
                 call_users(function, *arguments, **trees.map_leaves(_passed_in, kwargs))
             )
-            returned, returned_structure = trees.flatten((y, aux))
+            returned, returned_structure = trees.flatten(trees.map_leaves(unwrapped, (y, aux)))
             tracers = [leaf for leaf in returned if isinstance(leaf, Tracer)]
             results = [*map(output_of, tracers)]
         argnums, has_aux, gives_value = self._options
@@ -155,7 +158,8 @@ class Gradient(TracedFunction[P, Any]):
         gradients = gradients if isinstance(argnums, tuple) else gradients[0]
         if not kept:
             return gradients
-        values = map(local_copy, outputs, (TracerType.of(tracer).form for tracer in kept))
+        copies = map(local_copy, outputs, (TracerType.of(tracer).form for tracer in kept))
+        values = (for_user(tracer, f"This result of {self._of!r}") for tracer in copies)
         y, aux = trees.unflatten(
             returned_structure, [next(values) if isinstance(x, Tracer) else x for x in returned]
         )

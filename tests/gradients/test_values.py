@@ -50,6 +50,13 @@ async def test_the_function_runs_once_and_its_aux_needs_no_gradient(runtime):
     assert got[1].dtype == np.float32
 
 
+async def test_the_aux_may_hold_an_ops_python_object(runtime):
+    report = scheduler.op(lambda x: SimpleNamespace(largest=x.max()))
+    loss = value_and_grad(lambda x: (cubes(x), stop_gradient(report(x))), has_aux=True)
+    (value, aux), _ = await runtime.run(loss, X)
+    assert value == 20 and aux == SimpleNamespace(largest=3)
+
+
 async def test_the_value_and_the_aux_can_be_differentiated_in_turn(runtime):
     def looped(x):
         power = scheduler.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, s[1] * x), (0, x))[1]

@@ -102,6 +102,44 @@ async def test_11_steps_are_whole_or_absent_and_readers_see_between_them(
     assert seen[-1][1] == {len(steps)}
 
 
+@on_each_kind(
+    st.lists(st.tuples(st.integers(0, 2), delays, st.none() | interruptions()), max_size=7)
+)
+async def test_11_an_assignment_from_outside_is_a_step_and_a_read_sees_between_steps(calls, how):
+    """They may also come before a variable's first use, and while that moves it."""
+    variables, assigned, seen = [scheduler.Variable(0) for _ in CPUS], [], []
+
+    @scheduler.function
+    def add_one():
+        for variable, device in zip(variables, CPUS, strict=True):
+            with scheduler.device(device):
+                variable.assign(variable.read() + 1)
+
+    async def act(action, number):
+        if action == 0:
+            await runtime.assign(variables, [100 * number] * len(variables))
+            assigned.append(100 * number)
+        elif action == 1:
+            await runtime.run(add_one)
+        else:
+            seen.append(await runtime.read(variables))
+
+    async def caller(number, action, delay, point):
+        await trio.sleep(delay)
+        call = partial(act, action, number)
+        await (point.call(Journal(), call) if point else call())
+
+    async with how.open() as runtime:
+        with patience():
+            async with trio.open_nursery() as nursery:
+                for number, arguments in enumerate(calls, 1):
+                    nursery.start_soon(caller, number, *arguments)
+            await act(2, 0)
+    assert all(len({*map(int, values)}) == 1 for values in seen)
+    assert {values[0] // 100 * 100 for values in seen} <= {0, *assigned}
+    assert (seen[-1][0] >= 100) == bool(assigned)
+
+
 @on_each_kind(st.integers(2, 4))
 async def test_11_readers_wait_neither_for_one_another_nor_for_a_step(count, how):
     g, arrived, released = Graph(), [], trio.Event()

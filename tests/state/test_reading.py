@@ -180,6 +180,15 @@ async def test_a_wrong_value_changes_nothing(runtime, variables, values, message
     assert raised.value.code is Code.INVALID_ARGUMENT and await runtime.read(B) == 0
 
 
+def test_traced_code_must_use_the_variables_own_methods():
+    with scheduler.open_blocking_runtime() as runtime:
+        for wrong in (lambda: runtime.read(B), lambda: runtime.assign(B, 1), lambda: np.sum(B)):
+            with pytest.raises(scheduler.Error, match=r"variable\.read\(\)") as raised:
+                runtime.run(scheduler.function(wrong))
+            assert __file__ in raised.value.source
+        assert runtime.read(B) == 0
+
+
 def test_a_closed_runtime_refuses():
     with scheduler.open_blocking_runtime() as runtime:
         runtime.read(B)
