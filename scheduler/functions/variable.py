@@ -19,9 +19,10 @@ class ModelVariable:
     A `scheduler.Variable` is one too: the only variable of a model of its own.
     """
 
-    # How a trace records a use. `scheduler.tracing` builds on this module, and sets them.
+    # How a trace records or refuses a use. `scheduler.tracing` builds on this, and sets them.
     _read_in_trace: ClassVar[Any] = None
     _assign_in_trace: ClassVar[Any] = None
+    _refusal: ClassVar[Any] = invalid
 
     def __init__(self, model: "Model", name: str) -> None:
         self.model, self.name = model, name
@@ -39,7 +40,7 @@ class ModelVariable:
         return hash(self.handle)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        raise invalid(
+        raise ModelVariable._refusal(
             "A Variable is not an array. Close over it, and write variable.read(), or outside a "
             "traced function runtime.read(variable)."
         )

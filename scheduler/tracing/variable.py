@@ -103,3 +103,4 @@ def _handle(variable: ModelVariable, scope: TraceScope) -> Output:
 
 
 ModelVariable._read_in_trace, ModelVariable._assign_in_trace = _read, _assign
+ModelVariable._refusal = refusal
