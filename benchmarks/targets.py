@@ -31,6 +31,7 @@ TARGETS: dict[str, dict[str, float]] = {
     "100,000 nodes / 10,000": {"time": 12, "memory": 12},
     "lateness, ms": {"trioflow": 10, "numpy": 10},
     "under load": {"calls": 3, "call, ms": 5, "timer, ms": 10, "share of a burst lost": 0.2},
+    "a streamed value / a memory channel's": {"a stream": 2},
     "memory": {"late / early": 1.05},
     "two threads / one": {"trioflow": 0.625},
     "auto placement": {"over the bound": 1.3, "over one device": 1.0},

@@ -13,6 +13,7 @@ from scheduler.api.blocking import BlockingFunctionRuntime, BlockingRuntime
 from scheduler.api.instance import BlockingInstance, Instance
 from scheduler.api.opening import open_blocking_runtime, open_runtime
 from scheduler.api.runtime import FunctionRuntime, Runtime
+from scheduler.api.streams import BlockingStream, EndOfStream, Stream
 from scheduler.functions.function import Function
 from scheduler.functions.model import Model, load
 from scheduler.functions.values import OBJECT, Spec
@@ -35,6 +36,8 @@ _LAZY = {
     "partition": "scheduler.export.partitioned",
     "random": "scheduler.tracing.random",
     "stop_gradient": "scheduler.tracing.grad",
+    "recv": "scheduler.tracing.streams",
+    "send": "scheduler.tracing.streams",
     "trace": "scheduler.timeline",
     "value_and_grad": "scheduler.tracing.grad",
     "while_loop": "scheduler.tracing.control",
@@ -52,6 +55,7 @@ if TYPE_CHECKING:
     from scheduler.tracing.grad import grad, stop_gradient, value_and_grad
     from scheduler.tracing.op import op
     from scheduler.tracing.random import random
+    from scheduler.tracing.streams import recv, send
     from scheduler.tracing.variable import Variable
 else:
 
@@ -72,7 +76,9 @@ __all__ = [
     "BlockingFunctionRuntime",
     "BlockingInstance",
     "BlockingRuntime",
+    "BlockingStream",
     "Code",
+    "EndOfStream",
     "Error",
     "Function",
     "FunctionRuntime",
@@ -84,6 +90,7 @@ __all__ = [
     "Runtime",
     "Sparse",
     "Spec",
+    "Stream",
     "Variable",
     "cond",
     "device",
@@ -96,6 +103,8 @@ __all__ = [
     "open_runtime",
     "partition",
     "random",
+    "recv",
+    "send",
     "stop_gradient",
     "trace",
     "value_and_grad",

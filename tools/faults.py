@@ -7,7 +7,8 @@ from attrs import frozen
 RUN, RUNS = "scheduler/runtime/run.py", "scheduler/runtime/runs.py"
 THREADED, SIMULATED = "scheduler/backends/threaded.py", "scheduler/backends/simulated.py"
 VALUES = "scheduler/functions/values.py"
-ISOLATION = "scheduler/runtime/isolation.py"
+ISOLATION, PRODUCER = "scheduler/runtime/isolation.py", "scheduler/runtime/producer.py"
+STREAMS, MAPPING = "scheduler/runtime/streams.py", "scheduler/runtime/mapping.py"
 
 
 @frozen
@@ -129,5 +130,21 @@ FAULTS = [
     Fault(13, "simulated", "a guard does not look at a container's length",
           "scheduler/tracing/traversal.py", "if test := objects.test_of_keys(cls, found):",
           "if test := None:"),
+
+    Fault(14, "plain", "a run does not wait for its reader", STREAMS,
+          "while self._output.is_full:", "while False:"),
+    Fault(14, "threaded", "a buffer gives its newest value", "scheduler/runtime/buffers.py",
+          "self._values.popleft()", "self._values.pop()"),
+    Fault(14, "mixed", "a receive can be cancelled after it has taken its value",
+          "rendezvous/signals.py", "cancel_shielded_checkpoint()", "checkpoint()"),
+    Fault(14, "simulated", "leaving a block does not wait for its run to end", PRODUCER,
+          "NOTHING_YET if self.is_running else None", "None"),
+
+    Fault(15, "plain", "results come in the order in which calls end", MAPPING,
+          "index if self._is_ordered else self._calls_ended", "self._calls_ended"),
+    Fault(15, "threaded", "the limit counts only the calls in flight", MAPPING,
+          "self._items_read - self._results_read <", "self._items_read - self._calls_ended <"),
+    Fault(15, "simulated", "calls start in any order", MAPPING,
+          "self._unstarted.popleft()", "self._unstarted.pop()"),
 ]
 # fmt: on

@@ -1,7 +1,8 @@
 """The runtime for blocking code. Each method waits for the background thread that it lives on."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any, overload
 
@@ -9,12 +10,14 @@ from numpy.typing import NDArray
 
 from devices.device import Device
 from devices.device_set import DeviceSet
-from scheduler.api.instance import BlockingInstance, Bridge
+from scheduler.api.instance import BlockingInstance
 from scheduler.api.runtime import FunctionRuntime, K, Runtime, Saved, process_of
+from scheduler.api.streams import BlockingBlocks, BlockingStream, Bridge
 from scheduler.functions.function import Function, P, R
 from scheduler.functions.model import Model
 from scheduler.functions.variable import ModelVariable, Variables
 from scheduler.passes.place import Placement
+from scheduler.runtime.mapping import DEFAULT_LIMIT
 from scheduler.runtime.statistics import RuntimeStatistics
 
 if TYPE_CHECKING:
@@ -53,6 +56,29 @@ class BlockingFunctionRuntime:
         """Instantiate a function if need be, and call it."""
         result: R = self._bridge(partial(self._inner.run, function, *args, **kwargs))
         return result
+
+    def stream(
+        self, function: Function[P, R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> AbstractContextManager[BlockingStream[R]]:
+        """Start a call that sends or receives, as `Runtime.stream` does, for a plain `with`."""
+        return self._blocks(function).stream(args, kwargs)
+
+    def map(
+        self,
+        function: Function[..., R] | BlockingInstance[..., R],
+        items: Iterable[Any],
+        *,
+        limit: int = DEFAULT_LIMIT,
+        ordered: bool = True,
+    ) -> AbstractContextManager[Iterator[R]]:
+        """Call a function on each item, as `Runtime.map` does, for a plain `with` and `for`."""
+        if isinstance(function, BlockingInstance):
+            return function.map(items, limit=limit, ordered=ordered)
+        return self._blocks(function).map(items, limit, ordered)
+
+    def _blocks(self, function: Function) -> BlockingBlocks:
+        resolve = partial(self._inner._resolve, function)
+        return BlockingBlocks(process_of(self._inner), self._bridge, resolve)
 
 
 class BlockingRuntime(BlockingFunctionRuntime):

@@ -1,22 +1,29 @@
 """An instantiated function, as its user holds it."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import TYPE_CHECKING, Any, Generic
 from weakref import WeakKeyDictionary
 
 from devices.errors import Code, Error
+from scheduler.api.streams import BlockingBlocks, BlockingStream, Blocks, Bridge, Stream
 from scheduler.compiler.fallbacks import Fallback
 from scheduler.compiler.program import Program
 from scheduler.functions.function import P, R
 from scheduler.runtime.executable import Executable
+from scheduler.runtime.mapping import DEFAULT_LIMIT
 from scheduler.runtime.process import ProcessRuntime
 
 if TYPE_CHECKING:
     from scheduler.plans import Plan
-
-# It calls `function(*args)` on the runtime's loop, which under trio is the caller's own. It gives
-# async code something to await, and blocking code the result.
-Bridge = Callable[..., Any]
 
 
 class BaseInstance:
@@ -75,6 +82,9 @@ class BaseInstance:
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Awaitable[Any]:
         return self._process.executable(self.handle).call(args, kwargs)
 
+    def _resolve(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Awaitable[Any]:
+        return self._process.executable(self.handle).resolve(args, kwargs)
+
     async def _release(self) -> None:
         if self._is_released:
             raise Error(Code.NOT_FOUND, f"This reference to handle {self.handle} was released.")
@@ -90,6 +100,22 @@ class Instance(BaseInstance, Generic[P, R]):
         result: R = await self._bridge(self._call, args, kwargs)
         return result
 
+    def stream(
+        self, /, *args: P.args, **kwargs: P.kwargs
+    ) -> AbstractAsyncContextManager[Stream[R]]:
+        """Start a call that sends or receives, as `Runtime.stream` does."""
+        return Blocks(self._process, self._bridge, self._resolve).stream(args, kwargs)
+
+    def map(
+        self,
+        items: Iterable[Any] | AsyncIterable[Any],
+        *,
+        limit: int = DEFAULT_LIMIT,
+        ordered: bool = True,
+    ) -> AbstractAsyncContextManager[AsyncIterator[R]]:
+        """Call the function on each item, as `Runtime.map` does."""
+        return Blocks(self._process, self._bridge, self._resolve).map(items, limit, ordered)
+
     async def release(self) -> None:
         """Drop this reference. The handle goes with its last one; calls in flight finish."""
         await self._bridge(self._release)
@@ -102,6 +128,18 @@ class BlockingInstance(BaseInstance, Generic[P, R]):
         """Run the function. Ctrl-C cancels the run."""
         result: R = self._bridge(self._call, args, kwargs)
         return result
+
+    def stream(
+        self, /, *args: P.args, **kwargs: P.kwargs
+    ) -> AbstractContextManager[BlockingStream[R]]:
+        """Start a call that sends or receives, as `Runtime.stream` does."""
+        return BlockingBlocks(self._process, self._bridge, self._resolve).stream(args, kwargs)
+
+    def map(
+        self, items: Iterable[Any], *, limit: int = DEFAULT_LIMIT, ordered: bool = True
+    ) -> AbstractContextManager[Iterator[R]]:
+        """Call the function on each item, as `Runtime.map` does."""
+        return BlockingBlocks(self._process, self._bridge, self._resolve).map(items, limit, ordered)
 
     def release(self) -> None:
         """Drop this reference. The handle goes with its last one; calls in flight finish."""

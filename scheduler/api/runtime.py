@@ -1,7 +1,9 @@
 """The runtime and its function runtimes, as async code sees them."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, overload
 
 import trio
@@ -10,12 +12,14 @@ from numpy.typing import NDArray
 from devices.device import Device
 from devices.device_set import DeviceSet, spec_of
 from devices.errors import invalid
-from scheduler.api.instance import Bridge, Instance
+from scheduler.api.instance import Instance
+from scheduler.api.streams import Blocks, Bridge, Stream
 from scheduler.functions.function import Function, P, Polymorphic, R
 from scheduler.functions.model import Model
 from scheduler.functions.variable import ModelVariable, Variables
 from scheduler.passes.place import AUTO, Placement
-from scheduler.runtime.executable import Request
+from scheduler.runtime.executable import Executable, Request
+from scheduler.runtime.mapping import DEFAULT_LIMIT
 from scheduler.runtime.process import ProcessRuntime
 from scheduler.runtime.specializations import Specializations
 from scheduler.runtime.statistics import RuntimeStatistics
@@ -70,6 +74,34 @@ class FunctionRuntime:
         result: R = await self._bridge(self._run, function, args, kwargs)
         return result
 
+    def stream(
+        self, function: Function[P, R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> AbstractAsyncContextManager[Stream[R]]:
+        """Start a call of a function that uses `scheduler.send` or `recv`, for `async with`.
+
+        Leaving the block cancels the run, if it has not ended.
+        """
+        resolve = partial(self._resolve, function)
+        return Blocks(self._process, self._bridge, resolve).stream(args, kwargs)
+
+    def map(
+        self,
+        function: Function[..., R] | Instance[..., R],
+        items: Iterable[Any] | AsyncIterable[Any],
+        *,
+        limit: int = DEFAULT_LIMIT,
+        ordered: bool = True,
+    ) -> AbstractAsyncContextManager[AsyncIterator[R]]:
+        """Call a function on each item. `async with` gives the results, for `async for`.
+
+        An item is the argument, or a tuple or a dict of them. At most `limit` are read ahead of the
+        results, which come as they are ready unless `ordered`. Leaving the block cancels the rest.
+        """
+        if isinstance(function, Instance):
+            return function.map(items, limit=limit, ordered=ordered)
+        resolve = partial(self._resolve, _as_function(function))
+        return Blocks(self._process, self._bridge, resolve).map(items, limit, ordered)
+
     async def _instantiate(
         self,
         function: Function,
@@ -108,11 +140,17 @@ class FunctionRuntime:
         return handle
 
     async def _run(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        executable, tensors = await self._resolve(function, args, kwargs)
+        return await executable.call_flat(tensors)
+
+    async def _resolve(
+        self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Executable, list[Any]]:
         attrs = _as_function(function).checked_attrs(function.implied_attrs(args))
         request = Request(function, attrs, self._name)
         held = self._process.held_for_run
         executable = held.find(request.key) or await held.add(request)
-        return await executable.call(args, kwargs)
+        return await executable.resolve(args, kwargs)
 
 
 class Runtime(FunctionRuntime):

@@ -104,7 +104,7 @@ class SimulatedRun(Run):
         time = self.now()
         if isinstance(transfer := strand.value, _InTransit):
             time, strand.value = self._arrival(transfer, strand), transfer.value
-        if self._timeslice.hand_off and stays_with_driver(strand, self._current):
+        if self.timeslice.hand_off and stays_with_driver(strand, self._current):
             self.ready.append(strand)
         else:
             self._enqueue_at(time, strand)

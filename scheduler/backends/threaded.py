@@ -7,7 +7,6 @@ thread. Whatever touches trio is passed to the loop.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import cache
 from threading import RLock, get_ident
 from typing import Any
@@ -21,11 +20,12 @@ from devices.kernels import Op
 from devices.locks import with_locks
 from devices.timeslice import Timeslice
 from rendezvous import NOTHING_YET, Key, Rendezvous
+from rendezvous.signals import TrioLoop
 from scheduler.backends.depth_first import stays_with_driver
 from scheduler.compiler.backend import WRITTEN_OUT, Backend, flat
 from scheduler.compiler.program import Program
 from scheduler.graph.nodes import Node
-from scheduler.ops.protocol import Await, Steps
+from scheduler.ops.protocol import Await, Steps, Suspend
 from scheduler.passes.colocate import is_reference
 from scheduler.runtime.failures import explain
 from scheduler.runtime.run import Run
@@ -45,7 +45,7 @@ class ThreadedRun(Run):
         self._callers_channel = Rendezvous()  # Only the loop touches this one.
         self.send, self._take = self._send_locked, self._take_locked
         self._lock = RLock()
-        self._token, self._loop = trio.lowlevel.current_trio_token(), get_ident()
+        self._loop = TrioLoop()
         self._driven: dict[int, Strand] = {}  # By thread.
         self._kept: dict[int, list[Strand]] = {}  # What each is to drive next.
 
@@ -85,7 +85,7 @@ class ThreadedRun(Run):
 
     def enqueue(self, strand: Strand) -> None:
         with self._lock:
-            if self._timeslice.hand_off and stays_with_driver(strand, self.current):
+            if self.timeslice.hand_off and stays_with_driver(strand, self.current):
                 self._kept.setdefault(get_ident(), []).append(strand)
             else:
                 super().enqueue(strand)
@@ -113,7 +113,7 @@ class ThreadedRun(Run):
         elapsed = self.clock() - start
         with self._lock:
             self._used += elapsed
-            self.ticket.charge(elapsed)
+            self._charge(elapsed)
             self._active -= 1
             for kept in self._kept.pop(thread, ()):
                 super().enqueue(kept)
@@ -124,7 +124,7 @@ class ThreadedRun(Run):
                 self.strands.discard(strand)
                 strand.drop()
         if is_over:
-            self._on_the_loop(self._report)
+            self._loop.call(self._report)
         return elapsed
 
     def _take_kept(self, thread: int, start: float) -> Strand | None:
@@ -133,7 +133,7 @@ class ThreadedRun(Run):
             if (
                 not kept
                 or self.state is not RUNNING
-                or self.clock() > start + self._timeslice.length
+                or self.clock() > start + self.timeslice.length
             ):
                 return None
             self._driven[thread] = kept.pop()
@@ -148,7 +148,7 @@ class ThreadedRun(Run):
         with self._lock:
             return NOTHING_YET if self.state is not RUNNING else self._table.take(key, strand)
 
-    def _serve(self, strand: Strand, request: Await | Steps) -> Any:
+    def _serve(self, strand: Strand, request: Await | Suspend | Steps) -> Any:
         with self._lock:
             return NOTHING_YET if self.state is not RUNNING else super()._serve(strand, request)
 
@@ -160,26 +160,27 @@ class ThreadedRun(Run):
         if strand.device.takes_turns and self._may_skip_the_queue():
             with self._lock:
                 self._active += 1
-            self._timeslice.fresh.charge(self.drive(strand))
+            self.timeslice.fresh.charge(self.drive(strand))
         else:
             self.enqueue(strand)
 
     def _resume(self, strand: Strand, value: Any) -> None:
         with self._lock:  # It stays active throughout, or another thread could find none that is.
             if self.state is RUNNING:
+                self._awaiting -= 1
                 self._wake()
                 strand.value = value
                 self._submit(strand)
 
     def _submit(self, strand: Strand) -> None:
-        if strand.device.takes_turns and get_ident() != self._loop:
-            self._on_the_loop(self._submit, strand)
+        if strand.device.takes_turns and not self._loop.is_here:
+            self._loop.call(self._submit, strand)
         elif self.state is RUNNING:
             super()._submit(strand)
 
     def _start_awaiting(self, strand: Strand, request: Await) -> None:
-        if get_ident() != self._loop:
-            self._on_the_loop(self._start_awaiting, strand, request)
+        if not self._loop.is_here:
+            self._loop.call(self._start_awaiting, strand, request)
         elif self.state is RUNNING:
             super()._start_awaiting(strand, request)
 
@@ -187,7 +188,7 @@ class ThreadedRun(Run):
         with self._lock:
             is_first = self._decide(tell_caller)
         if is_first and self.current is None:  # A driver reports as it leaves.
-            self._on_the_loop(self._report)
+            self._loop.call(self._report)
 
     def _report(self) -> None:
         with self._lock:
@@ -204,13 +205,6 @@ class ThreadedRun(Run):
         with self._lock:
             self.strands.difference_update(self._driven.values())
             super()._drop_strands()
-
-    def _on_the_loop(self, work: Callable[..., None], *args: Any) -> None:
-        if get_ident() == self._loop:
-            work(*args)
-        else:
-            with suppress(trio.RunFinishedError):
-                self._token.run_sync_soon(work, *args)
 
 
 def _ignore(key: Key, value: Any) -> None:

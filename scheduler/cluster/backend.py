@@ -30,6 +30,7 @@ from scheduler.graph.nodes import Node, Output
 from scheduler.ops.deadness import RECVS, SENDS
 from scheduler.ops.protocol import Await, Steps
 from scheduler.ops.regions import NativeCode
+from scheduler.ops.streams import is_client_terminated, is_stream_op
 from scheduler.passes.access import resource_inputs, uses_resources, writes_state
 from scheduler.passes.colocate import is_handle
 from scheduler.passes.place import AUTO, Placement, Site
@@ -83,7 +84,8 @@ class ClusterBackend(Backend):
     def _at_home(self, node: Node) -> Node:
         """Move a node that must be in one process, wherever it was placed."""
         name = node.schema.name
-        if self._environment.is_setup or name in _READ_FILES:
+        meets_the_caller = is_stream_op(node) or is_client_terminated(node)
+        if self._environment.is_setup or name in _READ_FILES or meets_the_caller:
             home = self._cpu
         elif name in SENDS or name in RECVS:
             # Both ends of a key go to one process, so only ordinary edges cross.

@@ -6,12 +6,15 @@ from typing import TYPE_CHECKING, Any
 from attrs import field, frozen
 
 from devices.device import Device
+from rendezvous import Key
 from scheduler.compiler.fallbacks import LastCall
 from scheduler.compiler.module import Module
 from scheduler.graph.graph import Graph, reachable
 from scheduler.graph.nodes import Node
 from scheduler.ops.deadness import RECVS
 from scheduler.ops.protocol import Steps
+from scheduler.ops.streams import is_stream_op, stream_nodes
+from scheduler.ops.transfers import key_of
 from scheduler.passes.access import Access, access_of
 from scheduler.passes.deadlock import doomed_recvs
 
@@ -30,6 +33,8 @@ class Program:
     has_written_recvs: bool = False  # Without any, no run of it can be stuck.
     may_be_endless: bool = False  # It has a loop, or calls that were not inlined.
     access: Access | None = None  # None if it uses no variable or table.
+    stream_nodes: tuple[Node, ...] = ()  # Those that send to the caller, or receive from it.
+    callers_keys: frozenset[Key] = frozenset()  # The keys of those among them that a file holds.
     last_call: LastCall = field(factory=LastCall)
     forecasts: dict[int, Any] = field(factory=dict)  # Of its calls' times; see `runtime.tickets`.
     # On a cluster, this gives a new run its part there.
@@ -41,15 +46,20 @@ class Program:
     ) -> "Program":
         # Asking for the graphs of RemoteCall's callees checks those too, ahead of their first run.
         _, *called = reachable(entry.graph, graph_of=calls.graph_of)
+        nodes = [node for graph in (entry.graph, *called) for node in graph.nodes]
+        streaming = stream_nodes(nodes)
+        callers_keys = frozenset(key_of(node) for node in streaming if not is_stream_op(node))
         return Program(
             code.compiled(entry),
             device,
             code.module,
             tuple(calls.graphs),
-            doomed_recvs(entry.graph, called),
-            any(node.schema.name in RECVS for g in (entry.graph, *called) for node in g.nodes),
+            doomed_recvs(entry.graph, called, callers_keys),
+            any(node.schema.name in RECVS for node in nodes),
             bool(called),
             access_of(entry.body.graph),
+            streaming,
+            callers_keys,
         )
 
     @property

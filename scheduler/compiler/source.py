@@ -16,6 +16,7 @@ from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node, Output
 from scheduler.graph.structure import ARG, RETURN, dead_result, is_constant
 from scheduler.ops.deadness import FRAME, MERGES, RECVS, SENDS
+from scheduler.ops.streams import STREAM_SEND
 from scheduler.ops.transfers import RECV_EDGE, SEND_EDGE
 
 # Reading the clock costs a fifth of a tiny op, so small elementwise ops share a reading.
@@ -23,6 +24,7 @@ SMALL_SIZE = 2048
 OPS_PER_READING = 32
 CHECK_THE_CLOCK = "if run.clock() > run.slice_end: yield"
 
+_SENDS = (SEND_EDGE, STREAM_SEND)
 _READINGS = (RECV_EDGE, RETURN)
 _RAN = -1  # In place of a slot: a value that is DEAD if the node did not run.
 
@@ -54,7 +56,7 @@ class StrandWriter:
         self._needs_no_reading = {
             a.name for a, b in pairwise([*work, None]) if a and (not b or b.schema in _READINGS)
         }
-        self._before_a_send = {a.name for a, b in pairwise(nodes) if b.schema is SEND_EDGE}
+        self._before_a_send = {a.name for a, b in pairwise(nodes) if b.schema in _SENDS}
         self._put_off: list[Line] = []
         # A Send and the Recv after it are one statement, so that the driver can swap the strands.
         self._sends = {
@@ -93,7 +95,7 @@ class StrandWriter:
     def _work(self, nodes: Iterable[Node]) -> Iterator[Line]:
         """Write the nodes' lines. A slice may end after a kernel, once its results are sent."""
         for node in nodes:
-            if node.schema is not SEND_EDGE:
+            if node.schema not in _SENDS:
                 yield from self._put_off
                 self._put_off.clear()
             yield from ((text, node) for text in self._statements(node))

@@ -12,6 +12,7 @@ from scheduler.graph.names import Namer
 from scheduler.graph.nodes import Node
 from scheduler.graph.structure import make_identity
 from scheduler.ops.deadness import EXITS, FRAME
+from scheduler.ops.streams import is_stream_op
 from scheduler.ops.user import ASYNC_OP, SYNC_OP
 from scheduler.passes.inline import inline
 from scheduler.passes.rewrite import Replacement, rewrite
@@ -28,6 +29,12 @@ def flatten(graph: Graph) -> Graph:
                 f"The op {node.attrs['code'].name!r} is Python code, which a file can't hold. "
                 "Write it in NumPy as a @scheduler.function, or call it outside the exported "
                 "function and pass its result in as an argument.",
+            )
+        if is_stream_op(node):
+            raise refusal(
+                node,
+                "A SavedModel has no stream to its caller. Save the function that makes one value, "
+                "and write the loop around the loaded one.",
             )
         if node.has(Trait.READS_FILE):
             raise refusal(

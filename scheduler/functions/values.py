@@ -155,6 +155,11 @@ def _strings(value: Any) -> NDArray[Any]:
     return array
 
 
+def copy_of(tensor: Any) -> Any:
+    """An array that nobody else can change. An object is never copied."""
+    return tensor if type(tensor) is Box else np.array(tensor, order="C")
+
+
 def hand_over(results: Sequence[Any], args: Sequence[Any]) -> list[Any]:
     """Results as arrays that are the caller's alone, or as the objects that they hold."""
     taken = set(map(id, args))

@@ -7,6 +7,7 @@ A strand is a generator that yields what it waits for, and is sent the answer:
     a tuple       (Key, value, Key, None): send under the first key, then as for the second
     a generator   its result, run on the strand's own stack
     an Await      the result of an async function, run in the run's nursery
+    a Suspend     nothing, once something outside the run has woken it
 """
 
 from collections.abc import Awaitable, Callable, Generator
@@ -26,10 +27,19 @@ class Await:
     args: tuple[Any, ...] = ()
 
 
+@frozen
+class Suspend:
+    """A wait that needs no task. `arrange(resume)` sees to it that the loop calls `resume` once."""
+
+    arrange: Callable[[Callable[[], None]], None]
+
+
 class RunContext(Protocol):
     clock: Callable[[], float]
     slice_end: float
     send: Callable[[Key, Any], None]
+    program: Any
+    stream: Any  # The connection to its caller: see `runtime.streams`.
     fallbacks: dict[Any, None]  # Its code adds a record of the nodes that it runs on NumPy.
 
     def activate(self, edges: int) -> int:

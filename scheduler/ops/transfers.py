@@ -34,6 +34,9 @@ def send(
     client_terminated: bool = False,
 ) -> Waits[None]:
     key = written_key(send_device, send_device_incarnation, recv_device, tensor_name)
+    if client_terminated and key in run.program.callers_keys:
+        yield from run.stream.send_named(run, tensor_name, tensor)
+        return
     run.send(key, tensor)
     if pause := run.pace(key, tensor):
         yield pause
@@ -52,7 +55,10 @@ def recv(
     recv_device: str,
     client_terminated: bool = False,
 ) -> Waits[Tensor[tensor_type]]:
-    tensor = yield written_key(send_device, send_device_incarnation, recv_device, tensor_name)
+    key = written_key(send_device, send_device_incarnation, recv_device, tensor_name)
+    if client_terminated and key in run.program.callers_keys:
+        return (yield from run.stream.recv_named(run, tensor_name, tensor_type))
+    tensor = yield key
     dtype = getattr(tensor, "dtype", tensor_type)  # A dead value has none.
     if dtype != tensor_type:
         raise TypeError(f"{tensor_name!r} was sent as {dtype}, but is received as {tensor_type}")

@@ -1,7 +1,7 @@
 """Find the Recvs that a graph alone shows will never be answered."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 
 from rendezvous import Key
 from scheduler.graph.graph import Graph
@@ -11,7 +11,9 @@ from scheduler.ops.transfers import key_of
 from scheduler.passes.deadness import possibly_dead
 
 
-def doomed_recvs(graph: Graph, callees: Iterable[Graph]) -> tuple[Node, ...]:
+def doomed_recvs(
+    graph: Graph, callees: Iterable[Graph], callers_keys: Set[Key] = frozenset()
+) -> tuple[Node, ...]:
     """The Recvs that have no Send, or whose Sends all wait for such a Recv or for each other.
 
     A Send in a callee is given the benefit of the doubt, and so is a Recv that may be skipped.
@@ -20,6 +22,7 @@ def doomed_recvs(graph: Graph, callees: Iterable[Graph]) -> tuple[Node, ...]:
     if not recvs:
         return ()
     elsewhere = {key_of(n) for callee in callees for n in callee.nodes if n.schema.name in SENDS}
+    elsewhere |= callers_keys
     # A need is a node's name or, in a tuple, a key.
     needs: dict[str, set[str | tuple[Key]]] = {
         node.name: {*node.predecessors} for node in graph.nodes

@@ -56,6 +56,15 @@ class Executable:
         if self.environment:
             await self.environment.free()
 
+    async def resolve(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple["Executable", list[Any]]:
+        """The executable that serves a call, and its flat tensors."""
+        return self, self.concrete.flatten(args, kwargs)
+
+    async def executable_for(self, function: Function) -> "Executable":
+        return self
+
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Awaitable[Any]:
         return self.call_flat(self.concrete.flatten(args, kwargs))
 

@@ -5,7 +5,7 @@ Steps on the same variables take turns, in order of arrival. A call that only re
 
     waiting ──> running ──> ending ──> over
                    │ ^
-                   └─┘ a loop that polls lets in the step that it is waiting for
+                   └─┘ a loop that polls, or a stream at a send or a recv, lets other steps in
 
 A step is ending only on a cluster, while its workers commit it or roll it back.
 """
@@ -60,6 +60,14 @@ class Call(Transaction):
 
     async def poll(self, is_waiting: bool) -> None:
         await self._isolation.poll(self, is_waiting)
+
+    async def end_step(self) -> None:
+        await self._isolation.commit_so_far(self, keeps_turn=False)
+
+    async def begin_step(self) -> None:
+        if self.is_step:
+            await self._isolation.take_turn(self)
+        await self.poll(is_waiting=False)
 
     def with_references_read(self, results: Sequence[Any]) -> Sequence[Any]:
         """Read the references among a run's results, so that they show what the whole run left."""
@@ -130,7 +138,7 @@ class Isolation:
 
     async def begin(self, call: Call) -> None:
         if call.is_step:
-            await self._take_turn(call)
+            await self.take_turn(call)
         await self._wait_for_commits(call)
         self._open.add(call)
 
@@ -184,16 +192,19 @@ class Isolation:
         must_yield = any(_waits_for(step, waiter) for waiter in self._first_in_line())
         step.is_awaited = any(call.is_waiting and _waits_for(call, step) for call in self._open)
         if must_yield or step.is_awaited:
-            step.keeps_turn = not must_yield
-            self.give_up_turn(step, is_kept=True)
-            while step.is_ending:
-                await self._changed.park()
+            await self.commit_so_far(step, keeps_turn=not must_yield)
         if must_yield:
-            await self._take_turn(step)
+            await self.take_turn(step)
+
+    async def commit_so_far(self, step: Call, *, keeps_turn: bool) -> None:
+        step.keeps_turn = keeps_turn
+        self.give_up_turn(step, is_kept=True)
+        while step.is_ending:
+            await self._changed.park()
 
     # Turns.
 
-    async def _take_turn(self, step: Call) -> None:
+    async def take_turn(self, step: Call) -> None:
         self._refuse_deadlock(step)
         step.turn, step.arrival = trio.Event(), next(self._arrivals)
         key = step if any(step.enclosing) else step.access
@@ -302,6 +313,18 @@ def poll(is_waiting: bool) -> Steps:
     """From a loop's strand, catch up with other calls' steps, as `passes.polling` describes."""
     if isinstance(call := current.get(), Call) and call.has_news(is_waiting):
         yield Await(call.poll, (is_waiting,))
+
+
+def end_step() -> Steps:
+    """From a strand that is about to meet its stream's caller, commit and give up the turn."""
+    if isinstance(call := current.get(), Call) and call.is_step:
+        yield Await(call.end_step)
+
+
+def begin_step() -> Steps:
+    """After that meeting, take a turn again, and see what other steps have done meanwhile."""
+    if isinstance(call := current.get(), Call) and (call.is_step or call.is_behind):
+        yield Await(call.begin_step)
 
 
 def _waits_for(poller: Call, step: Call) -> bool:

@@ -22,7 +22,7 @@ from scheduler.runtime.executable import Executable, Request
 from scheduler.runtime.function_runtime import DeviceRuntime
 from scheduler.runtime.handles import HandleTable
 from scheduler.runtime.runs import Runs
-from scheduler.runtime.services import open_services
+from scheduler.runtime.services import Services, open_services
 from scheduler.runtime.specializations import HandleCache, Specializations
 from scheduler.runtime.statistics import RuntimeStatistics
 
@@ -34,13 +34,19 @@ class ProcessRuntime:
     """All that is behind what `open_runtime` gives. It lives on a trio loop."""
 
     def __init__(
-        self, devices: DeviceSet, runs: Runs, background: Background, workers: Workers | None
+        self,
+        devices: DeviceSet,
+        runs: Runs,
+        background: Background,
+        services: Services,
+        workers: Workers | None,
     ) -> None:
         self.devices = devices
         self.runs = runs
         self.handles: HandleTable[Executable | Specializations] = HandleTable()
         self.held_for_run = HandleCache(self, MAX_HANDLES_HELD_FOR_RUN)
         self.background = background
+        self.services = services
         self.builder = Builder(self)
         self.workers = workers
         self._building: dict[Hashable, trio.Event] = {}
@@ -151,6 +157,6 @@ async def open_process_runtime(
             workers = await undo.enter_async_context(cluster.open(devices, timeslice))
             devices = DeviceSet([*devices, *workers.remote_devices])
             runs.isolation.remote = workers.transactions
-        runtime = ProcessRuntime(devices, runs, background, workers)
+        runtime = ProcessRuntime(devices, runs, background, services, workers)
         undo.push_async_callback(runtime.close)
         yield runtime

@@ -15,7 +15,7 @@ from devices.timeslice import Timeslice
 from rendezvous import NOTHING_YET, Key, Rendezvous, Table, Waiter
 from scheduler.compiler.program import Program
 from scheduler.graph.nodes import Node
-from scheduler.ops.protocol import Await, Steps
+from scheduler.ops.protocol import Await, Steps, Suspend
 from scheduler.runtime.failures import explain, never_finishes, sole_exception, waiting_node
 from scheduler.runtime.isolation import poll
 from scheduler.runtime.pacing import Pacer
@@ -28,6 +28,7 @@ MAX_CALL_DEPTH = 20_000
 MAX_STRANDS = 250_000
 
 _RESULTS: Key = -1
+_WAITS = (Await, Suspend)
 
 # In an async op's task, the runs that are waiting for it.
 enclosing_runs = contextvars.ContextVar[tuple["Run", ...]]("enclosing_runs", default=())
@@ -62,7 +63,9 @@ class Run:
     # The first values, most of which a short run never changes.
     state = RUNNING
     part: ClusterPart | None = None
+    stream: Any = None  # Its connection to its caller, if it sends or receives.
     slice_end = 0.0
+    has_answered = False  # In this slice, it gave its stream a value or waited for one.
     _used = 0.0  # Since it last waited for anything outside.
     _ticket: Ticket | None = None  # A call that ends within its first slice needs none.
     _keys_given = 0
@@ -77,7 +80,7 @@ class Run:
 
     def __init__(self, program: Program, timeslice: Timeslice, watcher: Watcher | None = None):
         self.program = program
-        self._timeslice = timeslice
+        self.timeslice = timeslice
         self._watcher = watcher
         self.clock = timeslice.clock
         self.may_hand_off = timeslice.hand_off
@@ -102,7 +105,7 @@ class Run:
     @property
     def ticket(self) -> Ticket:
         if self._ticket is None:
-            self._ticket = Ticket(self.program, self._args, self._timeslice.length)
+            self._ticket = Ticket(self.program, self._args, self.timeslice.length)
             self._ticket.charge(self._used)
         return self._ticket
 
@@ -129,9 +132,9 @@ class Run:
                 if self._results is None:
                     self._caller_is_waiting, self._ticket = True, self.ticket
                     await self._callers_channel.receive(_RESULTS, on_cancel=self._cancel)
-            if self._ticket or self._used >= self._timeslice.length:
+            if self._ticket or self._used >= self.timeslice.length:
                 self.ticket.finish()
-            if self._used >= self._timeslice.length:  # Its last kernel may have passed a deadline.
+            if self._used >= self.timeslice.length:  # Its last kernel may have passed a deadline.
                 await trio.lowlevel.checkpoint_if_cancelled()
         except BaseExceptionGroup as group:
             failure = sole_exception(group)
@@ -162,7 +165,7 @@ class Run:
     def pace(self, key: Key, value: Any) -> Await | None:
         if self.rendezvous.unreceived(key) < 2:
             return None
-        self._pacer = self._pacer or Pacer(self.rendezvous, self._timeslice.length)
+        self._pacer = self._pacer or Pacer(self.rendezvous, self.timeslice.length)
         return self._pacer.pause(key, value, lambda: self._active)
 
     def poll(self, is_waiting: bool) -> Steps:
@@ -236,17 +239,17 @@ class Run:
         """Drive a strand at once in this task, if the loop can spare the time, or else queue it."""
         if strand.device.takes_turns and self._may_skip_the_queue():
             self._active += 1
-            self._timeslice.fresh.charge(self.drive(strand))
+            self.timeslice.fresh.charge(self.drive(strand))
         else:
             self.ready.append(strand)
             self._queue_the_ready()
 
     def _may_skip_the_queue(self) -> bool:
-        timeslice = self._timeslice
+        timeslice = self.timeslice
         return timeslice.admits_caller() and (not timeslice.spent.line or self._is_fresh())
 
     def _is_fresh(self) -> bool:
-        return self._used < self._timeslice.length and self.ticket.may_be_fresh
+        return self._used < self.timeslice.length and self.ticket.may_be_fresh
 
     def _wake(self) -> None:
         """Begin a new stint of work, after a wait for something outside the run."""
@@ -257,6 +260,7 @@ class Run:
     def gives_way(self, strand: Strand) -> bool:
         """Put back a strand that a device has taken, if other work should go first after all."""
         if strand.ticket.has_just_expired():
+            self._awaiting += 1
             self._start_awaiting(strand, Await(_unless_cancelled, (strand.value,)))
         elif (strand.is_fresh and not self._is_fresh()) or strand.ticket.steps_back():
             self._submit(strand)
@@ -267,7 +271,7 @@ class Run:
     def drive(self, strand: Strand) -> float:
         """Advance a strand, and those that it hands off to, for a slice. Return the time taken."""
         start, used = self.clock(), self._used
-        self.slice_end = start + self._timeslice.length
+        self.slice_end = start + self.timeslice.length
         self._active -= 1
         self._is_driven = True
         try:
@@ -278,13 +282,19 @@ class Run:
         elapsed = self.clock() - start
         self._used = used + elapsed
         if self._ticket:
-            self._ticket.charge(elapsed)
+            self._charge(elapsed)
         self._is_driven, self._current = False, None
         if self.state is CANCELLED:
             self._drop_strands()
         elif self.strands:
             self._leave_off()
         return elapsed
+
+    def _charge(self, seconds: float) -> None:
+        self.ticket.charge(seconds)
+        if self.has_answered:  # What follows counts as a new call, so that streams take turns.
+            self.has_answered = False
+            self.ticket.finish()
 
     def _watch(self, strand: Strand, start: float) -> None:
         assert self._watcher is not None
@@ -293,7 +303,7 @@ class Run:
 
     def _advance(self, strand: Strand, start: float) -> None:
         """The inner loop, in which every transfer between devices spends its time."""
-        clock, end, ready = self.clock, start + self._timeslice.length, self.ready
+        clock, end, ready = self.clock, start + self.timeslice.length, self.ready
         take, swap = self._take, self._table.swap if self.may_hand_off else never_swap
         while True:
             self._current = strand
@@ -319,18 +329,22 @@ class Run:
                         value = None if request is None else self._serve(strand, request)
                 if clock() > end:
                     if value is not NOTHING_YET:
-                        self._used = self._timeslice.length
+                        self._used = self.timeslice.length
                         strand.wake(value)
                     return
             if not ready:
                 return
             strand = ready.pop()  # Last in, first out: a recursion then keeps few calls open.
 
-    def _serve(self, strand: Strand, request: Await | Steps) -> Any:
+    def _serve(self, strand: Strand, request: Await | Suspend | Steps) -> Any:
         """Serve a strand's request. Return what to send it next, or NOTHING_YET if it must wait."""
-        if isinstance(request, Await):
+        if isinstance(request, _WAITS):
             self._active += 1
-            self._start_awaiting(strand, request)
+            self._awaiting += 1
+            if isinstance(request, Await):
+                self._start_awaiting(strand, request)
+            else:
+                request.arrange(partial(self._resume, strand, None))
             return NOTHING_YET
         if strand.depth >= MAX_CALL_DEPTH:
             raise _endless(f"nests more than {MAX_CALL_DEPTH:,} calls")
@@ -370,7 +384,7 @@ class Run:
         self._queue_the_ready()
         if not self._active:
             self.part.stalled() if self.part else self.abort(never_finishes(self.waiting_recvs()))
-        elif self.program.doomed and self._used >= self._timeslice.length:
+        elif self.program.doomed and self._used >= self.timeslice.length:
             self.abort(never_finishes(self.program.doomed))
 
     def waiting_recvs(self) -> list[Node | None]:
@@ -380,7 +394,6 @@ class Run:
         return [waiting_node(strand.steps) for strand in stuck]
 
     def _start_awaiting(self, strand: Strand, request: Await) -> None:
-        self._awaiting += 1
         self._caller_context.run(self._nursery.start_soon, self._await, strand, request)
 
     async def _await(self, strand: Strand, request: Await) -> None:
@@ -391,13 +404,13 @@ class Run:
             if strand.run:
                 self.abort(explain(failure, strand.steps, strand.device))
         else:
-            self._awaiting -= 1
             self._resume(strand, value)
 
     @trio.lowlevel.enable_ki_protection
     def _resume(self, strand: Strand, value: Any) -> None:
         if strand.run:
             self._active -= 1
+            self._awaiting -= 1
             self._wake()
             strand.value = value
             self._start(strand)

@@ -15,6 +15,7 @@ from scheduler.runtime.backends import run_class_for
 from scheduler.runtime.isolation import Call, Isolation
 from scheduler.runtime.run import Run, enclosing_runs
 from scheduler.runtime.statistics import RunStatistics, describe
+from scheduler.runtime.streams import connection_for
 from scheduler.runtime.watching import make_watcher
 
 
@@ -54,9 +55,11 @@ class Runs:
         await trio.lowlevel.checkpoint_if_cancelled()
         watcher = watch(program) if (watch := make_watcher.get()) else None
         has_slot, is_in_line, run, call, is_kept = False, False, None, None, False
+        stream = connection_for(program) if program.stream_nodes else None
         try:
             # An op that calls the runtime uses its own run's slot, or the two could wait for ever.
-            if self._in_flight.keys().isdisjoint(enclosing_runs.get()):
+            # A stream takes none, since its caller may need one before it reads on.
+            if not stream and self._in_flight.keys().isdisjoint(enclosing_runs.get()):
                 if program.access and program.access.writes and self.isolation.has_steps:
                     await self._join_line()
                     is_in_line = True
@@ -81,6 +84,8 @@ class Runs:
                 self._line.release()
             run = self._run_class(program, self._timeslice, watcher)
             self._in_flight[run] = self._now()
+            if stream:
+                run.stream = stream
             if watcher:
                 watcher.started(run)
             results: Sequence[Any] = await (

@@ -100,14 +100,21 @@ class Specializations:
         if self.function.has_examples:
             job = self._background.start(self.function.for_its_examples)
             await job.wait()
-            await self._executable(job.result())
+            await self.executable_for(job.result())
 
     async def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        executable, tensors = await self.resolve(args, kwargs)
+        return await executable.call_flat(tensors)
+
+    async def resolve(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Executable, list[Any]]:
+        """The executable that serves a call, and its flat tensors."""
         found = self.function.find(args, kwargs, exact=self._needs_sizes)
         function, tensors = found or await self._select(args, kwargs)
         if (executable := self.latest) is None or executable.function is not function:
-            executable = await self._executable(function)
-        return await executable.call_flat(tensors)
+            executable = await self.executable_for(function)
+        return executable, tensors
 
     async def _select(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -128,7 +135,7 @@ class Specializations:
         job.result()
         return outcomes.pop().unwrap()
 
-    async def _executable(self, function: Function) -> Executable:
+    async def executable_for(self, function: Function) -> Executable:
         if (executable := self._cache.find(self._request.key_for(function))) is None:
             await self._cache.drop_retired()
             executable = await self._cache.add(evolve(self._request, function=function))

@@ -14,6 +14,8 @@ import trio
 from attrs import define
 
 from devices.errors import Code, Error
+from rendezvous import NOTHING_YET
+from rendezvous.signals import Attempt, Signal
 from scheduler.ops.user import Work
 from scheduler.runtime.asyncio_pauses import pausing
 from scheduler.runtime.isolation import Receipt, receipts
@@ -104,6 +106,32 @@ async def _ended(future: futures.Future[Any], gives_up: Callable[[], bool]) -> N
             await asyncio.wait_for(_result(future), TIMEOUT_AFTER_CTRL_C)
         if gives_up():
             return
+
+
+async def until(changed: Signal, attempt: Attempt) -> Any:
+    """Under asyncio, wait until an attempt succeeds, as `Signal.until` does under trio."""
+    await asyncio.sleep(0)  # Or a caller that never has to wait would keep the loop to itself.
+    loop = asyncio.get_running_loop()
+    while (outcome := attempt()) is NOTHING_YET:
+        woken = loop.create_future()
+        changed.watch(wake := partial(_wake, loop, woken))
+        try:
+            if (outcome := attempt()) is not NOTHING_YET:
+                break
+            with pausing():
+                await woken
+        finally:
+            changed.unwatch(wake)
+    return outcome
+
+
+def _wake(loop: asyncio.AbstractEventLoop, woken: asyncio.Future[None]) -> None:
+    def wake() -> None:
+        if not woken.cancelled():
+            woken.set_result(None)
+
+    with suppress(RuntimeError):  # The loop may be closed.
+        loop.call_soon_threadsafe(wake)
 
 
 async def await_on(loop: asyncio.AbstractEventLoop, work: Work) -> Any:

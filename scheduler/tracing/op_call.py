@@ -14,7 +14,7 @@ from devices.dtypes import ARRAYS, FLOAT32, Box, DType
 from devices.errors import Error, invalid
 from devices.kernels import find_op
 from devices.simulated import users_ops
-from scheduler.functions.values import OBJECT, Spec
+from scheduler.functions.values import OBJECT, Spec, copy_of
 from scheduler.ops.user import UserCode
 from scheduler.tracing import trees
 from scheduler.tracing.forms import ScalarForms
@@ -140,12 +140,8 @@ class OpCall:
                 f"not {returned!r:.80}."
             )
         label = f"A result of the op {name!r}"
-        outputs = [_own(s.accept(leaf, label)) for s, leaf in zip(specs, leaves, strict=True)]
+        outputs = [copy_of(s.accept(leaf, label)) for s, leaf in zip(specs, leaves, strict=True)]
         return outputs + self.forms.report(leaves) if self.forms else outputs
-
-
-def _own(tensor: Any) -> Any:
-    return tensor if type(tensor) is Box else np.array(tensor)
 
 
 class NamedOp:

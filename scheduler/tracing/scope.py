@@ -22,7 +22,7 @@ from scheduler.graph.nodes import Node, Origin, Output
 from scheduler.graph.order import stable_order
 from scheduler.graph.structure import make_arg, make_node, make_return
 from scheduler.ops.user import ASYNC_OP, POSITION, SYNC_OP, UserCode
-from scheduler.tracing.effects import in_written_order
+from scheduler.tracing.effects import after_sends, in_written_order
 from scheduler.tracing.objects import LIBRARIES, OURS
 
 if TYPE_CHECKING:
@@ -164,6 +164,7 @@ class TraceScope:
         end = make_return(self._namer.fresh("return"), results, self.targets, Code.INTERNAL)
         nodes = {name: self.nodes[name] for name in parameters}
         ordered = in_written_order(self.nodes, results, {*self.targets}, self.fences)
+        ordered = after_sends(ordered, {value.node for value in self.captures.values()})
         nodes |= {node.name: node for node in ordered}
         return Body.of(stable_order(Graph(self.name, (*nodes.values(), end), parameters)))
 

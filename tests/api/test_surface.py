@@ -13,10 +13,11 @@ import devices
 import scheduler
 
 ROOT = Path(__file__).parents[2]
-FUNCTION_RUNTIME = {"device", "instantiate", "run"}
+FUNCTION_RUNTIME = {"device", "instantiate", "map", "run", "stream"}
 STATE = {"assign", "read", "restore", "save", "unload"}
 RUNTIME = FUNCTION_RUNTIME | STATE | {"devices", "on", "statistics"}
 INSTANCE = {"fallbacks", "handle", "plan", "release", "source", "specialized_sources"}
+INSTANCE |= {"map", "stream"}
 
 negate = scheduler.function(lambda x: -x)
 
