@@ -32,6 +32,7 @@ class Access:
     polls: Keys = _NONE  # All that its loops may be waiting for other steps to write.
     holds: Keys = _NONE  # While a step runs, no other may write these.
     references: tuple[int, ...] = ()  # The results that may be reference variables.
+    is_atomic: bool = False  # Whether a failure undoes its writes, as a cancellation does.
 
     def excludes(self, other: "Access") -> bool:
         """Whether two steps must take turns."""

@@ -97,6 +97,8 @@ class Builder:
         inherited = request.target if function.runs_at_target else ANYWHERE
         site = Site(request.target, inherited, shapes=concrete.shapes)
         program = compile_program(concrete.body, site, environment, request.placement)
+        if function.is_visit and program.access:
+            program = evolve(program, access=evolve(program.access, is_atomic=True))
         return concrete, program, environment
 
     async def _set_up(self, model: Model, state: ModelState, cause: Request) -> None:

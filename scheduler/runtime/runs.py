@@ -95,6 +95,7 @@ class Runs:
             return call.with_references_read(results) if call else results
         except Exception as failure:  # As in Python, the writes made before it stand.
             is_kept = not (isinstance(failure, Error) and failure.code is Code.CANCELLED)
+            is_kept &= not (call and call.access.is_atomic)
             raise
         finally:
             if is_in_line:

@@ -40,7 +40,7 @@ async def read(process: "ProcessRuntime", variables: Sequence[ModelVariable]) ->
 
 
 async def assign(process: "ProcessRuntime", values: Mapping[ModelVariable, NDArray[Any]]) -> None:
-    """Give variables these values, which have been checked, in one step."""
+    """Give variables these values, which have been checked: all in one step, or none."""
     visit = _Assign([v.model for v in values], [v.handle for v in values])
     async with _compiled(process, visit, is_repeated=True) as executable:
         await executable.execute([*values.values()])

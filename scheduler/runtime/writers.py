@@ -105,9 +105,9 @@ class Writer:
     def _local_value(self, variable: ModelVariable) -> Any:
         if self._is_on_a_worker(variable):
             advice = (
-                "Do that on a thread, as with `await trio.to_thread.run_sync(pickle.dumps, model)`."
+                "Do it on a thread, as with `await trio.to_thread.run_sync(pickle.dumps, model)`."
                 if self.is_open
-                else "Its runtime has closed. Do that, or call runtime.save(), while it is open."
+                else "That has closed: pickle it, or call runtime.save(), inside the block."
             )
             raise Error(
                 Code.FAILED_PRECONDITION,

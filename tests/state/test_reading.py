@@ -3,6 +3,7 @@
 import asyncio
 from collections import namedtuple
 from functools import partial
+from math import inf
 from pathlib import Path
 
 import numpy as np
@@ -131,6 +132,25 @@ async def test_an_assignment_that_is_cancelled_as_it_waits_leaves_nothing(runtim
         go_on.set()
     await runtime.run(doubling(unplaced))
     assert await runtime.read([pair, unplaced]) == [[1, 1], 2]
+
+
+def test_an_assignment_whose_device_fails_midway_leaves_nothing():
+    class Failing(devices.Simulated):
+        assignments_left = inf
+
+        def hitch(self, name, op):
+            self.assignments_left -= op == "AssignVariableOp"
+            if op == "AssignVariableOp" and self.assignments_left < 0:
+                raise scheduler.Error(Code.UNAVAILABLE, "The device broke.")
+            return 0
+
+    pair, device = [Variable(0), Variable(0)], Failing("CPU:0")
+    with scheduler.open_blocking_runtime([device]) as runtime:
+        runtime.assign(pair, [1, 1])
+        device.assignments_left = 1
+        with pytest.raises(scheduler.Error, match="broke"):
+            runtime.assign(pair, [2, 2])
+        assert runtime.read(pair) == [1, 1]
 
 
 async def test_an_assignment_ends_a_loop_that_waits_for_it(runtime):
