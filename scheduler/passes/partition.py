@@ -7,6 +7,7 @@ from typing import TypeVar
 import numpy as np
 from attrs import evolve
 
+from devices.dtypes import OBJECT
 from rendezvous import route
 from scheduler.graph.editing import with_edges
 from scheduler.graph.graph import Graph
@@ -77,6 +78,7 @@ def _transfer(producer: Node, output: Output, consumer: Node, namer: Namer) -> I
         device=producer.device,
         attrs={"T": dtype, "route": path},
         schema=SEND_EDGE,
+        origin=producer.origin if dtype == OBJECT else None,  # Only an object can fail to be sent.
     )
     yield send
     yield Node(

@@ -4,9 +4,12 @@ import dis
 import re
 from collections.abc import Iterator
 from functools import lru_cache
+from inspect import CO_VARARGS, CO_VARKEYWORDS
 from itertools import pairwise
 from types import CodeType, FrameType
 from typing import NamedTuple
+
+import numpy as np
 
 _GLOBALS = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL"})
 _REBINDINGS = frozenset(
@@ -19,6 +22,7 @@ _MUTATORS = frozenset(
 )
 # These functions mutate their first argument.
 _FILLERS = frozenset({"at", "copyto", "put", "putmask", "shuffle"})
+_BUILT_IN_METHODS = frozenset().union(*map(dir, (bytes, dict, list, set, str, np.ndarray)))
 # These instructions pass on the value that the latest name gave.
 _PASSING = frozenset({"EXTENDED_ARG", "FOR_ITER", "GET_ITER", "PUSH_NULL"})
 _BROAD_ERRORS = frozenset({"AttributeError", "BaseException", "Exception", "TypeError"})
@@ -149,6 +153,45 @@ def _written(code: CodeType) -> Iterator[tuple[str, int]]:
             written, is_filling = last, False
         if written:
             yield written, _line(step)
+
+
+class ArgumentUse(NamedTuple):
+    """What code may do with what it is given, or with a part of that. Its `self` doesn't count."""
+
+    changes: bool
+    returns: bool
+
+
+@lru_cache(1024)
+def use_of_arguments(code: CodeType, *, is_cautious: bool) -> ArgumentUse:
+    """A method whose result is dropped is a change. If cautious, so is any but a built-in one."""
+    count = code.co_argcount + code.co_kwonlyargcount
+    count += sum(bool(code.co_flags & flag) for flag in (CO_VARARGS, CO_VARKEYWORDS))
+    reached = set(code.co_varnames[:count]) - {"self", "cls"}  # With the variables set from them.
+    starts: set[object] = set()  # Of the expressions that begin with such a variable.
+    is_reached = False  # Whether the value on top of the stack came from one.
+    changes = returns = False
+    for before, step in pairwise([_instructions(code)[0], *_instructions(code)]):
+        name = step.opname
+        returns |= is_reached and name in ("RETURN_VALUE", "YIELD_VALUE")
+        if name.startswith(("STORE_FAST", "STORE_DEREF")):
+            reached.update(_locals(step) if is_reached else ())
+        elif name not in _PASSING and name not in ("COPY", "KW_NAMES", "UNPACK_SEQUENCE"):
+            if (_is_local(step) or name == "LOAD_DEREF") and not reached.isdisjoint(_locals(step)):
+                starts.add(_start(step))
+            is_held = is_reached and ("CALL" in name or name.startswith("BUILD"))
+            is_reached = is_held or _start(step) in starts
+        changes |= name == "POP_TOP" and "CALL" in before.opname and _start(before) in starts
+        changes |= _start(step) in starts and _is_a_write(step, is_cautious)
+        changes |= _is_named(step) and step.argval in (*_FILLERS, "delattr", "next", "setattr")
+    return ArgumentUse(changes, returns)
+
+
+def _is_a_write(step: dis.Instruction, is_cautious: bool) -> bool:
+    if step.opname == "LOAD_METHOD" or (step.opname == "LOAD_ATTR" and "NULL" in step.argrepr):
+        return step.argval in _MUTATORS or (is_cautious and step.argval not in _BUILT_IN_METHODS)
+    is_in_place = step.opname == "BINARY_OP" and step.argrepr.endswith("=")
+    return is_in_place or step.opname in _ITEM_WRITES or step.opname in _REBINDINGS
 
 
 def _ends_with_out(keywords: object) -> bool:

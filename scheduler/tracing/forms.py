@@ -12,6 +12,7 @@ import numpy as np
 
 from devices.dtypes import OBJECT, Box
 from scheduler.functions.values import Spec
+from scheduler.tracing.object_tracer import is_object
 from scheduler.tracing.tracer import Tracer, ValueForm
 
 FORM_DTYPE = np.dtype(np.int32)  # That of a tensor which holds a ValueForm.
@@ -46,15 +47,18 @@ class ScalarForms(NamedTuple):
 
     given: Sequence[ValueForm | None]  # For each argument. None means: see the next extra input.
     reported: Sequence[int]  # The results that are scalars, each of which has an extra output.
+    are_objects: bool  # Whether all the arguments are, which is quicker.
 
     @staticmethod
     def of(leaves: Sequence[Any], results: Sequence[Spec]) -> "ScalarForms":
         is_told = [type(leaf) is Tracer and leaf.form_at_run is not None for leaf in leaves]
         given = [None if told else form_of(x) for x, told in zip(leaves, is_told, strict=True)]
         scalars = [n for n, spec in enumerate(results) if spec.shape == () and spec.dtype != OBJECT]
-        return ScalarForms(given, scalars)
+        return ScalarForms(given, scalars, all(map(is_object, leaves)))
 
     def arguments(self, inputs: Sequence[Any]) -> list[Any]:
+        if self.are_objects:
+            return [given.value for given in inputs]
         told = iter(inputs[len(self.given) :])
         return [
             in_form(array, int(next(told)) if form is None else form)

@@ -20,8 +20,10 @@ from scheduler.tracing.forms import FORM_DTYPE, ScalarForms, form_of, forms_at_r
 from scheduler.tracing.function import Q
 from scheduler.tracing.object_tracer import ObjectTracer, for_user, is_object
 from scheduler.tracing.op_call import NamedOp, OpCall, OpDefinition, flat_specs, specs_of
+from scheduler.tracing.op_tracker import use_of_objects
 from scheduler.tracing.proxies import Proxy
 from scheduler.tracing.scope import at_users_line, current_scope, located, refusal, this_thread
+from scheduler.tracing.shared_objects import USE
 from scheduler.tracing.tensors import as_tensor, tracers_of
 from scheduler.tracing.tracer import Tracer
 from scheduler.tracing.views import output_of
@@ -154,7 +156,12 @@ class UserOp(Generic[P]):
         call.forms = ScalarForms.of(leaves, specs)
         added = (FORM_DTYPE,) * len(call.forms.reported)
         operands = [*map(output_of, (*inputs, *forms_at_run(inputs)))]
-        node = scope.add_user_op(call.code(), operands, (*call.fix_dtypes(specs), *added))
+        dtypes, objects = (*call.fix_dtypes(specs), *added), [*filter(is_object, inputs)]
+        use = use_of_objects(call.function, self._definition.is_async) if objects else None
+        node = scope.add_user_op(call.code(), operands, dtypes, **{USE: use} if use else {})
+        # In another process it changes a copy, so whatever follows must be given that one.
+        for x in (x for x in objects if use and use.changes and x.scope is scope):
+            x.output = scope.add("Snapshot", [output_of(x)], after=[node.name]).outputs[0]
         scope.nodes[node.name] = evolve(node, op=self._definition.given_name or node.op)
         scope.trace.ops.add(self.name, call.function, node.name)
         outputs = tracers_of(node, [*(spec.shape for spec in specs), *(() for _ in added)])

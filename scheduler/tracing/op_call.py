@@ -76,6 +76,8 @@ class OpCall:
         self._made = made_by_the_trace or Snapshot(())
         args, kwargs = trees.unflatten(arguments, itertools.count())
         self._has_containers = bool(Snapshot.of_arguments(args, kwargs).before)
+        # Most calls have only leaves, by position, and so nothing to rebuild.
+        self._is_flat = not (kwargs or objects) and all(type(arg) is int for arg in args)
         self._dtypes: tuple[DType, ...] | None = None
         self.forms: ScalarForms | None = None  # A loaded graph passes only arrays.
         self.known_results: tuple[trees.Structure, list[Spec]] | None = None
@@ -103,7 +105,7 @@ class OpCall:
 
     def call(self, inputs: Sequence[Any]) -> Any:
         leaves = self.forms.arguments(inputs) if self.forms else inputs
-        args, kwargs = self._unflatten(leaves)
+        args, kwargs = (leaves, {}) if self._is_flat else self._unflatten(leaves)
         if not (self._has_containers or self._made.before):
             return self.function(*args, **kwargs, **self._settings)
         copies = Snapshot.of_arguments(args, kwargs, but=(*leaves, *self._objects.values()))

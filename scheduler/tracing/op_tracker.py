@@ -7,10 +7,16 @@ it, or if it and the traced code mutate what the other reads.
 import inspect
 from collections.abc import Iterable, Iterator, Set
 from functools import partial
-from types import FrameType, FunctionType, MethodType, ModuleType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from scheduler.tracing.bytecode import blocks_around, names_in, names_to_come
+from scheduler.tracing.bytecode import (
+    ArgumentUse,
+    blocks_around,
+    names_in,
+    names_to_come,
+    use_of_arguments,
+)
 from scheduler.tracing.mutations import Mutation, Restorer, Snapshot, mutations_of
 from scheduler.tracing.objects import contents, is_library, is_stateless
 from scheduler.tracing.observer import Observer
@@ -114,8 +120,18 @@ class OpTracker:
 
 
 def _written_by(op: Any) -> set[str]:
-    """The names that an op writes, itself or through the user's functions that it names."""
-    found, seen, written = [op], set[int](), set[str]()
+    return set().union(*(names_in(code).written for code in _code_of(op)))
+
+
+def use_of_objects(op: Any, is_async: bool) -> ArgumentUse:
+    """What an op may do with its arguments. To be cautious would stop async ops overlapping."""
+    uses = [use_of_arguments(code, is_cautious=not is_async) for code in _code_of(op)]
+    return ArgumentUse(*map(any, zip(*uses, strict=True))) if uses else ArgumentUse(True, True)
+
+
+def _code_of(op: Any) -> Iterator[CodeType]:
+    """An op's code, and that of the user's functions that it names."""
+    found, seen = [op], set[int]()
     for function in found:  # The list grows as it is read.
         function = function.func if isinstance(function, partial) else function
         owner = getattr(function, "__self__", None)
@@ -126,11 +142,10 @@ def _written_by(op: Any) -> set[str]:
             continue
         seen.add(id(function))
         names = names_in(function.__code__)
-        written.update(names.written)
+        yield function.__code__
         named = [owner, *map(function.__globals__.get, names.globals)]
         named += (contents(cell).get(None) for cell in function.__closure__ or ())
         found += _callables(named, names.attributes)
-    return written
 
 
 def _callables(values: list[Any], attributes: Set[str]) -> Iterator[Any]:

@@ -24,6 +24,7 @@ from scheduler.graph.structure import make_arg, make_node, make_return
 from scheduler.ops.user import ASYNC_OP, POSITION, SYNC_OP, UserCode
 from scheduler.tracing.effects import after_sends, in_written_order
 from scheduler.tracing.objects import LIBRARIES, OURS
+from scheduler.tracing.shared_objects import with_changes_in_order
 
 if TYPE_CHECKING:
     from scheduler.tracing.observer import Observer
@@ -131,11 +132,11 @@ class TraceScope:
         return node
 
     def add_user_op(
-        self, code: UserCode, inputs: Sequence[Output], dtypes: tuple[DType, ...]
+        self, code: UserCode, inputs: Sequence[Output], dtypes: tuple[DType, ...], **attrs: Any
     ) -> Node:
         """Add a node that calls Python code, and runs even if its results are unused."""
         position: dict[str, Any] = {} if code.is_async else {POSITION: self.trace.size}
-        node = self.add_python(code, inputs, dtypes, **position)
+        node = self.add_python(code, inputs, dtypes, **position, **attrs)
         self.targets.append(node.name)
         return node
 
@@ -163,7 +164,8 @@ class TraceScope:
         parameters = (*self._parameters, *(self.reach(tensor).node for tensor in captured))
         end = make_return(self._namer.fresh("return"), results, self.targets, Code.INTERNAL)
         nodes = {name: self.nodes[name] for name in parameters}
-        ordered = in_written_order(self.nodes, results, {*self.targets}, self.fences)
+        written = with_changes_in_order(self.nodes)
+        ordered = in_written_order(written, results, {*self.targets}, self.fences)
         ordered = after_sends(ordered, {value.node for value in self.captures.values()})
         nodes |= {node.name: node for node in ordered}
         return Body.of(stable_order(Graph(self.name, (*nodes.values(), end), parameters)))

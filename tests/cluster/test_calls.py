@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import shutil
 import threading
 import zlib
@@ -328,6 +329,50 @@ async def test_a_recv_with_no_send_is_an_error_beside_an_endless_loop(runtime):
     fetches = [endless_loop(g, g.const(1.0), device=A), g.recv("never", recv_device=B)]
     with fails("FAILED_PRECONDITION", "never"):
         await runtime.run(g.subgraph([], fetches))
+
+
+@on_shared_runtime
+async def test_objects_pass_between_workers(runtime):
+    @scheduler.op
+    def visit(record):
+        record.pids.append(os.getpid())
+        record.large += 1
+
+    @scheduler.op
+    async def visited(record):
+        return SimpleNamespace(pids=[*record.pids, os.getpid()], large=record.large)
+
+    @scheduler.function
+    def tour(record, count):
+        def step(state):
+            with scheduler.device(B):
+                return state[0] + 1, visited(state[1])
+
+        with scheduler.device(A):
+            visit(record)
+        return scheduler.while_loop(lambda state: state[0] < count, step, (0, record))[1]
+
+    record = await runtime.run(tour, SimpleNamespace(pids=[], large=np.zeros(50_000)), 2)
+    a, b = [(await holdings(runtime, worker)).pid for worker in (A, B)]
+    assert record.pids == [a, b, b] and record.large.all() and record.large.flags.writeable
+
+
+@pytest.mark.parametrize(("maker", "user"), [(A, B), (A, CPUS[0]), (CPUS[0], A), (A, None)])
+@on_shared_runtime
+async def test_an_object_that_cannot_be_pickled_stays_in_its_process(runtime, maker, user):
+    make, name = scheduler.op(lambda: threading.Lock()), scheduler.op(lambda x: type(x).__name__)
+
+    @scheduler.function
+    def function(user):
+        with scheduler.device(maker):
+            lock = make()
+        with scheduler.device(user or maker):
+            return name(lock) if user else lock
+
+    assert await runtime.run(function, maker) == "lock"
+    with fails("INVALID_ARGUMENT", "A lock can't be sent to another process") as caught:
+        await runtime.run(function, user)
+    assert caught.value.source.startswith(__file__)
 
 
 @on_shared_runtime

@@ -26,6 +26,10 @@ class Doc:
     text: str
     tags: list = field(default_factory=list)
 
+    def tagged(self):
+        self.tags.append("seen")
+        return self
+
 
 @scheduler.op
 def same(value):
@@ -195,6 +199,69 @@ async def test_objects_go_through_while_loop(anywhere):
         items, last = await anywhere.run(function, count, doc)
         assert (items, last) == function(count, doc) and items == [*range(count)]
         assert last is (doc if count else None)
+
+
+def tag(doc):
+    doc.tags.append("seen")
+
+
+def by_item(doc):
+    tags = doc.tags
+    tags[:] = ["seen"]
+
+
+def by_attribute(doc):
+    doc.tags = ["seen"]
+
+
+def by_helper(doc):
+    return tag(doc)
+
+
+def by_method(doc):
+    return doc.tagged()
+
+
+@pytest.mark.parametrize("change", [tag, by_item, by_attribute, by_helper, by_method])
+@pytest.mark.parametrize("is_in_a_branch", [False, True])
+async def test_an_op_that_changes_an_object_keeps_its_place(anywhere, change, is_in_a_branch):
+    change = scheduler.op(change)
+
+    @scheduler.op
+    async def count_later(doc, delay):
+        await trio.sleep(delay)
+        return len(doc.tags)
+
+    @scheduler.function
+    def function(doc, flag):
+        alias = same(doc)
+        before = count_later(alias, 0.005)
+        with scheduler.device("CPU:1"):
+            done = scheduler.cond(flag, change, same, doc) if is_in_a_branch else change(doc)
+        return before, count_later(doc, 0), count_later(alias, 0), done
+
+    assert (await anywhere.run(function, Doc("a"), np.True_))[:3] == (0, 1, 1)
+
+
+async def test_ops_overlap_unless_one_changes_what_the_other_has(runtime, autojump_clock):
+    @scheduler.op
+    async def fetch(doc):
+        found = []
+        await trio.sleep(len(doc.text.split()))
+        found.append(Doc(doc.text))
+        return found[0]
+
+    @scheduler.op
+    async def enrich(doc):
+        await trio.sleep(1)
+        doc.tags.append("rich")
+        return doc
+
+    function = scheduler.function(lambda doc: [enrich(fetch(doc)) for _ in range(3)])
+    call = await runtime.instantiate(function, OBJECT)
+    start = trio.current_time()
+    assert await call(Doc("a")) == [Doc("a", ["rich"])] * 3
+    assert trio.current_time() - start == 2
 
 
 def sequence_or_not(doc):
