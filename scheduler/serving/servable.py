@@ -14,7 +14,7 @@ from scheduler.functions.function import Function
 from scheduler.functions.model import Model
 from scheduler.functions.requirements import Requirements
 from scheduler.functions.signature import UncheckedSignature
-from scheduler.functions.values import Spec
+from scheduler.functions.values import OBJECT, Spec
 from scheduler.graph.graph import all_nodes
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -79,5 +79,11 @@ class Endpoint:
         endpoint = function(by_name).for_examples((), traced.inputs)
         body = traced.concrete({}).body
         outputs = dict(zip(names, map(Spec, body.output_dtypes), strict=True))
+        for name, spec in (*traced.inputs.items(), *outputs.items()):
+            if spec.dtype == OBJECT.dtype:
+                raise invalid(
+                    f"{name!r} of {served.name!r} is a Python object, which no request or answer "
+                    "can hold. Take arrays or strings, and end with an op that has `returns`."
+                )
         ops = (node.schema for node in all_nodes(body.graph))
         return Servable(traced.inputs, outputs, lambda _: endpoint, _has_effects(ops))

@@ -74,9 +74,11 @@ class _Pickler(pickle.Pickler):
         if type(tracer := unwrapped(value)) is Tracer:
             self.tracers.append(tracer)
             return len(self.tracers) - 1
-        captures = self._ops.captures
-        is_users = id(value) in captures.stand_ins or captures.is_original(value)
-        if is_users or isinstance(value, type | Enum) or objects.is_stateless(value):
+        if (
+            self._ops.is_users(value)
+            or isinstance(value, type | Enum)
+            or objects.is_stateless(value)
+        ):
             self.kept.insert(0, self._ops.with_originals(value, []))
             return -len(self.kept)
         return None

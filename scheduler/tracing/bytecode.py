@@ -249,14 +249,31 @@ def _locals(step: dis.Instruction) -> tuple[str, ...]:
     return step.argval if type(step.argval) is tuple else (step.argval,)
 
 
-def names_to_come(frame: FrameType) -> set[str]:
-    """The names that a frame may use after the call that it is making."""
+def _to_come(frame: FrameType) -> list[dis.Instruction]:
+    """The instructions after the call that a frame is making, then those of a loop around it."""
     instructions, start = _instructions(frame.f_code), frame.f_lasti
     for jump in reversed(instructions):
         if "JUMP_BACKWARD" in jump.opname and jump.offset > frame.f_lasti:
             start = min(start, jump.argval - 1)
-    later = (i for i in instructions if i.offset > start and _is_named(i))
-    return {instruction.argval for instruction in later}
+    later = (i for i in instructions if i.offset > start)
+    return sorted(later, key=lambda instruction: instruction.offset <= frame.f_lasti)
+
+
+def names_to_come(frame: FrameType) -> set[str]:
+    """The names that a frame may use after the call that it is making."""
+    return {instruction.argval for instruction in _to_come(frame) if _is_named(instruction)}
+
+
+def values_to_come(frame: FrameType) -> list[object]:
+    """The values of the variables that a frame, or a closure, may read after this call."""
+    is_read: dict[str, bool] = {}
+    for step in _to_come(frame):
+        if "_FAST" in step.opname or step.opname.endswith("_DEREF"):
+            verbs = re.findall("LOAD|STORE|DELETE", step.opname)
+            for verb, name in zip(verbs, _locals(step), strict=False):
+                is_read.setdefault(name, verb == "LOAD")
+    cells = (*frame.f_code.co_cellvars, *frame.f_code.co_freevars)
+    return [value for name, value in frame.f_locals.items() if is_read.get(name, name in cells)]
 
 
 def blocks_around(frame: FrameType) -> list[str]:

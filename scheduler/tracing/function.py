@@ -173,7 +173,10 @@ class TracedFunction(Polymorphic[P, R], Wrapper):
     ) -> Selected | None:
         whole = self._cache.whole
         found = self._find(*self._boxed(args, kwargs, whole), exact) if whole else None
-        return found or self._find(args, kwargs, exact)
+        try:
+            return found or self._find(args, kwargs, exact)
+        except RecursionError:  # An argument holds itself, and can only be an object.
+            return None
 
     def _find(self, args: Sequence[Any], kwargs: Mapping[str, Any], exact: bool) -> Selected | None:
         leaves, types = self._describe(args, kwargs)

@@ -142,7 +142,7 @@ class Restorer:
                 return objects.function_like(value, names.source.value, cells, defaults)
         elif issubclass(cls, tuple | partial | objects.Wrapper) or objects.is_bound(value):
             return objects.rebuilt(value, [restore(part) for part, *_ in objects.parts_of(value)])
-        elif _may_hold_stand_ins(value):
+        elif is_mutable(value):
             slots = objects.contents(value)
             if any(restore(held) is not held for held in slots.values()):
                 value = objects.blank(value)
@@ -152,7 +152,8 @@ class Restorer:
         return value
 
 
-def _may_hold_stand_ins(value: Any) -> bool:
+def is_mutable(value: Any) -> bool:
+    """Whether a value has slots that code can write, and `contents` can read."""
     cls = type(value)
     if cls is CellType or objects.container_of(cls):
         return True

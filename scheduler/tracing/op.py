@@ -19,10 +19,17 @@ from scheduler.tracing.boxing import as_edge, as_object, is_tensor
 from scheduler.tracing.forms import FORM_DTYPE, ScalarForms, form_of, forms_at_run, in_form
 from scheduler.tracing.function import Q
 from scheduler.tracing.object_tracer import ObjectTracer, for_user, is_object
-from scheduler.tracing.op_call import NamedOp, OpCall, OpDefinition, flat_specs, specs_of
+from scheduler.tracing.op_call import Key, NamedOp, OpCall, OpDefinition, flat_specs, specs_of
 from scheduler.tracing.op_tracker import use_of_objects
 from scheduler.tracing.proxies import Proxy
-from scheduler.tracing.scope import at_users_line, current_scope, located, refusal, this_thread
+from scheduler.tracing.scope import (
+    TraceScope,
+    at_users_line,
+    current_scope,
+    located,
+    refusal,
+    this_thread,
+)
 from scheduler.tracing.shared_objects import USE
 from scheduler.tracing.tensors import as_tensor, tracers_of
 from scheduler.tracing.tracer import Tracer
@@ -122,20 +129,17 @@ class UserOp(Generic[P]):
             bound = op.signature.bind(*args, **kwargs)
         except TypeError as why:
             raise refusal(f"Cannot call the op {self.name}{op.signature}: {why}.") from None
-        keywords = bound.kwargs
-        settings = {
-            name: keywords.pop(name)
-            for name, value in bound.kwargs.items()
-            if not any(isinstance(leaf, _TRACED) for leaf in trees.flatten(value)[0])
-        }
-        objects = {n: arg for n, arg in enumerate(bound.args) if _is_passed_as_it_is(arg)}
-        args = tuple(None if n in objects else arg for n, arg in enumerate(bound.args))
+        given: dict[Key, Any] = dict([*enumerate(bound.args), *bound.kwargs.items()])
+        scope = this_thread.scope
+        as_they_are, lasting = self._prepare(given, scope) if scope else (set(), set())
+        as_they_are |= {key for key, x in given.items() if _is_passed_as_it_is(key, x)}
+        objects = {n: given[n] for n in range(len(bound.args)) if n in as_they_are}
+        settings = {name: given[name] for name in bound.kwargs if name in as_they_are}
+        args = tuple(None if n in objects else given[n] for n in range(len(bound.args)))
+        keywords = {name: given[name] for name in bound.kwargs if name not in settings}
         leaves, structure = trees.flatten((args, keywords))
-        if (scope := this_thread.scope) is None:
+        if scope is None:
             return leaves, OpCall(op, structure, settings, objects)
-        for argument in (*bound.args, *bound.kwargs.values()):
-            if op.returns is OBJECT or any(map(is_object, trees.flatten(argument)[0])):
-                scope.trace.given_to_stages.add(id(argument))
         made: list[Any] = []
         with_originals = scope.trace.ops.with_originals
         settings = {name: with_originals(value, made) for name, value in settings.items()}
@@ -144,7 +148,30 @@ class UserOp(Generic[P]):
         returns = with_originals(op.returns, [])
         if function is not op.function or returns is not op.returns:
             op = op.with_code(function, returns)
-        return leaves, OpCall(op, structure, settings, objects, scope.trace.ops.snapshot(made))
+        snapshot = scope.trace.ops.snapshot(made)
+        return leaves, OpCall(op, structure, settings, objects, snapshot, lasting - as_they_are)
+
+    def _prepare(self, given: dict[Key, Any], scope: TraceScope) -> tuple[set[Key], set[Key]]:
+        """Find the captured containers that a stage gets as they are, and what is read later.
+
+        Any other object that was made for a stage is replaced in `given`, so that each run has its
+        own, which the stage may change and pass on.
+        """
+        ops, is_stage = scope.trace.ops, self._definition.returns is OBJECT
+        for value in given.values():
+            if is_stage or any(map(is_object, trees.flatten(value)[0])):
+                scope.trace.given_to_stages.add(id(value))
+        made = {key: ids for key, value in given.items() if (ids := ops.mutables_in([value]))}
+        read_later = ops.read_later() if made else set()
+        lasting = {key for key in made if not read_later.isdisjoint(made[key])}
+        if not is_stage:
+            return set(), lasting
+        for key in [key for key in made if key not in lasting]:
+            given[key] = trees.map_leaves(
+                lambda leaf: as_object(leaf) if ops.mutables_in([leaf]) else leaf, given[key]
+            )
+        containers = (key for key, value in given.items() if type(value) in (list, dict))
+        return {key for key in containers if ops.is_users(given[key])}, lasting
 
     def _add_node(self, call: OpCall, leaves: Sequence[Any]) -> Any:
         scope = current_scope()
@@ -171,11 +198,16 @@ class UserOp(Generic[P]):
         return trees.unflatten(structure, [for_user(output, label) for output in outputs])
 
 
-def _is_passed_as_it_is(argument: Any) -> bool:
-    """Whether no tensor could stand for an argument, such as a connection or an enum."""
+def _is_passed_as_it_is(key: Key, argument: Any) -> bool:
+    """Whether no tensor could stand for an argument, such as a connection or an enum.
+
+    A keyword-only one is a setting unless it holds an array or a traced value.
+    """
     leaves, cls = trees.flatten(argument)[0], type(argument)
     if cls is Proxy:
         return True
     if any(type(leaf) in _TRACED for leaf in leaves):
         return False
-    return not all(is_tensor(leaf) and not isinstance(leaf, Enum) for leaf in leaves)
+    return type(key) is str or not all(
+        is_tensor(leaf) and not isinstance(leaf, Enum) for leaf in leaves
+    )

@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
@@ -21,6 +21,8 @@ from scheduler.tracing.forms import ScalarForms
 from scheduler.tracing.function import name_of_callable
 from scheduler.tracing.mutations import Snapshot
 from scheduler.tracing.objects import signature_of
+
+Key = int | str  # An argument's position or keyword.
 
 _COUNT = re.compile("M|N[a-z]*")  # What TensorFlow calls the length of a list of tensors.
 _TRIAL_SHAPES = (None, *((1,) * rank for rank in (1, 2, 3, 4, 5, 0)))
@@ -68,11 +70,13 @@ class OpCall:
         settings: Mapping[str, Any],
         objects: Mapping[int, Any] = MappingProxyType({}),
         made_by_the_trace: Snapshot | None = None,
+        lasting: Collection[Key] = (),
     ) -> None:
         self._op, self.function = op, op.function
         self._arguments = arguments
         self._settings = settings
         self._objects = objects  # The arguments that are not tensors, by position.
+        self._lasting = lasting  # The arguments that the traced code reads again.
         self._made = made_by_the_trace or Snapshot(())
         args, kwargs = trees.unflatten(arguments, itertools.count())
         self._has_containers = bool(Snapshot.of_arguments(args, kwargs).before)
@@ -108,17 +112,21 @@ class OpCall:
         args, kwargs = (leaves, {}) if self._is_flat else self._unflatten(leaves)
         if not (self._has_containers or self._made.before):
             return self.function(*args, **kwargs, **self._settings)
-        copies = Snapshot.of_arguments(args, kwargs, but=(*leaves, *self._objects.values()))
+        objects = (*leaves, *self._objects.values())
+        copies = Snapshot.of_arguments(args, kwargs, but=objects)
+        again = (args[key] if isinstance(key, int) else kwargs[key] for key in self._lasting)
+        lasting = Snapshot.of_arguments(again, {}, but=objects)
         returned = self.function(*args, **kwargs, **self._settings)
 
         async def later() -> Any:
-            return self._refuse_lost_writes(copies, await returned)
+            return self._refuse_lost_writes(copies, lasting, await returned)
 
-        return later() if self._op.is_async else self._refuse_lost_writes(copies, returned)
+        return later() if self._op.is_async else self._refuse_lost_writes(copies, lasting, returned)
 
-    def _refuse_lost_writes(self, copies: Snapshot, returned: Any) -> Any:
+    def _refuse_lost_writes(self, copies: Snapshot, lasting: Snapshot, returned: Any) -> Any:
         for changed, why in (
             (copies.changed(returned), "that it was given, which is a copy"),
+            (lasting.changed(), "that it was given, and that the traced code would read unchanged"),
             (self._made.changed(), "that the traced function made, which every call would share"),
         ):
             if changed is not None:

@@ -16,8 +16,9 @@ from scheduler.tracing.bytecode import (
     names_in,
     names_to_come,
     use_of_arguments,
+    values_to_come,
 )
-from scheduler.tracing.mutations import Mutation, Restorer, Snapshot, mutations_of
+from scheduler.tracing.mutations import Mutation, Restorer, Snapshot, is_mutable, mutations_of
 from scheduler.tracing.objects import contents, is_library, is_stateless
 from scheduler.tracing.observer import Observer
 from scheduler.tracing.scope import (
@@ -71,6 +72,25 @@ class OpTracker:
         """Snapshot objects that the trace made. All calls share them, so no op may change them."""
         self._snapshots.append(Snapshot(made))
         return self._snapshots[-1]
+
+    def is_users(self, value: Any) -> bool:
+        """Whether a value is a captured one, and not one that the trace made."""
+        return id(value) in self.captures.stand_ins or self.captures.is_original(value)
+
+    def mutables_in(self, values: Iterable[Any]) -> set[int]:
+        """The ids of the trace's own lists, dicts and other objects, among these or inside them."""
+        found, mutables = list(values), set[int]()
+        for value in found:  # The list grows as it is read.
+            if issubclass(type(value), tuple):
+                found += value
+            elif id(value) not in mutables and not self.is_users(value) and is_mutable(value):
+                mutables.add(id(value))
+                found += contents(value).values()
+        return mutables
+
+    def read_later(self) -> set[int]:
+        """The ids of the trace's own objects that its code may read after the current call."""
+        return self.mutables_in(x for frame in users_frames() for x in values_to_come(frame))
 
     def is_given(self, value: Any) -> bool:
         return id(value) in self._given

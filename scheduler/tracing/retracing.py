@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 from attrs import frozen
 
 from devices.dtypes import OBJECT, Box, unbox
-from devices.errors import Error
+from devices.errors import Code, Error
 from scheduler.functions.values import Spec
 from scheduler.graph.attributes import fingerprint
 from scheduler.graph.nodes import Node, Output
@@ -206,7 +206,7 @@ class TraceAttempt:
             )
         tracer = self.specializer.add_input(source, name, Spec(OBJECT, ()), ValueForm.ARRAY)
         cls, advice = type(unbox(source.value)), ""
-        if hasattr(cls, "__array__") or hasattr(cls, "__getitem__"):
+        if hasattr(cls, "__array__") or issubclass(cls, Sequence):
             advice = f"Or pass np.asarray() of the {cls.__name__}, if that has a dtype of numbers."
         return for_user(tracer, f"The argument {name!r}", may_be_none=may_be_none, advice=advice)
 
@@ -217,6 +217,13 @@ class TraceAttempt:
             if (first := self.trace.refusal) and not isinstance(error, Error):
                 # The user's code caught the refusal, and failed in another way.
                 raise first.with_traceback(error.__traceback__) from None
+            if isinstance(error, TypeError) and "ObjectTracer" in str(error):
+                raise Error(
+                    Code.INVALID_ARGUMENT,
+                    "A Python object that only the run has can't be used here, in a traced "
+                    f"function ({error}). Do this in a @scheduler.op, which gets the object.",
+                    source=users_line_in(error),
+                ) from None
             if isinstance(error, ValueError) and "read-only" in str(error):
                 raise final_refusal(
                     "A traced function can't change an array that it captured. Change a copy, or "

@@ -169,6 +169,53 @@ async def test_each_call_gets_its_own_copy_of_what_the_function_makes(runtime):
     assert first.tags[0].flags.writeable
 
 
+async def test_a_stage_may_change_what_is_made_for_it(runtime):
+    tagged = scheduler.op(Doc.tagged)
+
+    @scheduler.function
+    def function(text):
+        items = []
+        for n in range(2):
+            items = appended([*range(n)], items)
+        return tagged(Doc(same(text))), items
+
+    for _ in range(2):
+        assert await runtime.run(function, "a") == (Doc("a", ["seen"]), [0, [[]]])
+
+
+async def test_a_change_that_the_function_would_miss_is_refused(runtime):
+    @scheduler.function
+    def function():
+        items = []
+        return appended(items, 1), len(items)
+
+    with pytest.raises(scheduler.Error, match="would read unchanged"):
+        await runtime.run(function)
+
+
+async def test_a_stage_gets_a_captured_list_itself(runtime):
+    log = []
+    function = scheduler.function(lambda item: appended(log, item))
+    assert all([await runtime.run(function, n) is log for n in range(3)]) and log == [0, 1, 2]
+
+
+async def test_a_list_may_hold_itself(runtime):
+    (items := []).append(items)
+    assert await runtime.run(scheduler.function(lambda x: same(x)), items) is items
+
+
+async def test_c_code_that_rejects_an_object_gives_the_line(runtime):
+    with pytest.raises(scheduler.Error, match=r"in a @scheduler\.op") as caught:
+        await runtime.run(scheduler.function(lambda doc: doc in "text"), Doc("a"))
+    assert caught.value.source.startswith(__file__)
+
+
+def test_an_endpoint_takes_and_gives_no_objects():
+    endpoint = scheduler.serving.Endpoint(scheduler.function(lambda x: same(x)), x=Spec("int32"))
+    with pytest.raises(scheduler.Error, match="no request or answer can hold"):
+        endpoint.servable()
+
+
 async def test_objects_go_through_cond(anywhere):
     @scheduler.function
     def function(text, fallback):
