@@ -36,9 +36,11 @@ class IdentityWatch:
     def follow(self, frame: FrameType) -> None:
         """Watch a frame of the user's, if it could test an object."""
         if self._objects and identity_tests(frame.f_code):
-            frame.f_trace, frame.f_trace_opcodes = self._on_event, True
             self._replaced = self._replaced or [sys.gettrace()]
+            # Only in this order do these take effect on every version of Python.
+            frame.f_trace_opcodes = True
             sys.settrace(lambda *_: None)  # A frame's own hook is called only while there is one.
+            frame.f_trace = self._on_event
 
     def close(self) -> None:
         if self._replaced:

@@ -211,6 +211,7 @@ async def test_c_code_that_rejects_an_object_gives_the_line(runtime):
 
 
 def test_an_endpoint_takes_and_gives_no_objects():
+    pytest.importorskip("prometheus_client")
     endpoint = scheduler.serving.Endpoint(scheduler.function(lambda x: same(x)), x=Spec("int32"))
     with pytest.raises(scheduler.Error, match="no request or answer can hold"):
         endpoint.servable()
