@@ -14,6 +14,7 @@ from scheduler.api.instance import BlockingInstance, Instance
 from scheduler.api.opening import open_blocking_runtime, open_runtime
 from scheduler.api.runtime import FunctionRuntime, Runtime
 from scheduler.api.streams import BlockingStream, EndOfStream, Stream
+from scheduler.batching.settings import Batching
 from scheduler.functions.function import Function
 from scheduler.functions.model import Model, load
 from scheduler.functions.values import OBJECT, Spec
@@ -73,6 +74,7 @@ else:
 
 __all__ = [
     "OBJECT",
+    "Batching",
     "BlockingFunctionRuntime",
     "BlockingInstance",
     "BlockingRuntime",

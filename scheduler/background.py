@@ -236,6 +236,25 @@ class Background:
         job._done.set()
 
 
+class SerialJobs:
+    """Jobs that must not overlap. Wait until none is `running`, and then start the next."""
+
+    def __init__(self, background: Background) -> None:
+        self._background = background
+        self._latest: Job[None] | None = None
+
+    @property
+    def running(self) -> Job[None] | None:
+        return self._latest if self._latest and not self._latest.is_done else None
+
+    async def run(self, work: Callable[[], None]) -> None:
+        job = self._background.start(work)
+        if not job.is_done:  # Under virtual time it is done, and must not change the schedule.
+            self._latest = job
+            await job.wait()
+        job.result()
+
+
 def capture(work: Callable[[], R]) -> outcome.Outcome[R]:
     """Call some work within a job, and give what it returns or raises, but for an order to stop."""
     captured = outcome.capture(work)

@@ -9,6 +9,7 @@ THREADED, SIMULATED = "scheduler/backends/threaded.py", "scheduler/backends/simu
 VALUES = "scheduler/functions/values.py"
 ISOLATION, PRODUCER = "scheduler/runtime/isolation.py", "scheduler/runtime/producer.py"
 STREAMS, MAPPING = "scheduler/runtime/streams.py", "scheduler/runtime/mapping.py"
+BATCHER, RECIPES = "scheduler/batching/batcher.py", "scheduler/batching/recipes.py"
 
 
 @frozen
@@ -146,5 +147,17 @@ FAULTS = [
           "self._items_read - self._results_read <", "self._items_read - self._calls_ended <"),
     Fault(15, "simulated", "calls start in any order", MAPPING,
           "self._unstarted.popleft()", "self._unstarted.pop()"),
+
+    Fault(16, "plain", "a result that mixes the rows is cut up all the same",
+          "scheduler/passes/rows/analysis.py", "require(layout is SHARED)",
+          "return None if layout is SHARED else Cut(0, 1)"),
+    Fault(16, "plain", "calls join though their other arguments differ", RECIPES,
+          "else _identity(x) for", "else None for"),
+    Fault(16, "mixed", "members get views of the batch's results", RECIPES,
+          'np.array(x, order="C") for x in parts', "x for x in parts"),
+    Fault(16, "simulated", "a batch has its earliest member's deadline", BATCHER,
+          "max(member.deadline for", "min(member.deadline for"),
+    Fault(16, "threaded", "the last member leaves its batch running", BATCHER,
+          "await batch.ended.wait()", "pass"),
 ]
 # fmt: on

@@ -13,6 +13,7 @@ from devices.device_set import DeviceSet
 from scheduler.api.instance import BlockingInstance
 from scheduler.api.runtime import FunctionRuntime, K, Runtime, Saved, process_of
 from scheduler.api.streams import BlockingBlocks, BlockingStream, Bridge
+from scheduler.batching.settings import Batching
 from scheduler.functions.function import Function, P, R
 from scheduler.functions.model import Model
 from scheduler.functions.variable import ModelVariable, Variables
@@ -43,14 +44,18 @@ class BlockingFunctionRuntime:
         attrs: Mapping[str, Any] | None = None,
         placement: Placement | None = None,
         jit: bool = True,
+        batching: Batching | None = None,
         **named_examples: Any,
     ) -> BlockingInstance[P, R]:
         """Compile a function, with the options of `FunctionRuntime.instantiate`."""
         named_examples |= {"target": target, "attrs": attrs, "placement": placement, "jit": jit}
-        handle = self._bridge(
-            lambda: self._inner.instantiate(function, *examples, **named_examples)
-        ).handle
-        return BlockingInstance(process_of(self._inner), handle, function.name, self._bridge)
+        inner = self._bridge(
+            partial(
+                self._inner.instantiate, function, *examples, batching=batching, **named_examples
+            )
+        )
+        process = process_of(self._inner)
+        return BlockingInstance(process, inner.handle, function.name, self._bridge, inner._batcher)
 
     def run(self, function: Function[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Instantiate a function if need be, and call it."""

@@ -23,14 +23,22 @@ from scheduler.runtime.mapping import DEFAULT_LIMIT
 from scheduler.runtime.process import ProcessRuntime
 
 if TYPE_CHECKING:
+    from scheduler.batching.batcher import Batcher
     from scheduler.plans import Plan
 
 
 class BaseInstance:
     """What can be read of an instance, with or without an event loop."""
 
-    def __init__(self, process: ProcessRuntime, handle: int, name: str, bridge: Bridge) -> None:
-        self._process, self._name, self._bridge = process, name, bridge
+    def __init__(
+        self,
+        process: ProcessRuntime,
+        handle: int,
+        name: str,
+        bridge: Bridge,
+        batcher: "Batcher | None" = None,
+    ) -> None:
+        self._process, self._name, self._bridge, self._batcher = process, name, bridge, batcher
         self._is_released = False
         self._plans: WeakKeyDictionary[Program, Plan] = WeakKeyDictionary()
         self.handle = handle
@@ -72,6 +80,11 @@ class BaseInstance:
         return program.last_call.fallbacks if (program := self._program) else []
 
     @property
+    def why_not_batched(self) -> str | None:
+        """Why the latest call could not join a batch, or None if it could."""
+        return self._batcher.refusal if self._batcher else "It was instantiated without `batching`."
+
+    @property
     def _latest(self) -> Executable | None:
         return self._process.executable(self.handle).latest
 
@@ -80,6 +93,8 @@ class BaseInstance:
         return self._latest.program if self._latest else None
 
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Awaitable[Any]:
+        if self._batcher:
+            return self._batcher.call(args, kwargs)
         return self._process.executable(self.handle).call(args, kwargs)
 
     def _resolve(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Awaitable[Any]:

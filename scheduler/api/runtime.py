@@ -14,6 +14,7 @@ from devices.device_set import DeviceSet, spec_of
 from devices.errors import invalid
 from scheduler.api.instance import Instance
 from scheduler.api.streams import Blocks, Bridge, Stream
+from scheduler.batching.settings import Batching
 from scheduler.functions.function import Function, P, Polymorphic, R
 from scheduler.functions.model import Model
 from scheduler.functions.variable import ModelVariable, Variables
@@ -56,6 +57,7 @@ class FunctionRuntime:
         attrs: Mapping[str, Any] | None = None,
         placement: Placement | None = None,
         jit: bool = True,
+        batching: Batching | None = None,
         **named_examples: Any,
     ) -> Instance[P, R]:
         """Compile a function, unless that is done, and restore the state that it needs.
@@ -63,11 +65,19 @@ class FunctionRuntime:
         Examples, or `Spec`s in their place, fix a traced function's types. `target` is the device
         that takes the call, read relative to this one. `attrs` binds a library function's
         placeholders. `placement` is `"auto"`, or a function from a node to a device or None.
-        Without `jit`, every op runs on NumPy.
+        Without `jit`, every op runs on NumPy. With `batching`, concurrent calls are joined along
+        their first axis, if the function is shown to treat rows apart.
         """
+        if not isinstance(batching, Batching | None):
+            raise invalid(f"batching must be a scheduler.Batching, not {batching!r:.80}.")
         options = target, attrs, placement, jit
         handle = await self._bridge(self._instantiate, function, examples, named_examples, *options)
-        return Instance(self._process, handle, function.name, self._bridge)
+        batcher = None
+        if batching:
+            from scheduler.batching.batcher import Batcher
+
+            batcher = Batcher(self._process, handle, batching)
+        return Instance(self._process, handle, function.name, self._bridge, batcher)
 
     async def run(self, function: Function[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Instantiate a function if need be, and call it. The latest handles are kept."""

@@ -75,6 +75,10 @@ class Function(ABC, Generic[P, R]):
         """The attrs that a call's arguments imply, for `run`, which is given none."""
         return {}
 
+    def array_arguments(self, tensors: Sequence[Any]) -> Sequence[int]:
+        """The positions among a call's flat tensors of those that its caller gave as arrays."""
+        return range(len(tensors))
+
     def unsupported_ops(self, attrs: Attrs) -> list[str]:
         """The ops that a call would need, and that have no kernel."""
         return []
@@ -121,6 +125,13 @@ class Polymorphic(Function[P, R]):
     @abstractmethod
     def for_examples(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Polymorphic":
         """The function that takes only arguments like these examples or Specs."""
+
+    @abstractmethod
+    def with_open_rows(self, selected: Function, are_rows: Sequence[bool]) -> "Polymorphic":
+        """The function that takes what `selected` does, with any first size where `are_rows`.
+
+        That has a flag for each of the array arguments.
+        """
 
     def concrete(self, attrs: Attrs) -> Concrete:
         raise invalid(f"{self.name!r} has no graph until it is given example arguments.")

@@ -12,7 +12,9 @@ from attrs import frozen
 from devices.dtypes import Box, DType
 from devices.errors import Code, Error
 from devices.kernels import Mixed, Waits
+from devices.kernels.operands import Ints
 from devices.kernels.type_attrs import Tin, Tout
+from devices.shapes import Shape
 from scheduler.graph.nodes import Node
 from scheduler.graph.structure import internal
 from scheduler.ops.protocol import Await
@@ -36,7 +38,11 @@ class UserCode:
     # flat outputs, checked and copied.
     call: Callable[[Sequence[Any]], Any]
     accept: Callable[[Sequence[Any], Any], Sequence[Any]]
-    is_rowwise: bool = False
+    # Only an op that says `rowwise=True` has this: from its inputs' dtypes and shapes, to the
+    # shapes that it declares for its results.
+    rowwise_shapes: Callable[[Sequence[DType], Sequence[Ints | None]], Sequence[Shape]] | None = (
+        None
+    )
 
 
 class SuppliedOp(Protocol):

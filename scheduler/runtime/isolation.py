@@ -309,6 +309,12 @@ class Isolation:
             await self._changed.park()
 
 
+def is_within_a_step() -> bool:
+    """Whether this task works for an op of a call that may write, however indirectly."""
+    call = current.get()
+    return isinstance(call, Call) and any(outer.is_step for outer in (call, *call.enclosing))
+
+
 def poll(is_waiting: bool) -> Steps:
     """From a loop's strand, catch up with other calls' steps, as `passes.polling` describes."""
     if isinstance(call := current.get(), Call) and call.has_news(is_waiting):

@@ -40,6 +40,9 @@ class Runs:
     def __len__(self) -> int:
         return len(self._in_flight)
 
+    def __contains__(self, run: Run) -> bool:
+        return run in self._in_flight
+
     @property
     def callers_waiting(self) -> int:
         return len(self._waiting) + self._line.statistics().tasks_waiting

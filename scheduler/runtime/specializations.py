@@ -10,7 +10,7 @@ import trio
 from attrs import evolve
 from outcome import Outcome
 
-from scheduler.background import Job, capture
+from scheduler.background import SerialJobs, capture
 from scheduler.functions.function import Function, Polymorphic
 from scheduler.graph.definitions import ModelDef
 from scheduler.passes.place import AUTO
@@ -78,7 +78,7 @@ class Specializations:
         self._needs_sizes = request.placement == AUTO  # It weighs kernels and transfers by them.
         self._background = process.background
         self._cache = HandleCache(process, MAX_SPECIALIZATIONS)
-        self._selecting: Job[None] | None = None
+        self.tracing = SerialJobs(process.background)
         self.latest: Executable | None = None  # That of the latest call.
         self._used: WeakSet[ModelDef] = WeakSet()
         self.free = self._cache.free
@@ -121,18 +121,14 @@ class Specializations:
     ) -> tuple[Function, list[Any]]:
         """Trace on a thread, one call at a time. A cancelled wait leaves its trace for later."""
         await trio.lowlevel.checkpoint_if_cancelled()
-        while (job := self._selecting) and not job.is_done:
+        while job := self.tracing.running:
             await job.wait()
             if found := self.function.find(args, kwargs, exact=self._needs_sizes):
                 return found
         select = partial(self.function.select, args, kwargs, exact=self._needs_sizes)
         # Not the job's own result, which would keep this call's tensors if it were cancelled.
         outcomes: list[Outcome[tuple[Function, list[Any]]]] = []
-        job = self._background.start(lambda: outcomes.append(capture(select)))
-        if not job.is_done:  # Under virtual time it is done, and must not change the schedule.
-            self._selecting = job
-            await job.wait()
-        job.result()
+        await self.tracing.run(lambda: outcomes.append(capture(select)))
         return outcomes.pop().unwrap()
 
     async def executable_for(self, function: Function) -> Executable:

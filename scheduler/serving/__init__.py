@@ -7,7 +7,8 @@ try:
 except ModuleNotFoundError as missing:
     raise missing_extra("Serving needs", "serve", missing) from None
 
+from scheduler.batching.settings import Batching
 from scheduler.serving.servable import Endpoint
-from scheduler.serving.settings import Batching, ModelConfig
+from scheduler.serving.settings import ModelConfig
 
 __all__ = ["App", "Batching", "Endpoint", "ModelConfig"]

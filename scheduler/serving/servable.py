@@ -28,7 +28,7 @@ class Servable:
     outputs: Mapping[str, Spec]
     # Takes the inputs by keyword, and gives a dict of at least the outputs named.
     function: Callable[[Sequence[str]], Function]
-    has_effects: bool  # If so, no call may be made up, merged with another, or repeated.
+    has_effects: bool  # If so, no call may be made up.
     defaults: Tensors = field(factory=dict)
 
     @staticmethod

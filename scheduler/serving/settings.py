@@ -4,13 +4,13 @@ import logging
 import math
 import os
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from attrs import Attribute, field, frozen
+from attrs import field, frozen
 
 from devices.errors import Code, Error, invalid
+from scheduler.batching.settings import Batching, at_least
 from scheduler.formats.files import quoted
 from scheduler.formats.serving import messages
 from scheduler.passes.place import Placement
@@ -19,26 +19,7 @@ from scheduler.runtime.cluster import Cluster
 log = logging.getLogger("trioflow.serving")
 
 
-def _at_least(lowest: float) -> Callable[[Any, "Attribute[Any]", Any], None]:
-    def check(_: Any, attribute: "Attribute[Any]", value: Any) -> None:
-        is_unset = value is None and attribute.default is None
-        if not is_unset and not (isinstance(value, int | float) and value >= lowest):
-            raise invalid(f"{attribute.name} must be at least {lowest:g}, not {value!r:.80}.")
-
-    return check
-
-
 _MIN_SECONDS = 1e-3
-
-
-@frozen(kw_only=True)
-class Batching:
-    """The fields of TensorFlow Serving's BatchingParameters that have an effect here."""
-
-    max_batch_size: int = field(default=1000, validator=_at_least(1))
-    batch_timeout_micros: int = field(default=0, validator=_at_least(0))
-    max_enqueued_batches: int | None = field(default=None, validator=_at_least(1))
-    num_batch_threads: int | None = field(default=None, validator=_at_least(1))
 
 
 def _local(path: str | os.PathLike[str]) -> Path:
@@ -55,7 +36,7 @@ class ModelConfig:
     """A folder of numbered versions, or one SavedModel, and which versions to serve."""
 
     base_path: Path = field(converter=_local)
-    latest: float = field(default=1, kw_only=True, validator=_at_least(1))  # math.inf for all.
+    latest: float = field(default=1, kw_only=True, validator=at_least(1))  # math.inf for all.
     versions: Collection[int] = field(default=(), kw_only=True)  # They override `latest`.
     labels: Mapping[str, int] = field(factory=dict, kw_only=True)
 
@@ -81,15 +62,15 @@ class Settings:
     tags: Sequence[str] | None = None
     batching: Batching | None = None
     warm_up: bool = True
-    poll_interval: float = field(default=1, validator=_at_least(_MIN_SECONDS))
-    config_poll_interval: float = field(default=math.inf, validator=_at_least(_MIN_SECONDS))
-    rest_timeout: float = field(default=30, validator=_at_least(_MIN_SECONDS))
-    client_timeout: float = field(default=10, validator=_at_least(_MIN_SECONDS))
-    shutdown_timeout: float = field(default=30, validator=_at_least(0))
-    max_running_requests: int | None = field(default=None, validator=_at_least(1))
-    max_queued_requests: int = field(default=256, validator=_at_least(0))
-    max_message_bytes: int = field(default=64 << 20, validator=_at_least(1))
-    max_tensor_bytes: int = field(default=1 << 30, validator=_at_least(1))
+    poll_interval: float = field(default=1, validator=at_least(_MIN_SECONDS))
+    config_poll_interval: float = field(default=math.inf, validator=at_least(_MIN_SECONDS))
+    rest_timeout: float = field(default=30, validator=at_least(_MIN_SECONDS))
+    client_timeout: float = field(default=10, validator=at_least(_MIN_SECONDS))
+    shutdown_timeout: float = field(default=30, validator=at_least(0))
+    max_running_requests: int | None = field(default=None, validator=at_least(1))
+    max_queued_requests: int = field(default=256, validator=at_least(0))
+    max_message_bytes: int = field(default=64 << 20, validator=at_least(1))
+    max_tensor_bytes: int = field(default=1 << 30, validator=at_least(1))
     metrics_paths: Collection[str] = ("/metrics", "/monitoring/prometheus/metrics")
 
 

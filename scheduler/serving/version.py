@@ -12,9 +12,10 @@ from attrs import frozen
 from devices.errors import Code, Error
 from devices.shapes import max_tensor_bytes
 from scheduler.api.instance import Instance
-from scheduler.api.runtime import Runtime
+from scheduler.api.runtime import Runtime, process_of
+from scheduler.batching.batcher import Batcher
+from scheduler.ops.user import Work
 from scheduler.serving.admission import AdmissionControl
-from scheduler.serving.batching import Batcher, can_batch
 from scheduler.serving.metrics import Metrics
 from scheduler.serving.servable import Servable, Tensors
 from scheduler.serving.settings import Settings, log
@@ -57,23 +58,13 @@ class Version:
         self.name, self.number, self.servables = name, number, servables
         self.metadata = metadata  # A SignatureDefMap.
         self.runtime, self.settings = runtime, context.settings
-        self._instances: dict[tuple[str, tuple[str, ...]], Instance] = {}
+        self._instances: dict[tuple[str, tuple[str, ...]], Instance | Batcher] = {}
         self.compile_errors: dict[str, Error] = {}  # The keys are signatures' names.
         self.loss: Error | None = (
             None  # Set once a lost worker has taken updated variables with it.
         )
         self.admission = admission
-        batching = context.settings.batching
-        self._batchers: dict[str, Batcher] = {}
-        for signature, servable in servables.items() if batching else ():
-            if batching and can_batch(servable):
-                execute = partial(self._execute, signature)
-                observe_size = context.metrics.batch_rows.labels(name).observe
-                self._batchers[signature] = Batcher(
-                    servable, execute, admission, batching, context.nursery, observe_size
-                )
-            else:
-                log.info("%s: %r is not batched, for its effects or shapes.", self, signature)
+        self._observe_rows = context.metrics.batch_rows.labels(name).observe
 
     def __str__(self) -> str:
         return f"Version {self.number} of {self.name!r}"
@@ -90,11 +81,7 @@ class Version:
         """Wait for a turn or a batch, and compute the `outputs`."""
         if signature in self.compile_errors:
             raise redacted(self.compile_errors[signature])
-        batcher = self._batchers.get(signature)
-        if batcher is None or (results := await batcher.run(inputs, outputs)) is None:
-            results = await self.admission.in_turn(
-                partial(self._execute, signature, inputs, outputs)
-            )
+        results = await self._execute(signature, inputs, outputs)
         self._check_size(results)
         return results
 
@@ -103,7 +90,10 @@ class Version:
             instance = await self._instance(signature, outputs)
             limit = max_tensor_bytes.set(self.settings.max_tensor_bytes)
             try:
-                results = await instance(**inputs)
+                if isinstance(instance, Batcher):
+                    results = await instance.call((), inputs)
+                else:
+                    results = await self._admit(partial(instance, **inputs))
             finally:
                 max_tensor_bytes.reset(limit)
         except Error as error:
@@ -116,6 +106,12 @@ class Version:
             raise RuntimeError(f"An op raised {type(raised).__name__}.") from raised
         return {key: results[key] for key in outputs}
 
+    async def _admit(self, run: Work, batch_rows: int | None = None) -> Any:
+        """Wait for a turn, and make one run: of a request, or of a batch."""
+        if batch_rows:
+            self._observe_rows(batch_rows)
+        return await self.admission.in_turn(run)
+
     def _record_data_loss(self, cause: Error) -> Error:
         if self.loss is None:
             self.loss = Error(
@@ -126,14 +122,17 @@ class Version:
             log.error("%s is not ready. %s", self, self.loss)
         return self.loss.at()
 
-    async def _instance(self, signature: str, outputs: tuple[str, ...]) -> Instance:
+    async def _instance(self, signature: str, outputs: tuple[str, ...]) -> Instance | Batcher:
         if (signature, outputs) not in self._instances:
             servable, settings = self.servables[signature], self.settings
             if len(self._instances) >= MAX_INSTANCES + len(self.servables):
                 return self._instances[signature, tuple(servable.outputs)]
-            self._instances[signature, outputs] = await self.runtime.instantiate(
+            instance = await self.runtime.instantiate(
                 servable.function(outputs), placement=settings.placement, jit=settings.jit
             )
+            process, batching = process_of(self.runtime), settings.batching
+            batcher = batching and Batcher(process, instance.handle, batching, self._admit)
+            self._instances.setdefault((signature, outputs), batcher or instance)
         return self._instances[signature, outputs]
 
     def _check_size(self, results: Tensors) -> None:

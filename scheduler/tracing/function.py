@@ -12,14 +12,14 @@ import numpy as np
 
 from devices.dtypes import OBJECT, Box
 from devices.errors import Error, invalid
-from scheduler.functions.function import P, Polymorphic, R
+from scheduler.functions.function import Function, P, Polymorphic, R
 from scheduler.functions.values import Spec
 from scheduler.tracing import trees
 from scheduler.tracing.constant_arrays import have_same_contents
 from scheduler.tracing.mutations import Snapshot, lost_write
 from scheduler.tracing.object_tracer import unwrapped
 from scheduler.tracing.objects import Wrapper, is_immutable, signature_of
-from scheduler.tracing.open_axes import OpenAxes, Types, family_of
+from scheduler.tracing.open_axes import OpenAxes, Types, family_of, with_open_rows
 from scheduler.tracing.retracing import TraceRequest, trace_call
 from scheduler.tracing.scope import call_users, this_thread
 from scheduler.tracing.tensors import NUMERIC, WEAK_DTYPES, as_tensor
@@ -117,6 +117,10 @@ class TracedFunction(Polymorphic[P, R], Wrapper):
 
     def for_examples(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Polymorphic:
         return _ForExamples(self, *self._describe(args, kwargs, takes_specs=True))
+
+    def with_open_rows(self, selected: Function, are_rows: Sequence[bool]) -> Polymorphic:
+        types = with_open_rows(cast(Traced, selected).types, are_rows)
+        return _ForExamples(self, [None] * len(types[1:]), types)
 
     def _flatten(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -323,6 +327,9 @@ class _ForExamples(Polymorphic):
 
     def for_examples(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Polymorphic:
         return self._function.for_examples(args, kwargs)
+
+    def with_open_rows(self, selected: Function, are_rows: Sequence[bool]) -> Polymorphic:
+        return _ForExamples(self._function, self._examples, with_open_rows(self._types, are_rows))
 
     def _leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         args, kwargs = self._function._canonical(args, kwargs)

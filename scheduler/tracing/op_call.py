@@ -13,6 +13,8 @@ import numpy as np
 from devices.dtypes import ARRAYS, FLOAT32, Box, DType
 from devices.errors import Error, invalid
 from devices.kernels import find_op
+from devices.kernels.operands import Ints
+from devices.shapes import Shape
 from devices.simulated import users_ops
 from scheduler.functions.values import OBJECT, Spec, copy_of
 from scheduler.ops.user import UserCode
@@ -87,9 +89,11 @@ class OpCall:
         self.known_results: tuple[trees.Structure, list[Spec]] | None = None
 
     def code(self) -> UserCode:
-        return UserCode(
-            self._op.name, self._op.is_async, self.call, self.accept, self._op.is_rowwise
-        )
+        shapes = self._shapes if self._op.is_rowwise else None
+        return UserCode(self._op.name, self._op.is_async, self.call, self.accept, shapes)
+
+    def _shapes(self, dtypes: Sequence[DType], shapes: Sequence[Ints | None]) -> list[Shape]:
+        return [spec.partial_shape for spec in self.results([*map(Spec, dtypes, shapes)])[1]]
 
     def fix_dtypes(self, specs: Sequence[Spec]) -> tuple[DType, ...]:
         """Fix the node's dtypes, to which every run is then held."""

@@ -4,7 +4,7 @@ An axis is opened once it has had a second size, if the function can be traced s
 are never open, since NumPy treats them apart: they broadcast, squeeze and reduce to nothing.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 # A call's structure, and then for each leaf its Python type, or its dtype and its shape.
@@ -27,6 +27,12 @@ def _opened(types: Types, axes: set[Axis]) -> Types:
             tuple(None if (position, a) in axes else n for a, n in enumerate(shape)),
         )
     return tuple(opened)
+
+
+def with_open_rows(types: Types, are_rows: Sequence[bool]) -> Types:
+    """A call's types, with the first axis open in those of its arrays that are rows."""
+    arrays = (n for n, leaf in enumerate(types) if n and not isinstance(leaf, type))
+    return _opened(types, {(n, 0) for n, is_rows in zip(arrays, are_rows, strict=True) if is_rows})
 
 
 def family_of(types: Types) -> Hashable:

@@ -54,6 +54,7 @@ class Traced(Function):
         self.last_use = next(_ticks)
         self._labels = [found.source.label for found in inputs]
         self._written = [position for position, x in enumerate(inputs) if x.tracer.writes]
+        self._arrays = [n for n, x in enumerate(inputs) if x.is_data and not x.is_captured]
         self._size = trace.size
         specs = [(found.source.label, found.tracer.spec) for found in inputs]
         self._concrete = Concrete(
@@ -85,6 +86,9 @@ class Traced(Function):
 
     def concrete(self, attrs: Attrs) -> Concrete:
         return self._concrete
+
+    def array_arguments(self, tensors: Sequence[Any]) -> Sequence[int]:
+        return self._arrays
 
     def is_outdated(self, function: Any) -> bool:
         return self._guard_of_captured is not None and self._guard_of_captured(function, ()) is None

@@ -12,7 +12,7 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 def test_each_promise_and_each_kind_has_a_fault():
-    assert {fault.promise for fault in FAULTS} == set(range(1, 16))
+    assert {fault.promise for fault in FAULTS} == set(range(1, 17))
     assert {fault.kind for fault in FAULTS} == set(KINDS)
 
 

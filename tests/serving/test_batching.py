@@ -1,21 +1,34 @@
-"""A batch here waits until it has four rows. "spin" tells each row its batch's size."""
+"""The server batches as `instantiate` does. A batch here waits until it has four rows."""
 
 import numpy as np
 import pytest
 
+import scheduler
 from scheduler import Spec
-from scheduler.serving import App, Batching
-from scheduler.serving.batching import can_batch
-from scheduler.serving.servable import Servable
-from tests.serving.models import ENDLESS, predict_request
-from tests.serving.servers import PATIENCE, eventually, post, serving
+from scheduler.serving import App, Batching, Endpoint
+from tests.serving.models import predict_request
+from tests.serving.servers import PREDICT, post, serving
 
 BATCHING = Batching(max_batch_size=4, batch_timeout_micros=10**12, max_enqueued_batches=2)
+ROWS = Spec("int64", (None, None))
+
+
+@scheduler.op(returns={"y": ROWS, "rows": Spec("int64", (None,))}, rowwise=True)
+def tell(x):
+    """It is not really rowwise: it tells each row its batch's size."""
+    if x.min() < 0:
+        raise scheduler.Error(scheduler.Code.INVALID_ARGUMENT, "It is negative.")
+    return {"y": x, "rows": np.full(len(x), len(x))}
 
 
 @pytest.fixture(scope="module")
 def batching(everything):
-    with serving(App({"default": everything}, batching=BATCHING, warm_up=False)) as client:
+    functions = {
+        "tell": Endpoint(scheduler.function(lambda x: tell(x)), x=ROWS),
+        "centre": Endpoint(scheduler.function(lambda x: x - x.mean()), x=ROWS),
+    }
+    app = App({"default": functions, "loaded": everything}, batching=BATCHING, warm_up=False)
+    with serving(app) as client:
         yield client
 
 
@@ -32,72 +45,57 @@ def answer(x, rows):
 def test_requests_of_the_same_trailing_shape_run_together_and_nothing_is_padded(server):
     before = server.metric("batch_rows_count")
     xs = [[[1]], [[2], [3]], [[4, 5]] * 3, [[6, 7]]]
-    calls = [server.call_soon("spin", x) for x in xs]
-    by_grpc = server.grpc("Predict", predict_request("spin", x=[[8]])).outputs
-    assert (by_grpc["y"].int64_val, by_grpc["rows"].int_val) == ([8], [4])
+    calls = [server.call_soon("tell", x) for x in xs]
+    by_grpc = server.grpc("Predict", predict_request("tell", x=[[8]])).outputs
+    assert (by_grpc["y"].int64_val, by_grpc["rows"].int64_val) == ([8], [4])
     assert [call.result() for call in calls] == [answer(x, 4) for x in xs]
     assert server.metric("batch_rows_count") == before + 2
 
 
+def test_a_loaded_signature_is_batched(server):
+    before = server.metric("batch_rows_count", model="loaded")
+    requests = [predict_request(name="loaded", x=np.float32(x)) for x in ([[2]], [[4]] * 3)]
+    calls = [server.stub("Predict").future(request) for request in requests]
+    assert [call.result().outputs["y"].float_val for call in calls] == [[4], [5] * 3]
+    assert server.metric("batch_rows_count", model="loaded") == before + 1
+
+
+def test_one_clients_rows_never_reach_anothers_answer(server):
+    calls = [server.call_soon("centre", x) for x in ([[1], [3]], [[100], [300]])]
+    assert [call.result()[1]["outputs"] for call in calls] == [[[-1], [1]], [[-100], [100]]]
+
+
 def test_a_bad_request_fails_alone(server):
-    good = server.call_soon("spin", [[1], [2], [3]])
-    assert server.call("spin", [[-1]])[0] == 400
+    good = server.call_soon("tell", [[1], [2], [3]])
+    assert server.call("tell", [[-1]])[0] == 400
     assert good.result() == answer([[1], [2], [3]], 3)
 
 
 def test_a_request_that_leaves_before_its_batch_starts_is_left_out(server):
-    first = server.call_soon("spin", [[1]])
-    with server.connect(post({"signature_name": "spin", "inputs": [[ENDLESS]]})):
+    first = server.call_soon("tell", [[1]])
+    with server.connect(post({"signature_name": "tell", "inputs": [[-1]]})):
         server.wait_for_in_flight(2)
     server.wait_for_in_flight(1)
-    assert server.call("spin", [[2]] * 3) == answer([[2]] * 3, 4)
+    assert server.call("tell", [[2]] * 3) == answer([[2]] * 3, 4)
     assert first.result() == answer([[1]], 4)
 
 
-def test_an_endless_request_takes_its_rows_with_it_when_it_leaves(server):
-    before = server.metric("batch_rows_count")
-    good = server.call_soon("spin", [[1]] * 3)
-    endless = server.stub("Predict").future(
-        predict_request("spin", x=[[ENDLESS]]), timeout=PATIENCE
-    )
-    eventually(lambda: server.metric("batch_rows_count") > before)
-    endless.cancel()
-    assert good.result() == answer([[1]] * 3, 3)
-
-
 def test_what_cannot_be_batched_runs_at_once(server):
-    assert server.call("spin", [[1]] * 5) == answer([[1]] * 5, 5)
-    assert server.call("int32", 7) == (200, {"outputs": 7})
-    assert server.call("", [2, 4]) == (200, {"outputs": [4, 5]})  # Not of the declared shape.
-    assert server.call("count", [[0, 0, 0]])[1]["outputs"]["n"] == 1
-    uneven = {"tag": ["a", "b"], "signal": [[1] * 5], "sensor": [[[1, 2], [3, 4]]]}
-    assert server.call("named", uneven) == (200, {"outputs": uneven})
+    def outputs(signature, inputs):
+        body = {"signature_name": signature, "inputs": inputs}
+        return server.ok(PREDICT.replace("default", "loaded"), body)["outputs"]
 
-
-def test_outputs_that_are_not_rows_are_not_split(server):
-    calls = [server.call_soon("softmax", [[0, 0, 0]] * rows) for rows in (1, 3)]
-    outputs = [call.result()[1]["outputs"] for call in calls]
-    assert [(o["shape"], np.shape(o["y"])) for o in outputs] == [([1, 3], (1, 3)), ([3, 3], (3, 3))]
+    assert server.call("tell", [[1]] * 5) == answer([[1]] * 5, 5)
+    assert outputs("int32", 7) == 7
+    assert outputs("count", [[0, 0, 0]])["n"] == 1
+    assert outputs("spin", [[2]]) == {"y": [[2]], "rows": [1]}
+    assert outputs("softmax", [[0, 0, 0]])["shape"] == [1, 3]
 
 
 def test_the_queue_of_batches_is_bounded(server):
     with (
-        server.connect(post({"signature_name": "spin", "inputs": [[1]]})),
-        server.connect(post({"signature_name": "spin", "inputs": [[1, 2]]})),
+        server.connect(post({"signature_name": "tell", "inputs": [[1]]})),
+        server.connect(post({"signature_name": "tell", "inputs": [[1, 2]]})),
     ):
         server.wait_for_in_flight(2)
-        assert server.call("spin", [[1, 2, 3]])[0] == 503
-
-
-@pytest.mark.parametrize(
-    ("given", "made", "is_batched"),
-    [
-        (Spec("string", (None,)), (None, None), False),  # Words, padded to the longest row.
-        (Spec("int64", (None, 2)), (None, None), False),
-        (Spec("string", (None,)), (None, 8), True),
-        (Spec("int64", (None, None)), (None, None, 8), True),
-    ],
-)
-def test_a_signature_whose_width_may_depend_on_the_data_runs_alone(given, made, is_batched):
-    servable = Servable({"x": given}, {"y": Spec("int64", made)}, function=None, has_effects=False)
-    assert can_batch(servable) == is_batched
+        assert server.call("tell", [[1, 2, 3]])[0] == 503

@@ -120,7 +120,7 @@ class ShapeInference:
             return self._while(node.attrs["cond"], node.attrs["body"], inputs, calls)
         if node.schema is FRAME:
             return self._frame(node, inputs, calls)
-        if taken := _taken_branch(node, inputs):
+        if taken := taken_branch(node, inputs):
             bodies = [taken]
         arguments = inputs if is_plain_call(node) else inputs[1:]
         calls |= {body: (self._version(body, arguments), 1) for body in bodies}
@@ -174,7 +174,7 @@ class ShapeInference:
         return versions[key]
 
 
-def _taken_branch(node: Node, inputs: AbstractValues) -> Body | None:
+def taken_branch(node: Node, inputs: AbstractValues) -> Body | None:
     """The branch that an If or a Case takes, if its choice is a known scalar."""
     if is_plain_call(node) or (choice := inputs[0].value) is None or choice.ndim:
         return None

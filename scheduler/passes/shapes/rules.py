@@ -6,9 +6,10 @@ the inputs' shapes. A variable is taken to have the shape that it declares.
 
 from collections.abc import Hashable, Sequence
 from functools import lru_cache, reduce
+from itertools import count
 
 import numpy as np
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 from devices.dtypes import ARRAYS, BOOL, INT32, INTEGERS, STRING, VARIANT, DType
 from devices.kernels import Op, Trait
@@ -23,6 +24,12 @@ from scheduler.passes.shapes.abstract_values import UNKNOWN, AbstractValue, Abst
 from scheduler.passes.shapes.lists import infer_list_outputs
 
 MAX_BYTES = 1 << 28  # For one tensor of a trial. The shapes of a node with a larger stay unknown.
+
+_LONG_AXIS = 1024
+# Each size of these ops' outputs is 1, or a size of an input.
+_KEEP_SIZES = frozenset(
+    "BatchMatMulV2 Einsum Gather GatherV2 MatMul Max Mean Min Sum Transpose".split()
+)
 
 
 def infer_outputs(
@@ -52,6 +59,8 @@ def _of_pure(
         return list(map(AbstractValue.constant, results))
     if name == "Reshape" and inputs[0].shape is None:
         return [AbstractValue(_sizes(inputs[1]))]
+    if name in ("ParseExample", "ParseExampleV2"):
+        return _parsed(node, inputs[0].shape)
     return list(map(AbstractValue, _by_trial(node.schema, node.attrs, inputs, dtypes)))
 
 
@@ -73,6 +82,8 @@ def _of_stateful(
             return _measured(shape, [AbstractValue(inputs[0].variable)])
         case "ResourceGather" if inputs[0].variable is not None:
             return _gathered(node, inputs[0].variable, inputs[1], dtypes[1])
+        case "LookupTableFind" | "LookupTableFindV2" if inputs[2].shape == ():
+            return [inputs[1].without_value()]
     return None
 
 
@@ -115,6 +126,14 @@ def _gathered(
     gather = make_node("", "GatherV2", [Output("")] * 3, dtypes, batch_dims=batch_dims)
     inputs = [AbstractValue(variable), indices, AbstractValue.constant(np.array(batch_dims, INT32))]
     return list(map(AbstractValue, _by_trial(gather.schema, gather.attrs, inputs, dtypes)))
+
+
+def _parsed(node: Node, examples: Ints | None) -> AbstractValues | None:
+    """The outputs of a parser, if all its features are dense and of fixed shapes."""
+    features = [*map(full_sizes, node.attrs["dense_shapes"])]
+    if examples is None or len(features) != len(node.dtypes):
+        return None
+    return [UNKNOWN if sizes is None else AbstractValue((*examples, *sizes)) for sizes in features]
 
 
 def _sizes(shape: AbstractValue) -> Ints | None:
@@ -162,15 +181,28 @@ def _run(trial: _Trial) -> Sequence[Ints]:
     # Kernels that broadcast don't vet the size of their result.
     spread = _broadcast(shapes) if op.elementwise or op.broadcasts else ()
     largest = max(map(extent, (*shapes, *spread)), default=0)
-    if any(
-        dtype not in ARRAYS or largest * dtype.itemsize > MAX_BYTES for dtype in (*dtypes, *made)
-    ):
+    if not ARRAYS.issuperset((*dtypes, *made)):
         return ()
+    if any(largest * dtype.itemsize > MAX_BYTES for dtype in (*dtypes, *made)):
+        return _run_smaller(trial) if op.name in _KEEP_SIZES or op.broadcasts else ()
     inputs = [
         _zeros(shape, dtype) if value is None else value
         for shape, dtype, value in zip(shapes, dtypes, trial.values, strict=True)
     ]
     return tuple(output.shape for output in attempt(op, trial.attrs, inputs, MAX_BYTES) or ())
+
+
+def _run_smaller(trial: _Trial) -> Sequence[Ints]:
+    """Run a trial with a short axis standing for each long one, as for a product with an index."""
+    sizes = {size for shape in trial.shapes for size in shape}
+    unused = (size for size in count(2) if size not in sizes)
+    short = {size: next(unused) for size in sorted(sizes) if size > _LONG_AXIS}
+    if not short or any(value is not None and value.size > MAX_RANK for value in trial.values):
+        return ()
+    long = {stand_in: size for size, stand_in in short.items()}
+    shapes = tuple(tuple(short.get(size, size) for size in shape) for shape in trial.shapes)
+    outputs = _run(evolve(trial, shapes=shapes))
+    return [tuple(long.get(size, size) for size in shape) for shape in outputs]
 
 
 def _zeros(shape: Ints, dtype: DType) -> np.ndarray:
