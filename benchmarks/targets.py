@@ -20,7 +20,7 @@ TARGETS: dict[str, dict[str, float]] = {
         "held-out": 1.25,
     },
     "call / empty nursery": {"trioflow": 1.5},
-    "traced / NumPy": {"trioflow": 1.2, "writeable": 1.0},
+    "traced / NumPy": {"trioflow": 1.2, "writeable": 1.0, "large arrays": 1.5},
     "1,000 waiting calls, s": {"trioflow": 0.3},
     "1,000 gradient nodes / 100": {"trioflow": 12},
     "trioflow / session": {"models": 2},

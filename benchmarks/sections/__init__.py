@@ -5,7 +5,8 @@ Each is a module with a one-line docstring, for the help, and `measure(bench) ->
 
 from importlib import import_module
 
-_NAMES = """speed nursery tracing waiting stages gradients models startup load burst streams threads
-    placement timeline serving cluster neighbours memory shapes leaks scaling deadline"""
+_NAMES = """speed nursery tracing functions waiting stages gradients models startup load burst
+    streams threads placement timeline serving cluster neighbours memory shapes leaks scaling
+    deadline"""
 
 SECTIONS = {name: import_module(f"benchmarks.sections.{name}") for name in _NAMES.split()}

@@ -121,7 +121,7 @@ def svd(
     return s.astype(dtype), u.astype(dtype, copy=False), _adjoint(vh).astype(dtype, copy=False)
 
 
-@kernel("SelfAdjointEigV2", outputs="e v", shaped_by="", T=INEXACT)
+@kernel("SelfAdjointEigV2", Trait.MAY_FAIL, outputs="e v", shaped_by="", T=INEXACT)
 @kernel("BatchSelfAdjointEigV2", outputs="e v", shaped_by="", T=INEXACT)
 def self_adjoint_eig(input: Tensor[T], /, *, compute_v: bool = True) -> tuple[Tensor[T], Tensor[T]]:
     a = np.tril(_square(input, "input"))

@@ -103,6 +103,16 @@ def check_indices(indices: Any, limit: int, name: str) -> None:
             raise invalid(f"{name}{place or ''} = {index} is not in [0, {limit}).")
 
 
+def unraveled(positions: Any, shape: Ints) -> list[Any]:
+    """The coordinates of flat positions. `np.unravel_index` divides several times as slowly."""
+    coordinates = []
+    for size in reversed(shape[1:]):
+        rest = positions // size
+        coordinates.append(positions - rest * size)
+        positions = rest
+    return [positions, *reversed(coordinates)]
+
+
 def along(axis: int, index: Any) -> tuple[Any, ...]:
     """A NumPy index that applies `index` to one axis, and never yields a bare element."""
     return (*(ALL,) * axis, index, ...)
@@ -116,6 +126,8 @@ def zeros(sizes: Sequence[int], dtype: DType) -> Any:
 
 def filled(sizes: Sequence[int], value: Any) -> Any:
     """Copies of a scalar tensor, in a shape that has yet to be vetted."""
+    if value.dtype.kind in "bfiu" and not any(value.tobytes()):
+        return zeros(sizes, value.dtype)  # Pages of zeros are free until they are written.
     output = np.empty(checked_shape(sizes, value.dtype), value.dtype)
     output[...] = value
     return output

@@ -8,7 +8,7 @@ import numpy as np
 from devices.dtypes import ARRAYS, INDICES, NUMBERS
 from devices.errors import invalid
 from devices.kernels import T, Tensor, kernel
-from devices.kernels.operands import ALL, BACKWARDS, along, filled, margins, scalar, zeros
+from devices.kernels.operands import ALL, BACKWARDS, along, margins, scalar, zeros
 from devices.kernels.type_attrs import Tpaddings
 from devices.shapes import checked_shape
 
@@ -35,7 +35,10 @@ def pad_v2(
     input: Tensor[T], paddings: Tensor[Tpaddings], constant_values: Tensor[T], /
 ) -> Tensor[T]:
     sizes, inside = frame(input.shape, margins(paddings, input.ndim, "paddings"))
-    output = filled(sizes, scalar(constant_values, "constant_values"))
+    value = scalar(constant_values, "constant_values")
+    output = np.empty(checked_shape(sizes, input.dtype), input.dtype)
+    for axis, span in enumerate(inside[:-1]):
+        output[along(axis, slice(span.start))] = output[along(axis, slice(span.stop, None))] = value
     output[inside] = input
     return output
 

@@ -17,6 +17,7 @@ from devices.kernels.operands import (
     checked_axis,
     integer,
     per_axis,
+    unraveled,
     zeros,
 )
 from devices.kernels.ordering import FEW, best_columns, is_worth_narrowing, stable_argsort
@@ -37,7 +38,9 @@ def where(input: Tensor[T], /) -> Tensor[np.int64]:
     check_min_rank(input, 1, "input")
     mask = input.astype(BOOL, copy=False)
     checked_shape((int(np.count_nonzero(mask)), mask.ndim), INT64)
-    return np.array(mask.nonzero(), INT64).T
+    if mask.size <= FEW:
+        return np.array(mask.nonzero(), INT64).T
+    return np.array(unraveled(np.flatnonzero(mask), mask.shape), INT64).T
 
 
 @kernel(

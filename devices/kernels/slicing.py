@@ -217,12 +217,12 @@ def roll(input: Tensor[T], shift: Tensor[Tshift], axis: Tensor[Taxis], /) -> Ten
     totals = [0] * input.ndim
     for dim, distance in zip(axis.ravel().tolist(), shift.ravel().tolist(), strict=True):
         totals[checked_axis(dim, input.ndim)] += distance
-    output = input
-    for dim, (total, size) in enumerate(zip(totals, input.shape, strict=True)):
-        if size and (cut := -total % size):
-            halves = output[along(dim, slice(cut, None))], output[along(dim, slice(cut))]
-            output = np.concatenate(halves, dim)
-    return output
+    cuts = {dim: -totals[dim] % size for dim, size in enumerate(input.shape) if size}
+    cuts = {dim: cut for dim, cut in cuts.items() if cut}
+    if len(cuts) != 1:
+        return np.roll(input, [-cut for cut in cuts.values()], [*cuts]) if cuts else input
+    ((dim, cut),) = cuts.items()  # For one axis, this starts several times as quickly as np.roll.
+    return np.concatenate([input[along(dim, slice(cut, None))], input[along(dim, slice(cut))]], dim)
 
 
 @kernel("MatrixBandPart", outputs="band", shaped_by="", T=ARRAYS, Tindex=INDICES)

@@ -236,4 +236,5 @@ def _fetched(stream: Stream, value: Any) -> Waits[Any]:
 
 
 def _alias(value: Any) -> Any:
-    return value.view() if isinstance(value, np.ndarray) else value
+    """A read-only view. A caller that is given one as a result gets a copy."""
+    return np.broadcast_to(value, value.shape) if isinstance(value, np.ndarray) else value

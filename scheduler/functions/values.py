@@ -162,14 +162,28 @@ def copy_of(tensor: Any) -> Any:
 
 def hand_over(results: Sequence[Any], args: Sequence[Any]) -> list[Any]:
     """Results as arrays that are the caller's alone, or as the objects that they hold."""
-    taken = set(map(id, args))
+    taken = {id(_owner(arg)) for arg in args}
     arrays = []
     for value in results:
         if type(value) is Box:
             arrays.append(value.value)
             continue
-        # The runtime's own arrays, constants and variables, are read-only.
-        is_free = type(value) is np.ndarray and value.base is None and value.flags.writeable
-        arrays.append(value if is_free and id(value) not in taken else np.array(value, order="C"))
-        taken.add(id(value))
+        is_free = _is_all_of_its_memory(value) and id(_owner(value)) not in taken
+        arrays.append(value if is_free else np.array(value, order="C"))
+        if is_free:
+            taken.add(id(_owner(value)))
     return arrays
+
+
+def _owner(value: Any) -> Any:
+    return value if not isinstance(value, np.ndarray) or value.base is None else value.base
+
+
+def _is_all_of_its_memory(value: Any) -> bool:
+    """Whether it is a writeable array, or all of one reshaped. The runtime's own are read-only."""
+    if type(value) is not np.ndarray or not value.flags.writeable:
+        return False
+    if (owner := value.base) is None:
+        return True
+    is_fresh = type(owner) is np.ndarray and owner.base is None and owner.flags.writeable
+    return is_fresh and value.flags.c_contiguous and value.nbytes == owner.nbytes

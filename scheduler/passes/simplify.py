@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable, Mapping
 
+from attrs import evolve
+
 from devices.kernels import Trait
 from scheduler.graph.attributes import fingerprint
 from scheduler.graph.graph import Graph
@@ -18,7 +20,8 @@ MAX_CONSTANT_BYTES = 1024  # Larger constants are weights, which are not worth c
 
 
 def simplify(graph: Graph) -> Graph:
-    return rewrite(graph, merge_duplicates(), forward, fold_constants(Namer(graph.by_name)))
+    folding = fold_constants(Namer(graph.by_name))
+    return rewrite(graph, merge_duplicates(), forward, folding, absorb_own_transpose)
 
 
 def merge_duplicates() -> Rule:
@@ -53,6 +56,20 @@ def forward(node: Node, nodes: Mapping[str, Node]) -> Replacement | None:
         if not node.device or node.device == source.device:  # If not, it asks for a transfer.
             # Control edges stay on this node: one from a Switch is live whichever port is.
             return Replacement(node.inputs, () if _is_always_there(source) else None)
+    return None
+
+
+def absorb_own_transpose(node: Node, nodes: Mapping[str, Node]) -> Replacement | None:
+    """The rule for `x @ x.T` and `x.T @ x`. BLAS does half the work if it sees one matrix twice."""
+    if node.op != "MatMul":
+        return None
+    for flag, (own, other) in ("transpose_a", node.inputs), ("transpose_b", node.inputs[::-1]):
+        turn = nodes[own.node]
+        if turn.op == "Transpose" and turn.inputs[0] == other and not turn.control_inputs:
+            order = nodes[turn.inputs[1].node]
+            if is_constant(order) and order.attrs["value"].tolist() == [1, 0]:
+                attrs = {**node.attrs, flag: not node.attrs[flag]}
+                return Replacement(new_nodes=[evolve(node, inputs=(other, other), attrs=attrs)])
     return None
 
 

@@ -36,6 +36,26 @@ def tour(dtype):
     return scheduler.function(numpy_tour), [{"x": x, "y": y}]
 
 
+def spectra_and_factors(x, y):
+    """Each result is the same whichever signs a factorization gives its vectors."""
+    z, gram = x + 1j * y, x.T @ x
+    (u, s, vh), (e, v), (q, r) = np.linalg.svd(z, False), np.linalg.eigh(gram), np.linalg.qr(x)
+    slope = scheduler.grad(lambda x: np.linalg.svd(x).Vh[0, 0] ** 2 + np.linalg.qr(x).R[1, 1] ** 2)
+    results = [np.fft.fft(x, 7, 0, "ortho"), np.fft.ifft2(z), np.fft.rfftn(x), np.fft.irfft(z, 5)]
+    results += [np.fft.irfft2(z), np.fft.hfft(z), np.fft.fftshift(x), np.fft.rfft(x[x > 0], 8)]
+    results += [u * s @ vh, s, v * e @ v.T, np.linalg.eigvalsh(gram, "U"), q @ r, slope(x)]
+    results += [np.linalg.pinv(z), *np.linalg.lstsq(x, y), np.linalg.svdvals(x)]
+    results += [np.argpartition(-x, 1)[:, :1], np.convolve(x[0], y[0]), np.repeat(x, 2, 0)]
+    parts = (part for result in results for part in (result.real, result.imag))
+    # TensorFlow's answers are compared relative to their size, so none may be near zero.
+    return {f"result_{number}": part + 100 for number, part in enumerate(parts)}
+
+
+def factors(dtype):
+    x, y = np.random.default_rng(0).standard_normal((2, 6, 4)).astype(dtype)
+    return scheduler.function(spectra_and_factors), [{"x": x, "y": y}]
+
+
 def second_derivative():
     def power(x):
         def multiply(state):
@@ -104,6 +124,7 @@ def strings():
 
 CASES = {
     **{dtype: lambda dtype=dtype: tour(dtype) for dtype in DTYPES},
+    **{f"factors_{d}": lambda dtype=d: factors(dtype) for d in ("float32", "float64")},
     "training": lambda: (training_step(), [{"x": X, "times": np.int64(n)} for n in (2, 0, 3)]),
     "tables": lambda: (word_counter(""), [{"word": word} for word in (b"a", b"c", b"a")]),
     "reference": lambda: (counter(1, reference=True), [{"step": np.float32(2)}] * 2),

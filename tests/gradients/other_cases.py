@@ -53,6 +53,27 @@ for sample in (real, complex_):
     def cholesky(x):
         return [ops.Cholesky(ops.BatchMatMulV2(x, x, adj_y=True))]
 
+    @formula(matrices)
+    def eigenvalues(x):
+        x = ops.BatchMatMulV2(x, x, adj_y=True)
+        e, v = x.tape.apply("SelfAdjointEigV2", x)
+        return [e, v * v.conj(), ops.SelfAdjointEigV2(x, compute_v=False)]
+
+    for shape, full in ((2, 3, 3), True), ((4, 2), True), ((2, 4), True), ((3, 2), False):
+
+        @formula(sample(*shape))
+        def factors(x, full=full):
+            """Only products of the vectors are the same whichever basis is chosen."""
+            s, u, v = x.tape.apply("Svd", x, full_matrices=full)
+            q, r = x.tape.apply("Qr", x, full_matrices=full)
+            (u1, u2), (v1, v2), (q1, q2) = (
+                x.tape.apply("SplitV", y, *map(x.tape.literal, ([2, -1], -1)), num_split=2)
+                for y in (u, v, q)
+            )
+            pairs = (u1, v1), (u2, u2), (v2, v2), (q2, q2)
+            products = [ops.BatchMatMulV2(*pair, adj_y=True) for pair in pairs]
+            return [s, ops.Svd(x, compute_uv=False), u1 * u1.conj(), q1, r, *products]
+
 
 case("Cross", real(2, 3), real(2, 3))
 case("NthElement", real(2, 4), 1)

@@ -1,11 +1,13 @@
 """Compare a traced function with NumPy itself, and its gradient with finite differences."""
 
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import scheduler
+from scheduler.passes import composites, optimize
 from scheduler.tracing import trees
 
 TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-10}
@@ -38,7 +40,18 @@ def assert_same(actual, expected, *, zero_signs=True):
 
 
 async def check(runtime, function, *args, placement=None, zero_signs=True):
-    """The traced function gives what NumPy gives, or fails where NumPy does."""
+    """The traced function gives what NumPy gives, or fails where NumPy does.
+
+    If a call of NumPy stood in for some ops, then so do those ops, which a file would hold.
+    """
+    with mock.patch.object(composites, "_call", wraps=composites._call) as replaced:
+        await _check(runtime, function, args, placement, zero_signs)
+    if replaced.called:
+        with mock.patch.object(optimize, "call_numpy", lambda graph, **_: graph):
+            await _check(runtime, function, args, placement, zero_signs)
+
+
+async def _check(runtime, function, args, placement, zero_signs):
     call = await runtime.instantiate(scheduler.function(function), placement=placement, jit=False)
     before = plainly(lambda *copies: copies, *args)
     try:

@@ -4,6 +4,7 @@ a, b  matrices, 3 by 4     u, v  vectors of 4      c  2 by 3 by 4      d  4 by 4
 s     a NumPy scalar       e     empty, 0 by 3     m  a mask, 3 by 4
 i, j  positions in [-3, 3): a vector of 3, and a matrix like `a`
 n     the Python int 2     q     the Python float 0.3
+f     a function that makes an array finite and of full rank
 """
 
 import numpy as np
@@ -137,6 +138,18 @@ np.linalg.solve(np.nan_to_num(np.tanh(d)) + 5 * np.eye(4), np.nan_to_num(np.tanh
 np.linalg.solve(j @ j.T + np.eye(3), np.nan_to_num(np.tanh(c)))
 np.linalg.cholesky(np.nan_to_num(np.tanh(d)) + 5 * np.eye(4)); np.linalg.cholesky(-j @ j.T)
 np.linalg.cholesky(np.nan_to_num(np.tanh(d)) + 5 * np.eye(4), upper=True)
+np.linalg.svdvals(f(c)); np.linalg.svd(f(a), compute_uv=False); np.linalg.svd(f(a), False)
+np.linalg.svd(f(d)); np.linalg.svd(f(d), hermitian=True); np.linalg.svdvals(v); np.linalg.svd(e).S
+np.linalg.svd(f(d), compute_uv=False, hermitian=True); np.linalg.eigh(f(d)); np.linalg.eigh(a)
+np.linalg.eigh(f(c[..., 1:]), "U").eigenvectors ** 2; np.linalg.eigvalsh(f(d), "U")
+np.linalg.qr(f(c)); np.linalg.qr(f(a).T); np.linalg.qr(f(a), "complete"); np.linalg.qr(f(a).T, "r")
+np.linalg.pinv(f(c)); np.linalg.pinv(f(a).T, rtol=None); np.linalg.pinv(f(d), 1e-4, True)
+np.linalg.pinv(e.astype(float)); np.linalg.lstsq(f(a).T, f(v)); np.linalg.lstsq(f(a), f(b), 1e-4)
+np.linalg.lstsq(f(a).T, f(d)); np.linalg.lstsq(j.T * 0, f(v)); np.linalg.lstsq(a, v)
+np.linalg.matrix_rank(f(c)); np.linalg.matrix_rank(j, 3); np.linalg.matrix_rank(v)
+np.linalg.cond(f(d) + 5 * np.eye(4)); np.linalg.cond(j * 0, -2); np.linalg.norm(f(a), "nuc")
+np.linalg.norm(f(c), 2, (2, 0), True); np.linalg.matrix_norm(f(c), ord=-2)
+np.linalg.matrix_power(f(d) + 5 * np.eye(4), -2)
 a[np.triu_indices_from(a, 1)]; a[np.tril_indices_from(a, k=-1)]; d[np.diag_indices_from(d)]
 np.histogram(a, 3)[0]; np.histogram(j); np.histogram(a, 4, (-1, 1)); np.histogram(e, 2)
 np.histogram(j * 0, 2); np.histogram(j, [-2, 0, 1], weights=j); np.histogram(a, i)
@@ -145,6 +158,16 @@ np.diff(a); np.diff(a, 2, 0); np.diff(v, prepend=0, append=u); np.ediff1d(a); np
 np.trapezoid(a); np.trapezoid(a, i, axis=0); np.polyval(v, a); np.interp(a, [-1, 0, 1, 2], v)
 np.convolve(v, u[:2]); np.convolve(u[:2], v, "same"); np.correlate(v, u[:3])
 np.correlate(u[:2], v, "same")
+
+np.fft.fft(f(a)); np.fft.fft(f(a), 5, 0, "ortho"); np.fft.ifft(f(c), 2, 1); np.fft.fft(v, 0)
+np.fft.ifft(f(v), norm="forward"); np.fft.rfft(f(a), axis=0); np.fft.rfft(a * 1j)
+np.fft.rfft(f(a), n + 5, norm="forward"); np.fft.rfft(f(a)[m]); np.fft.irfft(f(a))
+np.fft.irfft(f(a) * 1j, 9, 0, "ortho"); np.fft.irfft(f(a), n + 1); np.fft.hfft(f(a) + 1j, 5)
+np.fft.ihfft(f(v), norm="ortho")
+np.fft.fft2(f(c)); np.fft.ifft2(f(a), (2, 5)); np.fft.rfft2(f(c), axes=(2, 0)); np.fft.irfft2(f(c))
+np.fft.fftn(f(c)); np.fft.ifftn(f(c), (3, -1), (0, 2)); np.fft.rfftn(f(c), norm="ortho")
+np.fft.irfftn(f(c), (3, -1), (0, 1)); np.fft.fft(e); np.fft.fft(a, norm="other"); np.fft.fftshift(c)
+np.fft.ifftshift(a, 0); np.fft.fftshift(a[m]); np.fft.irfft(a[:, :1])
 """
 
 EXPRESSIONS = [
@@ -165,7 +188,13 @@ _SHAPES = {"a": (3, 4), "b": (3, 4), "c": (2, 3, 4), "d": (4, 4), "e": (0, 3), "
 def as_function(expression):
     """The function that an expression stands for, and the names of its inputs."""
     names = sorted(set(compile(expression, "", "eval").co_names) & set("abcdeijmnqsuv"))
-    return eval(f"lambda {', '.join(names)}: {expression}", {"np": np, "special": special}), names
+    known = {"np": np, "special": special, "f": _tamed}
+    return eval(f"lambda {', '.join(names)}: {expression}", known), names
+
+
+def _tamed(x):
+    x = np.nan_to_num(np.tanh(x))
+    return x + np.cos(np.cumsum(np.ones_like(x)) ** 2).reshape(x.shape)
 
 
 def inputs(draw, seed=0):

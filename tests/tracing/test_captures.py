@@ -169,7 +169,7 @@ WAYS = {
     "weak": weakly,
     "large dict": lambda w: held_in({**dict.fromkeys(range(99)), "w": w}, lambda d: d.get("w")),
     "large list": lambda w: held_in([w / 1e99] * 99 + [w], lambda items: np.max(items, 0)),
-    "needs the value": lambda w: lambda x: x * np.fft.ifft(np.fft.fft(w)).real.round(),
+    "needs the value": lambda w: lambda x: x * np.real_if_close(w),
     "read-only view": lambda w: held_in(np.broadcast_to(w, (2,)), lambda held: held),
     "nested": lambda w: held_in(scheduler.function(lambda: w + 0), lambda inner: inner()),
     "sparse": lambda w: held_in(

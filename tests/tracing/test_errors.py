@@ -29,7 +29,7 @@ VARIABLE = scheduler.Variable(1.0)
         (lambda x: np.array_equiv([x], [x]), r"np\.stack"),
         (lambda x: np.eye(3)[x.argmax()], "like=x"),
         (lambda x: x.tolist(), r"no `tolist`.*scheduler\.op"),
-        (lambda x: np.fft.fft(x), r"np\.fft\.fft can't be traced.*scheduler\.op"),
+        (lambda x: np.linalg.eigvals(x), r"np\.linalg\.eigvals can't be traced.*scheduler\.op"),
         (lambda x: np.spacing(x), r"np\.spacing can't be traced"),
         (lambda x: np.add.reduceat(x, [0]), r"np\.add\.reduceat can't be traced"),
         (lambda x: np.add(x, 1, where=x > 0), "needs `out`"),

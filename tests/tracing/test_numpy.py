@@ -33,6 +33,7 @@ async def test_values_dtypes_and_shapes(runtime, expression):
 def weighted_total(function):
     def total(*args):
         leaves = [x for x in trees.flatten(function(*args))[0] if hasattr(x, "dtype")]
+        leaves = [x.real + 2 * x.imag if x.dtype.kind == "c" else x for x in leaves]
         floats = [np.ravel(x) for x in leaves if x.dtype == np.float64]
         return sum((np.sin(x) * np.cumsum(np.ones_like(x))).sum() for x in floats)
 

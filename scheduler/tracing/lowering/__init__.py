@@ -8,6 +8,8 @@ from scheduler.tracing.lowering import (  # noqa: F401
     casts,
     creation,
     dispatch,
+    factoring,
+    fourier,
     indexing,
     joining,
     matrices,

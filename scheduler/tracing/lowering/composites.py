@@ -37,7 +37,10 @@ def stands_for(
             outputs = [*map(output_of, results)]
             made = ancestors(scope.trace.log[start:], (output.node for output in outputs))
             group = [node for node in made if node.inputs]
-            if not group or not _can_be_replaced(arrays, results):
+            is_one_op = [node.inputs for node in group] == [
+                tuple(inputs)
+            ]  # Whose kernel is as quick.
+            if not group or is_one_op or not _can_be_replaced(arrays, results):
                 return returned
             label = name or function.__name__
             composite = Composite(
@@ -49,7 +52,9 @@ def stands_for(
                 fuses,
             )
             attrs: dict[str, Any] = {COMPOSITE: composite}
-            marker = scope.add("IdentityN", [*outputs, *inputs], name=label, **attrs)
+            marker = scope.add(
+                "IdentityN", [*outputs, *inputs], name=label.replace(".", "_"), **attrs
+            )
             marked = tracers_of(marker, [x.dims for x in (*results, *arrays)])[: len(results)]
             return tuple(marked) if isinstance(returned, tuple) else marked[0]
 
@@ -61,4 +66,6 @@ def stands_for(
 def _can_be_replaced(arrays: Sequence[Tensor], results: Sequence[Tensor]) -> bool:
     if current_scope().is_differentiated and any(y.dtype in INEXACT for y in results):
         return False  # The gradient reads what the ops compute, so they must run anyway.
+    if all(x.dims == () for x in (*arrays, *results)):
+        return False  # Passes follow the arithmetic on sizes and counters.
     return _FOREIGN.isdisjoint(x.dtype for x in arrays)

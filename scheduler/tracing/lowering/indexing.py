@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from attrs import frozen
+from attrs import evolve, frozen
 
 from devices.dtypes import BOOL, INDICES, INT64, INTEGERS, STRING
 from scheduler.tracing.lowering.casts import cast, convert, operand
+from scheduler.tracing.lowering.composites import stands_for
 from scheduler.tracing.lowering.dispatch import explained, store
 from scheduler.tracing.lowering.primitives import (
     Size,
@@ -35,6 +36,7 @@ from scheduler.tracing.tracer import Tracer
 from scheduler.tracing.views import detached, local_copy, make_view, overwrite
 
 ALL = slice(None)
+_MANY = 1 << 14
 _FAR = 2**62  # Past the end of any array, and safe to add to.
 
 
@@ -270,10 +272,40 @@ def _into_place(rank: int, count: int, place: int) -> list[int]:
     return [*range(count, count + place), *range(count), *range(count + place, rank)]
 
 
+def _masked_as_one(x: Tracer, mask: Any, axis: int) -> tuple[Any, Any]:
+    """`x` with the axes under a mask merged into one, and the positions that the mask picks."""
+    positions = as_tracer(np.flatnonzero(_checked_mask(mask, x, axis)))
+    sizes, stop = sizes_of(x), axis + mask.ndim
+    merged = [*sizes[:axis], product(sizes[axis:stop]), *sizes[stop:]]
+    return reshape(x, merged) if mask.ndim > 1 else x, positions
+
+
+def take_positions(x: Tracer, positions: Any, axis: int) -> Any:
+    """Gather along an axis. A negative position counts from the end."""
+    if _are_many_elements(x, positions):
+        return _take_elements(x, positions)
+    return gather(x, from_the_start(positions, size_of(x, axis)), axis)
+
+
+def _are_many_elements(x: Tracer, positions: Any) -> bool:
+    """Whether checking the positions would be much of the work, which NumPy does as it goes."""
+    if x.ndim != 1 or not isinstance(positions, Tracer) or positions.dtype not in INDICES:
+        return False
+    return not positions.is_static or count_of(positions) > _MANY
+
+
+@stands_for(np.take)
+def _take_elements(x: Tracer, positions: Tracer) -> Any:
+    return gather(x, from_the_start(positions, size_of(x, 0)), 0)
+
+
 def _gather(x: Tracer, index: _Index) -> Any:
     (axis, first), *others = index.arrays.items()
     if not others and first.dtype != BOOL:
-        return gather(x, from_the_start(first, size_of(x, axis)), axis)
+        return take_positions(x, first, axis)
+    if not others:
+        merged, positions = _masked_as_one(x, first, axis)
+        return gather(merged, positions, axis)
     points, table = _points(x, index), transpose(x, _indexed_first(x, index))
     inner = range(points.shape[-1], x.ndim)
     if 0 in table.shape[inner.start :]:  # GatherNd refuses an empty table.
@@ -290,6 +322,31 @@ def _scatter(op: str, x: Tracer, index: _Index, value: Any) -> Any:
     if is_overwrite and not others and first.dtype == BOOL and not value.ndim:
         mask = _checked_mask(first, x, axis)[(..., *(None,) * (x.ndim - axis - first.ndim))]
         return reshape(np.where(mask, value, x), sizes_of(x))
+    if is_overwrite and not others and first.dtype == BOOL and first.ndim > 1:
+        merged, positions = _masked_as_one(x, first, axis)
+        return reshape(
+            _scatter(op, merged, evolve(index, arrays={axis: positions}), value), sizes_of(x)
+        )
+    if not others and _are_many_elements(x, first):
+
+        @stands_for(_update_by_numpy, "put" if is_overwrite else "ufunc.at")
+        def lower(x: Tracer, positions: Tracer, value: Tracer, *, op: str) -> Any:
+            return _scatter_points(op, x, evolve(index, arrays={0: positions}), value)
+
+        return lower(x, first, _fitted(value, sizes_of(first)), op=op)
+    return _scatter_points(op, x, index, value)
+
+
+def _update_by_numpy(x: Any, positions: Any, values: Any, *, op: str) -> Any:
+    updated = x.copy()
+    if op == "TensorScatterUpdate":
+        updated[positions] = values
+    else:
+        (np.add if op == "TensorScatterAdd" else np.subtract).at(updated, positions, values)
+    return updated
+
+
+def _scatter_points(op: str, x: Tracer, index: _Index, value: Any) -> Any:
     order = _indexed_first(x, index)
     points, table = _points(x, index), transpose(x, order)
     outer, inner = sizes_of(points)[:-1], sizes_of(table)[points.shape[-1] :]
@@ -299,7 +356,7 @@ def _scatter(op: str, x: Tracer, index: _Index, value: Any) -> Any:
         return x
     rows = reshape(transpose(rows, np.argsort(placing).tolist()), [product(outer), *inner])
     points = reshape(points, [product(outer), points.shape[-1]])
-    if is_overwrite and current_scope().is_differentiated:
+    if op == "TensorScatterUpdate" and current_scope().is_differentiated:
         rows = _only_last_counts(rows, points, table)
     updated = emit(op, table, points, rows, dims=table.dims)
     return transpose(updated, np.argsort(order).tolist())

@@ -9,9 +9,11 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from devices.dtypes import INT64
 from scheduler.tracing.lowering.casts import cast, cast_safely, convert, operand, promote
+from scheduler.tracing.lowering.composites import stands_for
 from scheduler.tracing.lowering.dispatch import AnySize, Array, Operand, Result, implements, only
 from scheduler.tracing.lowering.primitives import (
     along,
+    broadcast,
     broadcast_together,
     flat_unless_axis,
     flatten,
@@ -21,6 +23,7 @@ from scheduler.tracing.lowering.primitives import (
     sizes_of,
 )
 from scheduler.tracing.lowering.shapes import as_sizes, nonnegative
+from scheduler.tracing.lowering.taking import picked
 from scheduler.tracing.tensors import as_tracer, emit, may_be_equal
 from scheduler.tracing.tracer import Tracer
 from scheduler.tracing.views import local_copy
@@ -123,7 +126,7 @@ def insert(arr: Array, obj: Any, values: Operand, axis: int | None = None) -> An
     count = new.shape[axis] if count == 1 else count
     order = np.insert(np.arange(length), obj, length + np.arange(count))
     new = np.broadcast_to(new, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
-    return gather(concatenate([x, new], axis), integers(order), axis)
+    return picked([x, new], order, axis)
 
 
 @implements(np.unstack, returns=Result.AS_RETURNED)
@@ -175,7 +178,16 @@ def tile(A: Array, reps: Any) -> Any:
 @implements(np.repeat)
 def repeat(a: Array, repeats: Any, axis: int | None = None) -> Any:
     x, axis = flat_unless_axis(a, axis)
+    if np.size(repeats) == 1:
+        return _repeat_each(x, repeats=len(np.repeat(0, repeats)), axis=axis)
     return gather(x, integers(np.repeat(np.arange(x.shape[axis]), repeats)), axis)
+
+
+@stands_for(np.repeat)
+def _repeat_each(x: Any, *, repeats: int, axis: int) -> Any:
+    before, (size, *after) = x.shape[:axis], x.shape[axis:]
+    copies = broadcast(np.expand_dims(x, axis + 1), [*before, size, repeats, *after])
+    return reshape(copies, [*before, size * repeats, *after])
 
 
 @implements(np.roll, returns=Result.NEW_ARRAY)
@@ -201,10 +213,7 @@ def pad(
     if widths.size and (widths.dtype.kind not in "iu" or widths.min() < 0):
         raise ValueError("the widths must be integers of 0 or more")
     if mode not in ("constant", "empty"):
-        for axis in np.flatnonzero(widths.any(1)).tolist():
-            line = np.arange(len(np.moveaxis(array, axis, 0)))
-            array = gather(array, integers(np.pad(line, widths[axis], mode)), axis)
-        return array
+        return _continued(array, pad_width=tuple(map(tuple, widths.tolist())), mode=mode)
     values = convert(operand(constant_values), array.dtype)
     if not values.ndim:
         return _bordered(array, widths, values)
@@ -214,6 +223,16 @@ def pad(
         one_side[side] = widths[side]
         array = _bordered(array, one_side, values[side])
     return array
+
+
+@stands_for(np.pad)
+def _continued(x: Any, *, pad_width: tuple[tuple[int, int], ...], mode: Any) -> Any:
+    """Pad with the array's own elements."""
+    for axis, widths in enumerate(pad_width):
+        if any(widths):
+            line = np.arange(len(np.moveaxis(x, axis, 0)))
+            x = gather(x, integers(np.pad(line, widths, mode)), axis)
+    return x
 
 
 def _bordered(x: Tracer, widths: Any, value: Any) -> Any:

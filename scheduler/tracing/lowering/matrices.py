@@ -8,9 +8,10 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from devices.dtypes import BOOL, FLOAT64, INEXACT
 from scheduler.tracing.lowering.casts import cast, promote
+from scheduler.tracing.lowering.composites import stands_for
 from scheduler.tracing.lowering.dispatch import AnySize, Array, Operand, Result, implements, only
 from scheduler.tracing.lowering.primitives import broadcast, flatten, gather, integers, reshape
-from scheduler.tracing.lowering.reductions import as_rows
+from scheduler.tracing.lowering.reductions import as_rows, keeping_dims
 from scheduler.tracing.lowering.statistics import squared_magnitude
 from scheduler.tracing.lowering.ufuncs import part_dtype
 from scheduler.tracing.tensors import constant
@@ -64,6 +65,11 @@ def diag(v: Operand, k: int = 0) -> Any:
 
 @implements(np.diagflat)
 def diagflat(v: Array, k: int = 0) -> Any:
+    return _diagflat(v, k=k)
+
+
+@stands_for(np.diagflat)
+def _diagflat(v: Any, *, k: int) -> Any:
     square = np.zeros_like(v, shape=(v.size + abs(k),) * 2)
     square[np.arange(v.size) + max(-k, 0), np.arange(v.size) + max(k, 0)] = flatten(v)
     return square
@@ -97,8 +103,10 @@ def cross(a: AnySize, b: AnySize, *, axis: int = -1) -> Any:
 
 @implements(np.linalg.matrix_power, returns=Result.AS_RETURNED)
 def matrix_power(a: Operand, n: int) -> Any:
-    if a.ndim < 2 or a.shape[-1] != a.shape[-2] or n < 0:
-        raise ValueError("it takes square matrices, and a power of 0 or more")
+    if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
+        raise ValueError("it takes square matrices")
+    if n < 0:
+        return matrix_power(np.linalg.inv(a), -n)
     if n == 0:
         return broadcast(constant(np.eye(a.shape[-1], dtype=a.dtype)), a.shape)
     if n == 1:
@@ -111,19 +119,33 @@ def matrix_power(a: Operand, n: int) -> Any:
 def norm(x: AnySize, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     x = x if x.dtype in INEXACT else cast(x, FLOAT64)
     if axis is None and ord is None:
-        return np.sqrt(np.sum(squared_magnitude(x), keepdims=keepdims))
+        return _length(x, keepdims=bool(keepdims))
     axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
     if len(axes) == 1:
         return vector_norm(x, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)
     if len(axes) != 2:
         raise ValueError("a norm is taken over one axis or over two")
-    only("ord", ord, None, "fro", "f", 1, -1, math.inf, -math.inf)
+    only("ord", ord, None, "fro", "f", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
+    if ord in ("nuc", 2, -2):
+        s = np.linalg.svdvals(np.moveaxis(x, axes, (-2, -1)))
+        result = s.sum(-1) if ord == "nuc" else s.max(-1, initial=0) if ord > 0 else s.min(-1)
+        return keeping_dims(result, axes, keepdims)
     if ord is None or isinstance(ord, str):
         return vector_norm(x, axis=axes, keepdims=keepdims)
-    sums = np.sum(abs(x), axes[0] if abs(ord) == 1 else axes[1], keepdims=True)
+    return _extreme_sum(x, ord=ord, axis=axes, keepdims=bool(keepdims))
+
+
+@stands_for(np.linalg.norm, "linalg.norm")
+def _length(x: Any, *, keepdims: bool) -> Any:
+    return np.sqrt(np.sum(squared_magnitude(x), keepdims=keepdims))
+
+
+@stands_for(np.linalg.norm, "linalg.norm")
+def _extreme_sum(x: Any, *, ord: float, axis: tuple[int, int], keepdims: bool) -> Any:
+    sums = np.sum(abs(x), axis[0] if abs(ord) == 1 else axis[1], keepdims=True)
     if ord > 0:
-        return np.max(sums, axes, keepdims=keepdims, initial=0)
-    return np.min(sums, axes, keepdims=keepdims)
+        return np.max(sums, axis, keepdims=keepdims, initial=0)
+    return np.min(sums, axis, keepdims=keepdims)
 
 
 @implements(np.linalg.vector_norm)

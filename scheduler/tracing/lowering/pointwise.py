@@ -8,6 +8,7 @@ import numpy as np
 
 from devices.dtypes import BOOL, FLOAT64, INEXACT, INTEGERS
 from scheduler.tracing.lowering.casts import cast, convert, operand, promote, python_type
+from scheduler.tracing.lowering.composites import stands_for
 from scheduler.tracing.lowering.dispatch import AnySize, Array, Operand, Result, implements, only
 from scheduler.tracing.lowering.primitives import elementwise, filled_like, scalar
 from scheduler.tracing.lowering.ufuncs import from_parts, part
@@ -51,8 +52,15 @@ def clip(
         low = _limited(low, least, is_lower=True)
         high = _limited(high, most, is_lower=False)
     x, *bounds = promote([a, *(bound for bound in (low, high) if bound is not None)])
+    if len(bounds) == 2:
+        return _between(x, *bounds)
     x = x if low is None else np.maximum(x, bounds[0])
     return x if high is None else np.minimum(x, bounds[-1])
+
+
+@stands_for(np.clip, fuses=True)
+def _between(x: Any, low: Any, high: Any) -> Any:
+    return np.minimum(np.maximum(x, low), high)
 
 
 def _limited(bound: Any, limit: int, *, is_lower: bool) -> Any:

@@ -32,6 +32,11 @@ def integers(values: Any) -> Any:
     return constant(narrow if (narrow == array).all() else array)
 
 
+def counting(count: int) -> Any:
+    """The positions up to `count`, from an op, so that a trace does not grow with its arrays."""
+    return emit("Range", *(scalar(end, INT64) for end in (0, count, 1)), dims=(count,))
+
+
 def vector(items: Sequence[Size]) -> Any:
     if not any(isinstance(item, Tracer) for item in items):
         return integers(items)

@@ -28,6 +28,7 @@ from scheduler.tracing.views import local_copy, make_view
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase  # In the order of NumPy's numbers.
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
+_TYPICAL_SIZE = 32  # For weighing a product with an open size.
 
 # An operand of a contraction, and a letter for each of its axes.
 Term = tuple[Any, str]
@@ -130,10 +131,29 @@ def tensordot(a: AnySize, b: AnySize, axes: Any = 2) -> Any:
 
 @implements(np.linalg.multi_dot)
 def multi_dot(arrays: Operand) -> Any:
-    result, *others = (as_tracer(array) for array in arrays)
-    for other in others:
-        result = dot(result, other)
-    return result
+    """Multiply in the order that takes the fewest steps, as NumPy does."""
+    xs = [as_tracer(array) for array in arrays]
+    inner, ends = xs[1:-1], (xs[0], xs[-1])
+    if len(xs) < 2 or (
+        inner and ({x.ndim for x in inner} != {2} or {x.ndim for x in ends} - {1, 2})
+    ):
+        raise ValueError("it takes two or more matrices, of which the outer two may be vectors")
+    if not inner:
+        return dot(*xs)
+    rows, columns = (*xs[0].shape[:-1], 1)[0], (*xs[-1].shape[1:], 1)[0]
+    sizes = [size or _TYPICAL_SIZE for size in (rows, *(x.shape[0] for x in xs[1:]), columns)]
+    best: dict[tuple[int, int], tuple[int, int]] = {}  # For a span, its cost and where to cut it.
+    for start, stop in sorted(combinations(range(len(sizes)), 2), key=lambda s: s[1] - s[0]):
+        outer = sizes[start] * sizes[stop]
+        cuts = range(start + 1, stop)
+        costs = ((best[start, k][0] + best[k, stop][0] + outer * sizes[k], k) for k in cuts)
+        best[start, stop] = min(costs, default=(0, 0))
+
+    def product(start: int, stop: int) -> Any:
+        cut = best[start, stop][1]
+        return dot(product(start, cut), product(cut, stop)) if cut else xs[start]
+
+    return product(0, len(xs))
 
 
 @implements(np.einsum, returns=Result.AS_RETURNED)

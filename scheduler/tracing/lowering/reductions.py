@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from devices.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, INEXACT, INT64, DType
 from scheduler.tracing.lowering.casts import cast, convert, operand
+from scheduler.tracing.lowering.composites import stands_for
 from scheduler.tracing.lowering.dispatch import AnySize, Operand, implements
 from scheduler.tracing.lowering.primitives import (
     Size,
@@ -182,10 +183,15 @@ def _declare_extreme(
 
     @implements(skipping_nans)
     def skip(a: AnySize, axis: Axis = None, *, keepdims: bool = False, **options: Operand) -> Any:
-        result = extreme(_without_nans(a, worst), axis, keepdims=keepdims, **options)
-        if a.dtype not in INEXACT or "initial" in options:
-            return result
-        return np.where(np.all(np.isnan(a), axis, keepdims=keepdims), math.nan, result)
+        if a.dtype not in INEXACT or options:
+            return extreme(_without_nans(a, worst), axis, keepdims=keepdims, **options)
+        x, axes = with_axes(a, axis, keepdims)
+        return of_numbers(nonempty(x, axes), axis=axes, keepdims=bool(keepdims))
+
+    @stands_for((np.fmax if op == "Max" else np.fmin).reduce, skipping_nans.__name__)
+    def of_numbers(x: Any, **along: Any) -> Any:
+        result = extreme(_without_nans(x, worst), **along)
+        return np.where(np.all(np.isnan(x), **along), math.nan, result)
 
 
 def _declare_search(function: Any, skipping_nans: Any, op: str, worst: float) -> None:
@@ -193,19 +199,20 @@ def _declare_search(function: Any, skipping_nans: Any, op: str, worst: float) ->
         if a.dtype.kind == "c":
             unordered()
         x, along = flat_unless_axis(a, axis)
-        found = find(x if x.shape[along] is None else nonempty(x, (along,)), along)
+        found = find(x if x.shape[along] is None else nonempty(x, (along,)), axis=along)
         return keeping_dims(found, axes_of(a, axis), True) if keepdims else found
 
     def first(op: str, x: Any, axis: int) -> Any:
         return emit(op, x, integers(axis), dims=x.shape[:axis] + x.shape[axis + 1 :])
 
-    def nan_or_best(x: Tracer, axis: int) -> Any:
+    @stands_for(function)
+    def nan_or_best(x: Tracer, *, axis: int) -> Any:
         if x.dtype not in INEXACT:
             return first(op, x, axis)
         is_nan = np.isnan(x)  # NumPy stops at one, where TensorFlow passes over it.
         return np.where(is_nan.any(axis), first("ArgMax", is_nan, axis), first(op, x, axis))
 
-    def best_number(x: Tracer, axis: int) -> Any:
+    def best_number(x: Tracer, *, axis: int) -> Any:
         found = first(op, _without_nans(x, worst), axis)
         if x.dtype not in INEXACT:
             return found
@@ -291,7 +298,14 @@ def where_numbers(x: Tracer, where: Any) -> Any:
 
 @implements(np.count_nonzero)
 def count_nonzero(a: AnySize, axis: Axis = None, *, keepdims: bool = False) -> Any:
+    if axis is None and not keepdims:
+        return _count_true(cast(a, BOOL))
     return np.sum(cast(a, BOOL), axis, keepdims=keepdims)
+
+
+@stands_for(np.count_nonzero)
+def _count_true(mask: Any) -> Any:
+    return np.sum(mask)
 
 
 @implements(np.ptp)

@@ -7,10 +7,10 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from devices.dtypes import BOOL, FLOAT64, INTEGERS
 from scheduler.tracing.lowering.casts import cast, cast_safely, convert, operand, promote
+from scheduler.tracing.lowering.composites import stands_for
 from scheduler.tracing.lowering.dispatch import AnySize, Array, Operand, Result, implements, only
 from scheduler.tracing.lowering.primitives import along, broadcast, flatten, sizes_of
 from scheduler.tracing.tensors import as_tracer
-from scheduler.tracing.views import local_copy
 
 _LATER, _EARLIER = slice(1, None), slice(-1)
 
@@ -91,25 +91,40 @@ def interp(x: AnySize, xp: Array, fp: Array, left: Operand = None, right: Operan
 
 @implements(np.convolve)
 def convolve(a: Array, v: Array, mode: str = "full") -> Any:
-    long, short = sorted(np.atleast_1d(a, v), key=len, reverse=True)
-    return _sliding_products(long, short[::-1], mode)
+    return _convolve(*_signals(*np.atleast_1d(a, v), mode), mode=mode)
 
 
 @implements(np.correlate)
 def correlate(a: Array, v: Array, mode: str = "valid") -> Any:
+    return _correlate(*_signals(a, v, mode), mode=mode)
+
+
+def _signals(a: Any, v: Any, mode: str) -> list[Any]:
+    only("mode", mode, "full", "same", "valid")
+    if a.ndim != 1 or v.ndim != 1 or not len(a) or not len(v):
+        raise ValueError("it takes two vectors that are not empty")
+    return promote([a, v])
+
+
+@stands_for(np.convolve)
+def _convolve(a: Any, v: Any, *, mode: str) -> Any:
+    long, short = sorted((a, v), key=len, reverse=True)
+    return _sliding_products(long, short[::-1], mode)
+
+
+@stands_for(np.correlate)
+def _correlate(a: Any, v: Any, *, mode: str) -> Any:
     if len(a) >= len(v):
         return _sliding_products(a, v.conj(), mode)
     return _sliding_products(v.conj(), a, mode)[::-1]
 
 
 def _sliding_products(long: Any, short: Any, mode: str) -> Any:
-    only("mode", mode, "full", "same", "valid")
-    if long.ndim != 1 or short.ndim != 1 or not (width := len(short)):
-        raise ValueError("it takes two vectors that are not empty")
-    long, short = promote([local_copy(long), short])
+    width, windows = len(short), np.lib.stride_tricks.sliding_window_view
     reach = {"full": (width - 1,) * 2, "same": (width // 2, (width - 1) // 2), "valid": (0, 0)}
-    windows = np.lib.stride_tricks.sliding_window_view
-    # The padding is no term of the sum: zero times an infinite weight would be NaN.
-    is_inside = windows(np.pad(np.ones(len(long), BOOL), reach[mode]), width)
     terms = windows(np.pad(long, reach[mode]), width) * short
-    return np.sum(terms, -1, long.dtype, where=True if is_inside.all() else is_inside)
+    if not any(reach[mode]):
+        return np.sum(terms, -1, long.dtype)
+    # The padding is no term of the sum: zero times an infinite weight would be NaN.
+    is_inside = windows(np.pad(np.ones_like(long, BOOL), reach[mode]), width)
+    return np.sum(terms, -1, long.dtype, where=is_inside)

@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from devices.dtypes import INT64, INTEGERS
 from scheduler.tracing.lowering import primitives
 from scheduler.tracing.lowering.casts import convert, python_type
+from scheduler.tracing.lowering.composites import stands_for
 from scheduler.tracing.lowering.dispatch import AnySize, Array, Operand, Result, implements, only
 from scheduler.tracing.lowering.primitives import (
     Size,
@@ -17,10 +18,10 @@ from scheduler.tracing.lowering.primitives import (
     broadcast,
     broadcast_together,
     count_of,
+    counting,
     dims_of,
     flatten,
     gather,
-    integers,
     sizes_of,
     vector,
 )
@@ -198,9 +199,14 @@ def rot90(m: AnySize, k: int = 1, axes: Any = (0, 1)) -> Any:
 def sliding_window_view(x: Array, window_shape: Any, axis: Any = None) -> Any:
     np.lib.stride_tricks.sliding_window_view(np.broadcast_to(False, x.shape), window_shape, axis)
     axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, None, True)
-    for k, width in zip(axes, as_sizes(window_shape), strict=True):
-        windows = np.arange(x.shape[k] - width + 1)[:, None] + np.arange(width)
-        x = np.moveaxis(gather(x, integers(windows), k), k + 1, -1)
+    return _windows(x, window_shape=tuple(as_sizes(window_shape)), axis=tuple(axes))
+
+
+@stands_for(np.lib.stride_tricks.sliding_window_view)
+def _windows(x: Any, *, window_shape: tuple[int, ...], axis: tuple[int, ...]) -> Any:
+    for k, width in zip(axis, window_shape, strict=True):
+        windows = counting(x.shape[k] - width + 1)[:, None] + counting(width)
+        x = np.moveaxis(gather(x, windows, k), k + 1, -1)
     return x
 
 
@@ -209,4 +215,17 @@ def resize(a: Array, new_shape: Any) -> Any:
     sizes = nonnegative(as_sizes(new_shape))
     if not a.size:
         return np.zeros_like(a, shape=sizes)
-    return gather(flatten(a), integers(np.arange(math.prod(sizes)).reshape(sizes) % a.size), 0)
+    return reshape(_cycled(flatten(a), count=math.prod(sizes)), sizes)
+
+
+def _cycle_by_numpy(flat: Any, *, count: int) -> Any:
+    """`np.resize` gives a part of a longer array, which would have to be copied again."""
+    cycled, whole = np.empty(count, flat.dtype), count - count % len(flat)
+    cycled[:whole].reshape(-1, len(flat))[...] = flat
+    cycled[whole:] = flat[: count - whole]
+    return cycled
+
+
+@stands_for(_cycle_by_numpy, "resize")
+def _cycled(flat: Any, *, count: int) -> Any:
+    return np.tile(flat, -(-count // len(flat)))[:count]

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from devices.dtypes import BOOL, FLOAT64, FLOATS, INT8, INT32, INT64, INTEGERS, UINT8
+from devices.shapes import checked_shape
 from scheduler.ops.sorts import Sort
 from scheduler.tracing.lowering.casts import cast, cast_safely, convert, promote
 from scheduler.tracing.lowering.composites import stands_for
@@ -102,30 +103,37 @@ def searchsorted(a: AnySize, v: AnySize, side: str = "left", sorter: Operand = N
     only("side", side, "left", "right")
     if a.ndim != 1:
         raise ValueError("the sorted array must be a vector")
-    table, values = promote([a if sorter is None else a[sorter], v])
+    return _search(*promote([a if sorter is None else a[sorter], v]), side=side)
+
+
+@stands_for(np.searchsorted)
+def _search(table: Any, values: Any, *, side: str) -> Any:
     op = "LowerBound" if side == "left" else "UpperBound"
     rows = [_keys(flatten(x))[None] for x in (table, values)]
-    return reshape(emit(op, *rows, dims=rows[1].dims, out_type=INT64), sizes_of(v))
+    return reshape(emit(op, *rows, dims=rows[1].dims, out_type=INT64), sizes_of(values))
 
 
 @implements(np.digitize)
 def digitize(x: AnySize, bins: Array, right: bool = False) -> Any:
-    side = "left" if right else "right"
     rises, falls = np.all(bins[1:] >= bins[:-1]), np.all(bins[1:] <= bins[:-1])
-    places = np.where(
-        rises, searchsorted(bins, x, side), len(bins) - searchsorted(bins[::-1], x, side)
-    )
-    return required(rises | falls, "The bins of np.digitize must be in order.", places)
+    bins = required(rises | falls, "The bins of np.digitize must be in order.", bins)
+    places = searchsorted(np.where(rises, bins, bins[::-1]), x, "left" if right else "right")
+    return np.where(rises, places, len(bins) - places)
 
 
 @implements(np.isin, returns=Result.NEW_ARRAY)
 def isin(
     element: AnySize, test_elements: AnySize, assume_unique: bool = False, invert: bool = False
 ) -> Any:
+    found = _isin(element, test_elements)
+    return ~found if invert else found
+
+
+@stands_for(np.isin)
+def _isin(element: Any, test_elements: Any) -> Any:
     table = np.sort(test_elements, None)
     found = searchsorted(table, element, "right") > searchsorted(table, element, "left")
-    found = found & ~np.isnan(element)
-    return ~found if invert else found
+    return found & ~np.isnan(element)
 
 
 @implements(np.unique)
@@ -135,6 +143,12 @@ def unique(
     return_inverse: bool = False,
     return_counts: bool = False,
 ) -> Any:
+    flags = {"return_index": return_index, "return_inverse": return_inverse}
+    return _unique(ar, **flags, return_counts=return_counts)
+
+
+@stands_for(np.unique)
+def _unique(ar: Any, *, return_index: bool, return_inverse: bool, return_counts: bool) -> Any:
     flat = flatten(ar)
     order = np.argsort(flat)
     keys = _keys(ordered := flat[order])
@@ -154,9 +168,19 @@ def unique(
 def bincount(x: AnySize, weights: Operand = None, minlength: int = 0) -> Any:
     if x.ndim != 1 or x.dtype not in INTEGERS | {BOOL} or minlength < 0:
         raise ValueError("it takes a vector of integers, and a `minlength` of 0 or more")
-    bins = cast(x, INT64)
+    data = [] if weights is None else [cast_safely(as_tracer(weights), FLOAT64)]
+    return _bincount(cast(x, INT64), *data, minlength=minlength)
+
+
+def _count_by_numpy(bins: Any, weights: Any = None, *, minlength: int) -> Any:
+    checked_shape([max(int(bins.max(initial=0)) + 1, minlength)], INT64)
+    return np.bincount(bins, weights, minlength)
+
+
+@stands_for(_count_by_numpy, "bincount")
+def _bincount(bins: Any, weights: Any = None, *, minlength: int) -> Any:
     bins = required(bins >= 0, "np.bincount takes no negative numbers.", bins)
-    data = np.ones_like(bins) if weights is None else cast_safely(as_tracer(weights), FLOAT64)
+    data = np.ones_like(bins) if weights is None else weights
     length = convert(np.max(bins + 1, initial=minlength), INT64)
     return emit("UnsortedSegmentSum", data, bins, length, dims=(None,))
 
@@ -167,16 +191,26 @@ def histogram(
 ) -> tuple[Any, Any]:
     x = flatten(cast(a, UINT8) if a.dtype == BOOL else a)
     edges = _bin_edges(x, bins, range)
-    count = len(edges) - 1
-    # Values outside the edges, NaNs among them, go to a bin at either end that is then dropped.
-    places = np.where(x == edges[-1], count, searchsorted(edges, x, "right"))
     if weights is None:
-        return np.bincount(places, minlength=count + 2)[np.arange(count) + 1], edges
+        return _count_between(*promote([x, edges])), edges
     weights = as_tracer(weights)
     if not may_be_equal(weights.dims, a.dims):
         raise ValueError("`weights` must have the shape of `a`")
-    totals = np.bincount(places, flatten(weights), count + 2)
-    return cast(totals[np.arange(count) + 1], weights.dtype), edges
+    return cast(_totals(x, edges, flatten(weights)), weights.dtype), edges
+
+
+def _totals(x: Any, edges: Any, weights: Any = None) -> Any:
+    count = len(edges) - 1
+    # Values outside the edges, NaNs among them, go to a bin at either end that is then dropped.
+    places = np.where(x == edges[-1], count, searchsorted(edges, x, "right"))
+    return np.bincount(places, weights, count + 2)[np.arange(count) + 1]
+
+
+def _counts_by_numpy(x: Any, edges: Any) -> Any:
+    return np.histogram(x, edges)[0]
+
+
+_count_between = stands_for(_counts_by_numpy, "histogram")(_totals)
 
 
 def _bin_edges(x: Any, bins: Any, limits: Any) -> Any:

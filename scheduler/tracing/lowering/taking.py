@@ -1,13 +1,16 @@
 """The functions that index: by position, by mask, or by which elements are not zero."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from devices.dtypes import BOOL, INT64, INTEGERS
+from devices.kernels.operands import check_indices, unraveled
 from scheduler.tracing.lowering.casts import cast, cast_safely, operand
+from scheduler.tracing.lowering.composites import stands_for
 from scheduler.tracing.lowering.dispatch import (
     AnySize,
     Array,
@@ -18,7 +21,7 @@ from scheduler.tracing.lowering.dispatch import (
     store,
     with_static_shape,
 )
-from scheduler.tracing.lowering.indexing import coordinates, from_the_start
+from scheduler.tracing.lowering.indexing import coordinates, from_the_start, take_positions
 from scheduler.tracing.lowering.primitives import (
     along,
     broadcast,
@@ -34,6 +37,8 @@ from scheduler.tracing.lowering.primitives import (
 from scheduler.tracing.tensors import as_tracer, emit, has_tracer
 from scheduler.tracing.tracer import Tracer
 
+_MAX_SLICES = 8
+
 
 def _positions(indices: Any) -> Any:
     positions = as_tracer(indices) if has_tracer(indices) else np.asarray(indices)
@@ -48,7 +53,7 @@ def take(a: AnySize, indices: Operand, axis: int | None = None, *, mode: str = "
     x, axis = flat_unless_axis(a, axis)
     positions, size = _positions(indices), size_of(x, axis)
     if mode == "raise":
-        return gather(x, from_the_start(positions, size), axis)
+        return take_positions(x, positions, axis)
     positions = cast(as_tracer(positions), INT64)
     return gather(x, positions % size if mode == "wrap" else positions.clip(0, size - 1), axis)
 
@@ -104,30 +109,58 @@ def argwhere(a: AnySize) -> Any:
 def nonzero(a: AnySize) -> Any:
     if not a.ndim:
         raise ValueError("a 0-d array has no coordinates; use np.atleast_1d")
-    return np.unstack(argwhere(a), axis=1)
+    return _nonzero(cast(a, BOOL))
+
+
+def _nonzero_by_numpy(mask: Any) -> Any:
+    return tuple(unraveled(np.flatnonzero(mask), mask.shape))
+
+
+@stands_for(_nonzero_by_numpy, "nonzero")
+def _nonzero(mask: Any) -> Any:
+    return np.unstack(argwhere(mask), axis=1)
 
 
 @implements(np.flatnonzero)
 def flatnonzero(a: AnySize) -> Any:
-    return flatten(argwhere(flatten(a)))
+    return _flatnonzero(cast(a, BOOL))
+
+
+@stands_for(np.flatnonzero)
+def _flatnonzero(x: Any) -> Any:
+    return flatten(argwhere(flatten(x)))
 
 
 @implements(np.compress)
 def compress(condition: Operand, a: AnySize, axis: int | None = None) -> Any:
     if np.ndim(condition := operand(condition)) != 1:
         raise ValueError("the condition must be a vector")
-    return take(a, np.flatnonzero(condition), axis)
+    x, axis = flat_unless_axis(a, axis)
+    if not isinstance(condition, Tracer):
+        return take(x, np.flatnonzero(condition), axis)
+    return gather(x, np.flatnonzero(condition), axis)
 
 
 @implements(np.extract)
 def extract(condition: Operand, arr: AnySize) -> Any:
-    return take(arr, np.flatnonzero(operand(condition)))
+    return compress(np.ravel(operand(condition)), arr)
 
 
 @implements(np.delete)
 def delete(arr: Array, obj: Any, axis: int | None = None) -> Any:
     x, axis = flat_unless_axis(arr, axis)
-    return x[along(axis, np.delete(np.arange(x.shape[axis]), obj))]
+    return picked([x], np.delete(np.arange(x.shape[axis]), obj), axis)
+
+
+def picked(arrays: Sequence[Any], positions: Any, axis: int) -> Any:
+    """Take known positions of arrays that are laid end to end, by slices if a few will do."""
+    starts = np.cumsum([0, *(x.shape[axis] for x in arrays)])
+    sources = starts.searchsorted(positions, "right") - 1
+    cuts = np.flatnonzero((np.diff(positions) != 1) | (np.diff(sources) != 0)) + 1
+    if len(cuts) >= _MAX_SLICES or not len(positions):
+        return gather(np.concatenate(arrays, axis), integers(positions), axis)
+    runs = zip(sources[[0, *cuts]], np.split(positions - starts[sources], cuts), strict=True)
+    return np.concatenate([arrays[k][along(axis, slice(r[0], r[-1] + 1))] for k, r in runs], axis)
 
 
 @implements(np.choose)
@@ -142,7 +175,15 @@ def choose(a: Array, choices: Operand, *, mode: str = "raise") -> Any:
 @implements(np.unravel_index)
 def unravel_index(indices: AnySize, shape: Any, order: str = "C") -> Any:
     only("order", order, "C")
-    sizes = np.atleast_1d(shape).tolist()
-    flat = cast_safely(indices, INT64)
-    flat = required((flat >= 0) & (flat < math.prod(sizes)), "An index is outside the shape.", flat)
-    return tuple(flat // math.prod(sizes[k + 1 :]) % size for k, size in enumerate(sizes))
+    return _unravel(cast_safely(indices, INT64), shape=tuple(np.atleast_1d(shape).tolist()))
+
+
+def _unravel_by_numpy(flat: Any, *, shape: tuple[int, ...]) -> Any:
+    check_indices(flat, math.prod(shape), "indices")
+    return tuple(unraveled(flat, shape))
+
+
+@stands_for(_unravel_by_numpy, "unravel_index")
+def _unravel(flat: Any, *, shape: tuple[int, ...]) -> Any:
+    flat = required((flat >= 0) & (flat < math.prod(shape)), "An index is outside the shape.", flat)
+    return tuple(flat // math.prod(shape[k + 1 :]) % size for k, size in enumerate(shape))

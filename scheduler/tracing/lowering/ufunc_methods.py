@@ -1,6 +1,7 @@
 """A ufunc's call, with NumPy's promotion, and its `reduce`, `accumulate`, `outer` and `at`."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,10 @@ from numpy.lib.array_utils import normalize_axis_index
 from devices.dtypes import BOOL, INT64, INTEGERS, STRING, DType
 from scheduler.tracing import trees
 from scheduler.tracing.lowering.casts import cast, convert, operand, python_type
+from scheduler.tracing.lowering.composites import stands_for
 from scheduler.tracing.lowering.dispatch import explained, not_traceable, store, with_static_shape
 from scheduler.tracing.lowering.indexing import add_at
-from scheduler.tracing.lowering.primitives import along, filled_like, scalar
+from scheduler.tracing.lowering.primitives import along, count_of, filled_like, scalar
 from scheduler.tracing.lowering.products import GENERALIZED_UFUNCS
 from scheduler.tracing.lowering.reductions import REDUCTIONS, as_rows, axes_of, keeping_dims
 from scheduler.tracing.lowering.ufuncs import UFUNCS
@@ -121,11 +123,17 @@ def _reduce(ufunc: np.ufunc, x: Any, axis: Any = 0, **options: Any) -> Any:
     start: dict[str, Any] = {} if initial is None else {"initial": 1}
     dtype = ufunc.reduce(probe, axis, **start, **options).dtype
     axes = axes_of(x, axis)
+
+    @stands_for(ufunc.reduce, f"{ufunc.__name__}.reduce")
+    def lower(x: Any, **_: Any) -> Any:
+        return _scan(ufunc, as_rows(x, axes), -1, dtype)[..., -1]
+
+    if initial is None and count_of(x, axes):
+        return keeping_dims(lower(cast(x, dtype), axis=axes, dtype=dtype), axes, keepdims)
     rows = cast(as_rows(x, axes), dtype)
-    if initial is not None or not rows.shape[-1]:
-        first = ufunc.reduce(np.empty(0, dtype)) if initial is None else initial
-        rows = np.concatenate([np.full_like(rows, first, shape=(*rows.shape[:-1], 1)), rows], -1)
-    return keeping_dims(_scan(ufunc, rows, -1, dtype)[..., -1], axes, keepdims)
+    first = ufunc.reduce(np.empty(0, dtype)) if initial is None else initial
+    rows = np.concatenate([np.full_like(rows, first, shape=(*rows.shape[:-1], 1)), rows], -1)
+    return keeping_dims(_reduce(ufunc, rows, -1, dtype=dtype), axes, keepdims)
 
 
 def _scan(ufunc: np.ufunc, x: Any, axis: int = 0, dtype: Any = None) -> Any:
@@ -134,7 +142,11 @@ def _scan(ufunc: np.ufunc, x: Any, axis: int = 0, dtype: Any = None) -> Any:
     if ufunc in _SCANS:
         return _SCANS[ufunc](x, axis, dtype)
     x = cast(with_static_shape(x, f"np.{ufunc.__name__}.accumulate"), dtype)
-    axis = normalize_axis_index(axis, x.ndim)
+    lower = stands_for(ufunc.accumulate, f"{ufunc.__name__}.accumulate")(partial(_unrolled, ufunc))
+    return lower(x, axis=normalize_axis_index(axis, x.ndim), dtype=dtype)
+
+
+def _unrolled(ufunc: np.ufunc, x: Any, *, axis: int, dtype: DType) -> Any:
     length = x.shape[axis]
     if ufunc.__name__ in _ASSOCIATIVE:
         for reach in (1 << power for power in range(max(length - 1, 0).bit_length())):

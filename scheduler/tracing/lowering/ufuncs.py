@@ -9,6 +9,7 @@ import numpy as np
 
 from devices.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, INEXACT, INT32, INT64, UINT64, DType
 from scheduler.tracing.lowering.casts import cast
+from scheduler.tracing.lowering.composites import stands_for
 from scheduler.tracing.lowering.primitives import (
     elementwise,
     filled_like,
@@ -313,3 +314,9 @@ def _ldexp(x: Any, exponent: Any) -> Any:
     last = np.clip(total, -1000, 1000)
     half = np.floor((total - last) / 2)
     return cast(cast(x, FLOAT64) * 2.0**half * 2.0 ** (total - last - half) * 2.0**last, x.dtype)
+
+
+# NumPy's own loops for these are quicker than the ops that they take, even as native code.
+for _name in """bitwise_count copysign divmod exp2 floor_divide fmod hypot ldexp left_shift log10
+    log2 modf remainder right_shift signbit""".split():
+    UFUNCS[_name] = stands_for(getattr(np, _name))(UFUNCS[_name])

@@ -14,6 +14,8 @@ from scheduler.graph.nodes import Node
 
 _PARTS = 8  # This is fixed, since no bit may depend on the number of threads.
 _MIN_SIZE_TO_SPLIT = 1 << 19
+_MIN_SYMMETRIC_SIDE = 256
+_MIN_LONG_DOT = 1 << 15
 
 
 @rule("MatMul")
@@ -46,6 +48,14 @@ def _is_split_by_rows(builder: StepBuilder, vector: View, matrix: View) -> bool:
     return is_large and is_read_once and matrix.is_contiguous
 
 
+def _suits_blas(a: View, b: View) -> bool:
+    """Whether it is a long dot product, or a large symmetric one, of which BLAS computes half."""
+    (rows, inner), columns = a.shape, b.shape[1]
+    if a.buffer is b.buffer and a == _turned(b, True) and rows >= _MIN_SYMMETRIC_SIDE:
+        return bool(4 * inner >= _MIN_SYMMETRIC_SIDE)
+    return bool(rows == 1 and columns == 1 and inner >= _MIN_LONG_DOT)
+
+
 def multiply(builder: StepBuilder, a: View, b: View) -> View:
     """Compute `a @ b`."""
     require(a.dtype in FLOATS, "It has native code only for floats.")
@@ -54,6 +64,7 @@ def multiply(builder: StepBuilder, a: View, b: View) -> View:
     inner = inner if is_static(inner) else other_inner
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     shape = (*batch, rows, columns)
+    require(builder.depth or batch or not _suits_blas(a, b), "BLAS has a quicker way for it.")
     builder.multiplications += math.prod(shape) * inner
     if inner == 0 or 0 in shape:
         return builder.filled(shape, 0, a.dtype)

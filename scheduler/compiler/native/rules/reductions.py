@@ -150,6 +150,7 @@ def search(builder: StepBuilder, node: Node, x: View, dimension: View) -> View:
     require(x.shape[-1] and dtype in INDICES)
     require(x.shape[-1] < 2**31, "It is too large.")
     op, last = "Maximum" if node.schema.name == "ArgMax" else "Minimum", [x.rank - 1]
+    x = builder.cast(x, INT32) if x.dtype == BOOL else x
     if x.dtype in FLOATS:
         x = apply("SelectV2", apply("IsNan", x, dtype=BOOL), _IDENTITIES[op], x)
     is_best = apply("Equal", x, reduced(builder, op, x, last), dtype=BOOL)

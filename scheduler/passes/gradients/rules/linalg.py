@@ -1,11 +1,11 @@
-"""Factorizations, inverses and determinants of stacks of matrices."""
+"""Inverses, determinants, linear systems and Cholesky factors of stacks of matrices."""
 
 from devices.dtypes import COMPLEX
 from scheduler.passes.gradients.registry import Gradients, Step, rule
 from scheduler.passes.gradients.values import Expr, ops, sum_to
 
 
-def _adjoint(matrices: Expr) -> Expr:
+def adjoint(matrices: Expr) -> Expr:
     return ops.Einsum(matrices.conj(), equation="...ij->...ji")
 
 
@@ -19,8 +19,8 @@ def cholesky(step: Step, x: Expr) -> Gradients:
     product = ops.BatchMatMulV2(step.y, step.dy, adj_x=True)
     lower = ops.MatrixBandPart(product, -1, 0) - 0.5 * ops.MatrixBandPart(product, 0, 0)
     left = ops.MatrixTriangularSolve(step.y, lower, adjoint=True)
-    both = ops.MatrixTriangularSolve(step.y, _adjoint(left), adjoint=True)
-    return 0.5 * (both + _adjoint(both))
+    both = ops.MatrixTriangularSolve(step.y, adjoint(left), adjoint=True)
+    return 0.5 * (both + adjoint(both))
 
 
 @rule("MatrixDeterminant")
@@ -40,7 +40,7 @@ def log_determinant(step: Step, x: Expr) -> Gradients:
 @rule("MatrixInverse")
 def inverse(step: Step, x: Expr) -> Gradients:
     dx = -ops.BatchMatMulV2(step.y, ops.BatchMatMulV2(step.dy, step.y, adj_y=True), adj_x=True)
-    return _adjoint(dx) if step.attrs["adjoint"] else dx
+    return adjoint(dx) if step.attrs["adjoint"] else dx
 
 
 @rule("MatrixSolve", "MatrixTriangularSolve")

@@ -83,7 +83,7 @@ refuse(
     BatchSelfAdjointEigV2 BatchSvd BlockLSTM BlockLSTMV2 CTCGreedyDecoder CombinedNonMaxSuppression
     Conv CropAndResize CumulativeLogsumexp Dilation2D GRUBlockCell HSVToRGB
     ImageProjectiveTransformV2 ImageProjectiveTransformV3 LSTMBlockCell Lu MatrixSolveLs Mfcc
-    NonMaxSuppressionV5 Qr RGBToHSV ScaleAndTranslate SelfAdjointEigV2 Svd""",
+    NonMaxSuppressionV5 RGBToHSV ScaleAndTranslate""",
     "Write it with simpler ops, or give it a function in the library's gradient table.",
 )
 refuse(
