@@ -7,6 +7,7 @@ from importlib import import_module
 
 _NAMES = """speed nursery tracing functions waiting stages gradients models startup load burst
     streams threads placement timeline serving cluster neighbours memory shapes leaks scaling
-    deadline"""
+    deadline
+    batching"""
 
 SECTIONS = {name: import_module(f"benchmarks.sections.{name}") for name in _NAMES.split()}

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from attrs import frozen
 
-from devices.dtypes import ARRAYS
+from devices.dtypes import ARRAYS, unbox
 from devices.errors import Code, Error
 from devices.shapes import UNKNOWN_SHAPE
 from scheduler.functions.function import Concrete, Function, Polymorphic
@@ -190,7 +190,7 @@ def _select(opened: Polymorphic, call: Call) -> tuple[Function, list[Any]]:
     try:
         return opened.select(call.args, call.kwargs)
     except Exception as why:
-        message = f"It can't be traced for any number of rows. {why}"
+        message = f"It can't be traced with its number of rows left open. {why}"
         raise Error(Code.FAILED_PRECONDITION, message) from None
 
 
@@ -225,7 +225,7 @@ def _identity(tensor: Any) -> Hashable:
     if _is_small(tensor):
         return fingerprint(np.asarray(tensor))
     if _shape(tensor) is None or tensor.base is None:
-        return id(tensor)
+        return id(unbox(tensor))
     return tensor.ctypes.data, tensor.shape, tensor.strides
 
 

@@ -76,7 +76,7 @@ class Function(ABC, Generic[P, R]):
         return {}
 
     def array_arguments(self, tensors: Sequence[Any]) -> Sequence[int]:
-        """The positions among a call's flat tensors of those that its caller gave as arrays."""
+        """The positions among a call's flat tensors of the arguments that may have rows."""
         return range(len(tensors))
 
     def unsupported_ops(self, attrs: Attrs) -> list[str]:

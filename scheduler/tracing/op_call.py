@@ -93,7 +93,9 @@ class OpCall:
         return UserCode(self._op.name, self._op.is_async, self.call, self.accept, shapes)
 
     def _shapes(self, dtypes: Sequence[DType], shapes: Sequence[Ints | None]) -> list[Shape]:
-        return [spec.partial_shape for spec in self.results([*map(Spec, dtypes, shapes)])[1]]
+        """The results' shapes for a batch. An object counts as a vector, with an item for a row."""
+        given = [OBJECT if x.dtype == OBJECT.dtype else x for x in map(Spec, dtypes, shapes)]
+        return [Shape((None,)) if x == OBJECT else x.partial_shape for x in self.results(given)[1]]
 
     def fix_dtypes(self, specs: Sequence[Spec]) -> tuple[DType, ...]:
         """Fix the node's dtypes, to which every run is then held."""

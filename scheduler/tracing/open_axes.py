@@ -31,7 +31,7 @@ def _opened(types: Types, axes: set[Axis]) -> Types:
 
 def with_open_rows(types: Types, are_rows: Sequence[bool]) -> Types:
     """A call's types, with the first axis open in those of its arrays that are rows."""
-    arrays = (n for n, leaf in enumerate(types) if n and not isinstance(leaf, type))
+    arrays = (n for n, x in enumerate(types) if n and not isinstance(x, type) and x[1] != ())
     return _opened(types, {(n, 0) for n, is_rows in zip(arrays, are_rows, strict=True) if is_rows})
 
 

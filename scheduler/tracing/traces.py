@@ -54,7 +54,9 @@ class Traced(Function):
         self.last_use = next(_ticks)
         self._labels = [found.source.label for found in inputs]
         self._written = [position for position, x in enumerate(inputs) if x.tracer.writes]
-        self._arrays = [n for n, x in enumerate(inputs) if x.is_data and not x.is_captured]
+        self._arrays = [
+            n for n, x in enumerate(inputs) if not x.is_captured and x.tracer.shape != ()
+        ]
         self._size = trace.size
         specs = [(found.source.label, found.tracer.spec) for found in inputs]
         self._concrete = Concrete(

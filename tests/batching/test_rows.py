@@ -1,5 +1,7 @@
 """What is shown to treat rows apart is batched, and all else runs alone, with right answers."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -62,6 +64,7 @@ def with_a_column_set(x):
 
 APART = [
     attention,
+    lambda x: np.sort(np.argpartition(x @ INDEX.T, -3)[:, -3:]),
     search,
     recurrent,
     with_a_column_set,
@@ -101,10 +104,10 @@ MIXED = [
     (lambda x: x * (x.shape[0] > 4), "number of rows"),
     (lambda x: x * (x.shape[0] // 5), "number of rows"),
     (lambda x: x * np.minimum(x.shape[0], 2), "number of rows"),
-    (lambda x: x / len(x), "can't be traced for any number of rows"),
-    (lambda x: x + np.arange(x.shape[0])[:, None], "can't be traced for any number of rows"),
+    (lambda x: x / len(x), "number of rows left open"),
+    (lambda x: x + np.arange(x.shape[0])[:, None], "number of rows left open"),
     (lambda x: x + np.cumsum(np.ones_like(x), 0), "acts along the rows' axis"),
-    (lambda x: x.squeeze(), "can't be traced for any number of rows"),
+    (lambda x: x.squeeze(), "number of rows left open"),
     (lambda x: scheduler.cond(x.sum() > 0, lambda: x, lambda: -x), "has a condition"),
     (lambda x: x + 0 * scheduler.random.random(), "has an effect"),
     (lambda x: W.sum(), "No result has a part for each row"),
@@ -220,3 +223,21 @@ async def test_an_op_says_that_it_treats_rows_apart(returns, is_rowwise, why_not
 async def test_a_rowwise_op_is_given_rows_only_on_its_first_axis():
     running_sum = scheduler.op(returns=lambda x: x, rowwise=True)(lambda x: x.cumsum(1))
     await check(scheduler.function(lambda x: running_sum(x.T)), rows(*COUNTS), "another axis")
+
+
+@simulated
+async def test_rowwise_stages_pass_a_batch_as_one_object_and_share_the_callers():
+    to_lists = scheduler.op(rowwise=True)(lambda x: x.tolist())
+
+    @scheduler.op(returns=Spec("float32", (None, 6)), rowwise=True)
+    def scaled(lists, options):
+        return np.float32(lists) * options.scale
+
+    function = scheduler.function(lambda options, x: scaled(to_lists(x), options) @ W)
+    twice, thrice = SimpleNamespace(scale=2), SimpleNamespace(scale=3)
+    await check(function, [(twice, x) for x in rows(*COUNTS)])
+    async with scheduler.open_runtime() as runtime:
+        call, (x,) = await runtime.instantiate(function, batching=PATIENT), rows(1)
+        outcomes = await at_once(call, [(twice, x), (thrice, x)])
+        np.testing.assert_allclose(outcomes, [2 * x @ W, 3 * x @ W], atol=1e-4)
+    await check(scheduler.function(lambda x: to_lists(x)), rows(*COUNTS), "not an array")
