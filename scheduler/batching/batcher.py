@@ -29,6 +29,7 @@ from scheduler.runtime.specializations import Specializations
 from scheduler.runtime.watching import make_watcher
 from scheduler.text import printable
 
+EAGER_RECIPES = 8  # These are found even for lone calls, ready for a burst.
 ASSUMED_SECONDS = 0.5  # What a batch is taken to need, until one has succeeded.
 
 log = logging.getLogger("trioflow.batching")
@@ -86,9 +87,9 @@ class Batcher:
             self._calls -= 1
 
     async def _analyze(self, call: Call, stale: Recipe | None) -> Recipe | str | None:
-        """Find a call's recipe on a thread. After the first, a call with no company needs none."""
+        """Find a call's recipe on a thread. A call with no company can do without one."""
         await trio.lowlevel.checkpoint()
-        if self._recipes and self._calls == 1 and not self._timeout:
+        if self._recipes.added >= EAGER_RECIPES and self._calls == 1 and not self._timeout:
             return None
         while self._recipes.find(call) in (None, stale):
             if (job := self._jobs.running) is None:

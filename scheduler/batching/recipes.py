@@ -96,11 +96,9 @@ class Recipes:
 
     def __init__(self, max_rows: int) -> None:
         self._max_rows = max_rows
+        self.added = 0
         self._known = WeakKeyDictionary[Executable, _Known]()
         self._cuts = WeakKeyDictionary[Body, dict[Hashable, Sequence[Cut | None] | Error]]()
-
-    def __bool__(self) -> bool:
-        return bool(self._known)
 
     def find(self, call: Call) -> Recipe | str | None:
         if (known := self._known.get(call.executable)) is None:
@@ -113,6 +111,7 @@ class Recipes:
 
     def add(self, call: Call, polymorphic: Polymorphic | None) -> None:
         """Work out a call's recipe. It may trace, and so is for one thread at a time."""
+        self.added += 1
         known = self._known.setdefault(call.executable, _Known({}, {}))
         found = self._first_recipe(call, polymorphic, _abstract)
         if isinstance(found, str) and call.scalars:

@@ -17,7 +17,7 @@ FUNCTION_RUNTIME = {"device", "instantiate", "map", "run", "stream"}
 STATE = {"assign", "read", "restore", "save", "unload"}
 RUNTIME = FUNCTION_RUNTIME | STATE | {"devices", "on", "statistics"}
 INSTANCE = {"fallbacks", "handle", "plan", "release", "source", "specialized_sources"}
-INSTANCE |= {"map", "stream"}
+INSTANCE |= {"map", "stream", "why_not_batched"}
 
 negate = scheduler.function(lambda x: -x)
 

@@ -31,9 +31,10 @@ def test_one_model_with_its_name_ports_timeout_and_batching(everything, tmp_path
     --enable_model_warmup=false --saved_model_tags=serve --devices=CPU:0,CPU:1
     --placement=auto --host=127.0.0.2""".split()
     with command(*flags, host="127.0.0.2") as first, closing(Client(port, "127.0.0.2")) as second:
-        request = predict_request("spin", "m", x=[[1]])
+        request = predict_request(name="m", x=np.float32([[2]]))
         calls = [c.stub("Predict").future(request, timeout=PATIENCE) for c in (first, second)]
-        assert [call.result().outputs["rows"].int_val for call in calls] == [[2], [2]]
+        assert [call.result().outputs["y"].float_val for call in calls] == [[4], [4]]
+        assert b'trioflow_batch_rows_count{model="m"} 1.0' in first.fetch("/figures")[2]
         for client in (first, second):
             assert client.rest("/v1/models/m:predict", SPIN)[0] == 504
         assert (first.fetch("/figures")[0], first.fetch("/metrics")[0]) == (200, 404)
