@@ -42,13 +42,13 @@ def waits(x, scale):
 
 @scheduler.function
 def mixes(x, scale):
-    return x - x.max() * scale, scale + 1
+    return x - x.sum() * scale, scale + 1
 
 
 ANSWERS = {
     computes: lambda x, scale: np.cumsum(x * scale, axis=1),
     waits: lambda x, scale: x * scale,
-    mixes: lambda x, scale: x - x.max() * scale,
+    mixes: lambda x, scale: x - x.sum() * scale,
 }
 
 
@@ -94,6 +94,7 @@ async def test_16_each_caller_gets_what_it_would_get_alone(function, callers, ba
         else:
             assert outcome[0].tolist() == ANSWERS[function](x, caller.scale).tolist()
             assert outcome[1] == caller.scale + 1
+            assert outcome[0].flags.owndata  # A view would keep the others' rows within reach.
             arrays.extend((x, *outcome))
 
     async with how.open() as runtime:
