@@ -129,7 +129,9 @@ class Instance(BaseInstance, Generic[P, R]):
         ordered: bool = True,
     ) -> AbstractAsyncContextManager[AsyncIterator[R]]:
         """Call the function on each item, as `Runtime.map` does."""
-        return Blocks(self._process, self._bridge, self._resolve).map(items, limit, ordered)
+        return Blocks(self._process, self._bridge, self._resolve, self._batcher).map(
+            items, limit, ordered
+        )
 
     async def release(self) -> None:
         """Drop this reference. The handle goes with its last one; calls in flight finish."""
@@ -154,7 +156,9 @@ class BlockingInstance(BaseInstance, Generic[P, R]):
         self, items: Iterable[Any], *, limit: int = DEFAULT_LIMIT, ordered: bool = True
     ) -> AbstractContextManager[Iterator[R]]:
         """Call the function on each item, as `Runtime.map` does."""
-        return BlockingBlocks(self._process, self._bridge, self._resolve).map(items, limit, ordered)
+        return BlockingBlocks(self._process, self._bridge, self._resolve, self._batcher).map(
+            items, limit, ordered
+        )
 
     def release(self) -> None:
         """Drop this reference. The handle goes with its last one; calls in flight finish."""

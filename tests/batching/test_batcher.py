@@ -319,3 +319,29 @@ async def test_batching_must_be_the_class(runtime):
         await runtime.instantiate(recording([]), batching=True)
     with fails("INVALID_ARGUMENT", "max_batch_size must be at least 1"):
         Batching(max_batch_size=0)
+
+
+@simulated
+async def test_a_map_of_a_batched_instance_is_batched():
+    sizes, xs = [], rows(*[1] * 40)
+    async with scheduler.open_runtime() as runtime:
+        call = await runtime.instantiate(recording(sizes), ROWS, batching=Batching())
+        async with call.map(xs, limit=20) as results:
+            assert_doubled([y async for y in results], xs)
+    assert len(sizes) <= 6
+
+
+@simulated
+async def test_a_stream_is_never_batched():
+    @scheduler.function
+    def echo(x):
+        scheduler.send(1)
+        return x
+
+    async with scheduler.open_runtime() as runtime:
+        call = await runtime.instantiate(echo, batching=Batching(batch_timeout_micros=FOREVER))
+        async with call.stream(*rows(1)) as stream:
+            assert [value async for value in stream] == [1]
+        with pytest.raises(scheduler.Error, match="stream"):
+            await call(*rows(1))
+    assert "StreamSend" in call.why_not_batched
