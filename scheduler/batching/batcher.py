@@ -61,7 +61,7 @@ class Batcher:
         self._enqueued: set[Batch] = set()
         self._widths = WeakKeyDictionary[Executable, int]()
         self._calls = 0
-        self._slowest = 0.0  # The longest time that a successful batch has taken.
+        self._latest_seconds = self._most_seconds = 0.0  # Of the batches that have succeeded.
         self._has_warned = False
         self.refusal: str | None = None  # Why the latest call could not have joined a batch.
 
@@ -145,7 +145,7 @@ class Batcher:
         batch, queue = member.batch, member.batch.queue
         if len(batch.members) == 1:
             await trio.lowlevel.cancel_shielded_checkpoint()  # Calls that came with it join here.
-            if len(batch.members) == 1 and queue.has_room and not self._timeout:
+            if self._calls == 1 and queue.has_room and not self._timeout:
                 batch.close()
                 queue.running += 1
                 try:
@@ -176,7 +176,7 @@ class Batcher:
                     await batch.ended.wait()
         elif batch.started is not None and batch.queue.recipe.has_users_ops:
             # An op may be stuck on this member's rows. If the batch is slow, the rest start again.
-            usual = max(self._slowest or ASSUMED_SECONDS, trio.current_time() - batch.started)
+            usual = max(self._most_seconds or ASSUMED_SECONDS, trio.current_time() - batch.started)
             batch.scope.deadline = min(batch.scope.deadline, batch.started + 2 * usual)
 
     # A batch's side.
@@ -194,7 +194,7 @@ class Batcher:
         assert batch.ended is not None
         try:
             with batch.scope:
-                await batch.gather(has_timeout=bool(self._timeout))
+                await batch.gather(self._latest_seconds, has_timeout=bool(self._timeout))
                 batch.queue.running += 1
                 try:
                     await self._run(batch, held)
@@ -228,7 +228,8 @@ class Batcher:
         recipe, members = batch.queue.recipe, [*batch.members]
         batch.started = started = trio.current_time()
         results = await executable.execute(recipe.join(batch.shared, [m.tensors for m in members]))
-        self._slowest = max(self._slowest, trio.current_time() - started)
+        self._latest_seconds = trio.current_time() - started
+        self._most_seconds = max(self._most_seconds, self._latest_seconds)
         parts = recipe.split(results, [member.rows for member in members])
         for member, own in zip(members, parts, strict=True):
             member.results = own

@@ -16,6 +16,8 @@ from scheduler.batching.recipes import Recipe
 
 # A batch with an async op may be waiting and not computing, so the next waits only this long.
 SECONDS_BEHIND_ASYNC_OPS = 0.002
+QUIET_PASSES = 3  # Of the event loop. After these with no new call, a batch expects no more.
+MIN_SECONDS_TO_LINGER = 0.001
 
 
 class Member:
@@ -92,8 +94,8 @@ class Batch:
             self.queue.open = None
             self._gathering.cancel()
 
-    async def gather(self, *, has_timeout: bool) -> None:
-        """Take calls until it is time to run."""
+    async def gather(self, usual_seconds: float, *, has_timeout: bool) -> None:
+        """Take calls until it is time to run. `usual_seconds` is what a batch takes."""
         queue = self.queue
         with self._gathering:
             if queue.open is self and has_timeout:
@@ -103,6 +105,16 @@ class Batch:
                 seconds = SECONDS_BEHIND_ASYNC_OPS if queue.recipe.has_async_ops else math.inf
                 with trio.move_on_after(seconds):
                     await queue.wait_for_room()
+            await self._linger(trio.current_time() + max(usual_seconds, MIN_SECONDS_TO_LINGER))
         if queue.is_strict:
             await queue.wait_for_room()
         self.close()
+
+    async def _linger(self, until: float) -> None:
+        """Stay open while calls trickle in, as a map's do. A kernel on the loop would stop them."""
+        quiet_passes = 0
+        while self.queue.open is self and quiet_passes < QUIET_PASSES:
+            rows = self.rows
+            await trio.lowlevel.checkpoint()
+            is_growing = self.rows > rows and trio.current_time() < until
+            quiet_passes = 0 if is_growing else quiet_passes + 1
