@@ -103,7 +103,7 @@ FAULTS = [
     Fault(10, "plain", "an attr's text is quoted but not escaped", "scheduler/compiler/module.py",
           "text := ascii(value)", "text := f\"'{value}'\" if type(value) is str else ascii(value)"),
     Fault(10, "threaded", "a path's links are not followed before it is checked",
-          "devices/kernels/context.py", "os.path.realpath(", "os.path.abspath("),
+          "devices/kernels/context.py", "realpath(folder / path)", "abspath(folder / path)"),
     Fault(10, "simulated", "a folder whose name starts with the model's counts as inside",
           "devices/kernels/context.py",
           "resolved.is_relative_to(folder)", "str(resolved).startswith(str(folder))"),

@@ -36,13 +36,25 @@ class Context:
 
 
 def confined(path: Path, folder: Path | None) -> Path:
-    """Resolve `path`, links and all, and refuse it unless it lies in the resolved `folder`."""
+    """Resolve `path`, links and all, and refuse it unless it lies in the resolved `folder`.
+
+    A link in the folder to a blob of its Hugging Face cache is the model's own file.
+    """
     if folder is not None and "\0" not in str(path):
         resolved = Path(os.path.realpath(folder / path))
         if resolved.is_relative_to(folder):
             return resolved
+        link = Path(os.path.realpath((folder / path).parent), path.name)
+        if link.is_relative_to(folder) and link.is_symlink() and _is_blob(resolved, folder):
+            return link  # The blob's own path would not pass this check again.
     raise Error(
         Code.PERMISSION_DENIED,
         f"The model asks to read {str(path)!r}, which is outside its SavedModel folder. "
         "Copy the file into the folder (a link is not enough), and name it there.",
     )
+
+
+def _is_blob(resolved: Path, folder: Path) -> bool:
+    """Whether a file is in REPO/blobs/, and the folder is in REPO/snapshots/."""
+    blobs = resolved.parent
+    return blobs.name == "blobs" and blobs.with_name("snapshots") in folder.parents

@@ -89,7 +89,8 @@ def serve(
 ) -> None:
     """Serve models over TensorFlow Serving's REST and gRPC APIs.
 
-    MODEL is a folder of numbered versions, or one SavedModel. Each port speaks both protocols.
+    MODEL is a folder of numbered versions, or one SavedModel or its archive. Each port speaks
+    both protocols.
     """
     from scheduler.serving import App, Batching, settings
 

@@ -12,7 +12,7 @@ from scheduler.formats.files import accessing, quoted
 
 SAVED_MODEL_NAMES = ("saved_model.pb", "saved_model.pbtxt")
 
-_SAVED_MODEL_EXTRAS = ("fingerprint.pb", "keras_metadata.pb")
+_SAVED_MODEL_EXTRAS = ("fingerprint.pb", "keras_metadata.pb", "tfhub_module.pb")
 _GRAPH_SUFFIXES = (".pb", ".pbtxt", ".graphdef", ".pb.txt")
 _MAX_SUGGESTIONS = 5
 _EXPORT_KERAS = "Load it with Keras, call model.export('folder'), and load that folder."
@@ -31,14 +31,18 @@ _ONNX = (
 )
 _BY_SUFFIX = {".keras": _KERAS, ".h5": _HDF5, ".hdf5": _HDF5, ".tflite": _LITE, ".onnx": _ONNX}
 
+_TAR_START = rb".{257}ustar(?:\x00|  \x00)"
+_ARCHIVE_START = rb"PK\x03\x04|PK\x05\x06|\x1f\x8b|BZh[1-9]|\xfd7zXZ|" + _TAR_START
+_ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz")
+
 # How other kinds of file begin. The first that matches is named.
 _OTHER_FORMATS = (
     (rb"PK\x03\x04.{26}(?:metadata|config)\.json", _KERAS),
     (rb"\x89HDF\r\n", _HDF5),
-    (rb"PK\x03\x04", "a zip archive. Unpack it, and load the SavedModel or GraphDef inside."),
+    (_ARCHIVE_START, "an archive. Load it by its path."),
     (
-        rb".{257}ustar|\x1f\x8b|BZh[1-9]|\xfd7zXZ|\x28\xb5\x2f\xfd",
-        "a tar or compressed archive. Unpack it, and load the SavedModel or GraphDef inside.",
+        rb"\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!",
+        "a Zstandard, 7z or RAR archive. Unpack it, and load the SavedModel or GraphDef inside.",
     ),
     (rb".{4}TFL3", _LITE),
     (
@@ -53,6 +57,19 @@ _OTHER_FORMATS = (
     ),
 )
 _UTF_16 = re.compile(rb"\xff\xfe|\xfe\xff|\x00?(?:[\t-~]\x00){4}")
+
+
+def is_archive(start: bytes) -> bool:
+    """Whether a file that begins with these bytes is a zip or a tar archive, or is compressed."""
+    return bool(re.match(_ARCHIVE_START, start, re.DOTALL))
+
+
+def is_tar(start: bytes) -> bool:
+    return bool(re.match(_TAR_START, start, re.DOTALL))
+
+
+def is_graph_name(name: str) -> bool:
+    return name.endswith(_GRAPH_SUFFIXES) and name not in _SAVED_MODEL_EXTRAS
 
 
 def diagnose_file(data: bytes, name: str, label: str) -> Error | None:
@@ -92,8 +109,9 @@ def diagnose_folder(folder: Path) -> Error:
     """The error for a folder that has no saved_model.pb."""
     with accessing(folder):
         names = sorted(path.name for path in folder.iterdir())
-    inner = [name for name in names if saved_model_in(folder / name)]
-    graphs = [name for name in names if name.endswith(_GRAPH_SUFFIXES)]
+    snapshots = sorted(f"snapshots/{path.name}" for path in folder.glob("snapshots/*"))
+    inner = [name for name in (*names, *snapshots) if saved_model_in(folder / name)]
+    graphs = [name for name in names if is_graph_name(name) or name.endswith(_ARCHIVE_SUFFIXES)]
     if versions := [name for name in inner if name.isdecimal()]:
         newest = folder / max(versions, key=int)
         advice = f"It holds numbered versions. Load one: the newest is {quoted(newest)}."
@@ -102,15 +120,21 @@ def diagnose_folder(folder: Path) -> Error:
         advice = f"Load what it holds: {' or '.join(paths)}."
     elif saved_model_in(folder.absolute().parent):
         advice = f"It is part of one. Load {quoted(folder.absolute().parent)}."
-    elif any(name.endswith((".keras", ".h5")) for name in names):
-        advice = f"It holds a Keras model. {_EXPORT_KERAS}"
-    elif any(map(_CHECKPOINT_NAME.fullmatch, names)):
-        advice = f"It holds {_CHECKPOINT}"
     else:
-        advice = "Give the folder that has one, or a GraphDef file."
+        advice = advice_on_contents(names) or "Give the folder that has one, or a GraphDef file."
     return Error(
         Code.NOT_FOUND, f"{quoted(folder)} is not a SavedModel: it has no saved_model.pb. {advice}"
     )
+
+
+def advice_on_contents(names: list[str]) -> str | None:
+    """What to do with a folder or an archive whose files are another kind of model."""
+    if any(name.endswith((".keras", ".h5")) for name in names):
+        return f"It holds a Keras model. {_EXPORT_KERAS}"
+    if any(map(_CHECKPOINT_NAME.fullmatch, names)):
+        return f"It holds {_CHECKPOINT}"
+    kinds = (_BY_SUFFIX.get(Path(name).suffix) for name in names)
+    return next((f"It holds {kind}" for kind in kinds if kind), None)
 
 
 def diagnose_path(path: Path) -> Error | None:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from attrs import evolve
+
 from devices.errors import Code, Error, invalid
 from scheduler.formats import diagnostics, messages
 from scheduler.formats.encoding import MAX_MESSAGE_BYTES
@@ -23,7 +25,7 @@ _TEXT_GRAPH_START = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|#[^\r\n]*)*+node\b")
 def read_model(
     source: str | os.PathLike[str] | bytes, tags: Iterable[str] | str | None = None
 ) -> ModelDef:
-    """Read a SavedModel folder, a binary or text GraphDef file, or a GraphDef's bytes.
+    """Read a SavedModel folder, a GraphDef file, an archive of either, or a GraphDef's bytes.
 
     `tags` picks a SavedModel's meta graph: by default the only one, or else the one tagged "serve".
     """
@@ -36,6 +38,31 @@ def read_model(
             f"GraphDef's bytes, not from {type(source).__name__}."
         )
     file = File(_model_file(os.fsdecode(source)))
+    if diagnostics.is_archive(file.read(0, _SAMPLE_BYTES)) and file.path.suffix != ".keras":
+        return _read_archive(file, tag_set)
+    return _read_file(file, tag_set)
+
+
+def _read_archive(archive: File, tags: frozenset[str] | None) -> ModelDef:
+    # These are slow to import, and few models need them.
+    from scheduler.formats.archives import unpack
+    from scheduler.formats.private_folder import PrivateFolder
+
+    with accessing(archive.path, "unpack"):
+        unpacked = PrivateFolder()
+    try:
+        model = _read_file(File(unpack(archive, unpacked.path)), tags)
+    except BaseException as error:
+        unpacked.remove()
+        if not isinstance(error, Error):
+            raise
+        # The user knows the archive, and has never heard of the folder.
+        message = str(error).replace(str(unpacked.path), str(archive.path))
+        raise Error(error.code, message) from None
+    return evolve(model, name=archive.path.name, unpacked=unpacked if model.folder else None)
+
+
+def _read_file(file: File, tag_set: frozenset[str] | None) -> ModelDef:
     if file.size >= MAX_MESSAGE_BYTES:
         error = diagnostics.diagnose_file(file.read(0, _SAMPLE_BYTES), file.path.name, str(file))
         raise error or invalid(f"{file} is past 2 GiB, which no GraphDef or saved_model.pb is.")

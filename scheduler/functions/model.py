@@ -28,7 +28,7 @@ _serial_numbers = itertools.count()
 def load(
     source: str | os.PathLike[str] | bytes, *, tags: Iterable[str] | str | None = None
 ) -> "Model":
-    """Read a SavedModel folder, a `.pb` or `.pbtxt` GraphDef, or a GraphDef's bytes."""
+    """Read a SavedModel folder, a GraphDef file, an archive of either, or a GraphDef's bytes."""
     return Model(read_model(source, tags))
 
 

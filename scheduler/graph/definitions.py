@@ -102,6 +102,7 @@ class ModelDef:
     signatures: Mapping[str, SignatureDef] = field(factory=dict)
     setup: tuple[SetupStep, ...] = ()
     folder: Path | None = None  # This resolved path is all that the model may read.
+    unpacked: object = None  # An archive's files last as long as this does.
     # The files that its setup reads, each with what it was like as the model was loaded.
     stamps: Mapping[Path, Hashable] = field(factory=dict)
     function_nodes: int = 0  # How many nodes `functions` has, without decoding them.

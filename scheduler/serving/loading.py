@@ -81,18 +81,20 @@ def _admission(settings: Settings, min_running: int, by_default: int) -> Admissi
     return AdmissionControl(min_running, max_running, settings.max_queued_requests)
 
 
-def _read(folder: Path, settings: Settings) -> tuple[dict[str, Servable], Any, WarmUpRequests]:
+def _read(path: Path, settings: Settings) -> tuple[dict[str, Servable], Any, WarmUpRequests]:
     """Read a SavedModel's signatures, their SignatureDefMap, and its warm-up requests."""
-    model, meta_graph = load(folder, tags=settings.tags), read_meta_graph(folder, settings.tags)
+    model = load(path, tags=settings.tags)
+    folder = model.definition.folder or path  # An archive's is where it was unpacked.
+    meta_graph = read_meta_graph(folder, settings.tags)
     if not model.signatures:
-        raise invalid(f"The model in {quoted(folder)} has no signatures, so nothing to serve.")
+        raise invalid(f"The model in {quoted(path)} has no signatures, so nothing to serve.")
     # `load` allows a missing checkpoint, but here it means that the folder is still being copied.
     if meta_graph.saver_def.restore_op_name and _lacks_checkpoint(model):
-        raise Error(Code.NOT_FOUND, f"{quoted(folder / 'variables')} has no checkpoint in it.")
+        raise Error(Code.NOT_FOUND, f"{quoted(path / 'variables')} has no checkpoint in it.")
     return (
         {name: Servable.of_signature(model, name) for name in model.signatures},
         messages.SignatureDefMap(signature_def=meta_graph.signature_def),
-        read_warmup(folder.resolve()) if settings.warm_up else (),
+        read_warmup(folder) if settings.warm_up else (),
     )
 
 

@@ -80,7 +80,7 @@ class VersionManager:
         config, settings = self._config, self._context.settings
         await self._update(waits_to_settle=False)
         if not self._loaded:
-            if settings.poll_interval == math.inf or saved_model_in(config.base_path):
+            if settings.poll_interval == math.inf or _is_one_model(config.base_path):
                 errors = (failure.error for failure in self._failures.values())
                 raise next(errors, _no_versions(config))
             if not self._failures:  # A failure is in the log already.
@@ -232,13 +232,19 @@ def _no_versions(config: ModelConfig) -> Error:
     )
 
 
+def _is_one_model(base: Path) -> bool:
+    """Whether a path is a SavedModel or an archive, and not a folder of versions."""
+    return base.is_file() or saved_model_in(base) is not None
+
+
 def _list_versions(config: ModelConfig) -> dict[int, Path]:
     base = config.base_path
     with accessing(base):
-        numbered = (path for path in base.iterdir() if path.name.isascii() and path.name.isdigit())
-        paths = {int(path.name): path for path in sorted(numbered) if path.is_dir()}
-    if saved_model_in(base):
-        paths = {1: base}
+        if _is_one_model(base):
+            paths = {1: base}
+        else:
+            numbered = (p for p in base.iterdir() if p.name.isascii() and p.name.isdigit())
+            paths = {int(path.name): path for path in sorted(numbered) if path.is_dir()}
     wanted = config.versions or paths
     return {number: path for number, path in paths.items() if number < 1 << 63 and number in wanted}
 
@@ -249,6 +255,8 @@ def _snapshot(path: Path) -> _Folder:
     for folder in ("variables", "assets", "assets.extra"):
         paths += (Path(at, name) for at, _, names in os.walk(path / folder) for name in names)
     files = set()
+    with suppress(OSError):
+        paths += [path] if path.is_file() else []  # An archive.
     for file in paths:
         with suppress(OSError):
             status = file.stat()

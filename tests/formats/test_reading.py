@@ -1,7 +1,6 @@
 import gzip
 import io
 import os
-import tarfile
 import zipfile
 
 import pytest
@@ -23,12 +22,6 @@ from tests.formats.samples import (
 def zipped(name):
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         archive.writestr(name, "{}")
-    return buffer.getvalue()
-
-
-def tarred():
-    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
-        archive.addfile(tarfile.TarInfo("model"))
     return buffer.getvalue()
 
 
@@ -90,13 +83,11 @@ def test_a_file_that_does_not_parse(tmp_path, data, fragments):
     ("name", "data", "fragment"),
     [
         ("a.keras", zipped("model.weights.h5"), "model.export"),
-        ("a", zipped("metadata.json"), ".keras"),
         ("a.h5", b"\x89HDF\r\n\x1a\n" + bytes(99), "model.export"),
         ("a.tflite", b"\x1c\0\0\0TFL3" + bytes(99), "TensorFlow Lite"),
         ("a.onnx", b"\x08\x08\x12\x07tf2onnx\x3a\x00", "ONNX"),
-        ("a.zip", zipped("saved_model.pb"), "Unpack"),
-        ("a.tar", tarred(), "Unpack"),
-        ("a.tar.gz", gzip.compress(tarred()), "Unpack"),
+        ("a.7z", b"7z\xbc\xaf" + bytes(99), "Unpack"),
+        ("a.pb.gz", gzip.compress(binary(GRAPH)), "Decompress"),
         ("a.pb", b"\n<!DOCTYPE html><html>", "web page"),
         ("fingerprint.pb", b"\x08\xff\x01", "Load the folder"),
         ("a.meta", meta_graph().SerializeToString(), ".meta"),
