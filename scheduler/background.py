@@ -257,10 +257,12 @@ class SerialJobs:
 
 def capture(work: Callable[[], R]) -> outcome.Outcome[R]:
     """Call some work within a job, and give what it returns or raises, but for an order to stop."""
-    captured = outcome.capture(work)
-    if isinstance(captured, outcome.Error) and isinstance(captured.error, _Stopped):
-        raise captured.error
-    return captured
+    try:
+        return outcome.Value(work())
+    except _Stopped:
+        raise
+    except BaseException as error:  # No variable may keep it, as its traceback leads back here.
+        return outcome.Error(error)
 
 
 def closed_runtime() -> Error:

@@ -71,7 +71,7 @@ class TrioThread:
         """The work's future, a function that starts the work, and one that cancels it."""
         future, scope = _uncancellable_future(), trio.CancelScope()
 
-        async def task() -> None:
+        async def task(future: futures.Future[Any]) -> None:
             on_callers_loop.set(on_loop)
             try:
                 with scope:
@@ -83,6 +83,7 @@ class TrioThread:
             finally:
                 if not future.done():
                     future.set_exception(Error(Code.CANCELLED, "The runtime was closed."))
+                del future  # Its failure leads back here, and a cycle would keep arguments alive.
 
         def start() -> None:
             with self._lock:  # So that no work is started behind the order to stop.
@@ -90,7 +91,9 @@ class TrioThread:
                     future.set_exception(closed_runtime())
                 else:
                     context = contextvars.copy_context()
-                    self._token.run_sync_soon(context.run, lambda: self._nursery.start_soon(task))
+                    self._token.run_sync_soon(
+                        context.run, lambda: self._nursery.start_soon(task, future)
+                    )
 
         if self._fork is not forks.current:
             raise forks.inherited_runtime()

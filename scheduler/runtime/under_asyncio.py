@@ -92,11 +92,15 @@ async def _wait(thread: TrioThread, ctrl_c: _Presses, work: Callable[..., Any], 
         if not future.done():
             cancel()
             await _ended(future, gives_up=lambda: ctrl_c.count > earlier)
+        del future, start  # As in `TrioThread.prepare`.
 
 
 async def _result(future: futures.Future[Any]) -> Any:
-    with pausing():
-        return await asyncio.wrap_future(future)
+    try:
+        with pausing():
+            return await asyncio.wrap_future(future)
+    finally:
+        del future
 
 
 async def _ended(future: futures.Future[Any], gives_up: Callable[[], bool]) -> None:

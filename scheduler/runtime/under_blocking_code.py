@@ -43,3 +43,4 @@ def _block(thread: TrioThread, work: Callable[..., Any], *args: Any) -> Any:
         if not future.done():  # Ctrl-C.
             cancel()
             futures.wait([future], TIMEOUT_AFTER_CTRL_C)
+        del future, start  # As in `TrioThread.prepare`.

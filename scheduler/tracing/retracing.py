@@ -75,6 +75,20 @@ def trace_call(request: TraceRequest) -> Iterator["TraceAttempt"]:
     from scheduler.tracing import lowering, models, variable  # noqa: F401
 
     attempts: list[TraceAttempt] = []
+    try:
+        yield _final_attempt(request, attempts)
+    except Error:  # The user's own exception may hold stand-ins, which closing would empty.
+        _close(attempts)
+        raise
+    _close(attempts)
+
+
+def _close(attempts: Sequence["TraceAttempt"]) -> None:
+    for attempt in attempts:
+        attempt.close()
+
+
+def _final_attempt(request: TraceRequest, attempts: list["TraceAttempt"]) -> "TraceAttempt":
     until_it_works = partial(_until_it_works, request, attempts)
     final = first = until_it_works(set(), is_strict=False)
     if first.mutations or first.specializer.may_be_impure:
@@ -90,9 +104,7 @@ def trace_call(request: TraceRequest) -> Iterator["TraceAttempt"]:
             raise
     for path, value in final.specializer.constants:
         request.history.note(path, value)
-    yield final
-    for attempt in attempts:
-        attempt.close()
+    return final
 
 
 def _until_it_works(
@@ -214,9 +226,9 @@ class TraceAttempt:
         try:
             return self._request.apply(function, *args, **kwargs)
         except Exception as error:
-            if (first := self.trace.refusal) and not isinstance(error, Error):
+            if self.trace.refusal and not isinstance(error, Error):
                 # The user's code caught the refusal, and failed in another way.
-                raise first.with_traceback(error.__traceback__) from None
+                raise self.trace.refusal.with_traceback(error.__traceback__) from None
             if isinstance(error, TypeError) and "ObjectTracer" in str(error):
                 raise Error(
                     Code.INVALID_ARGUMENT,

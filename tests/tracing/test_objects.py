@@ -5,6 +5,7 @@ import contextlib
 import datetime
 import gc
 import sys
+import time
 import weakref
 from dataclasses import dataclass, field
 
@@ -444,5 +445,38 @@ async def test_no_object_outlives_its_call(anywhere, ending):
                 await anywhere.run(function, Thing(), [Thing()])
             await trio.testing.wait_all_tasks_blocked(0.01)
             assert not alive
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("caller", ["asyncio", "blocking code"])
+@pytest.mark.parametrize(
+    "stage", [same_later, length, lambda docs: (same(docs), len(docs)), lambda docs: docs[0].text]
+)
+def test_no_object_outlives_a_call_from_another_thread(caller, stage):
+    function, docs = scheduler.function(lambda docs: stage(docs)), [Doc("a")]
+    doc = weakref.ref(docs[0])
+
+    def is_freed():
+        deadline = time.monotonic() + 5  # The runtime's thread may still be leaving the call.
+        while doc() and time.monotonic() < deadline:
+            time.sleep(0.001)
+        return doc() is None
+
+    async def main():
+        async with scheduler.open_runtime() as runtime:
+            with contextlib.suppress(AttributeError, scheduler.Error):
+                await runtime.run(function, [docs.pop()])
+            await asyncio.sleep(0)
+            assert is_freed()
+
+    gc.disable()
+    try:
+        if caller == "asyncio":
+            return asyncio.run(main())
+        with scheduler.open_blocking_runtime() as runtime:
+            with contextlib.suppress(AttributeError, scheduler.Error):
+                runtime.run(function, [docs.pop()])
+            assert is_freed()
     finally:
         gc.enable()
