@@ -259,10 +259,11 @@ class Run:
 
     def gives_way(self, strand: Strand) -> bool:
         """Put back a strand that a device has taken, if other work should go first after all."""
+        stage = None if strand.device.takes_turns else strand.device
         if strand.ticket.has_just_expired():
             self._awaiting += 1
             self._start_awaiting(strand, Await(_unless_cancelled, (strand.value,)))
-        elif (strand.is_fresh and not self._is_fresh()) or strand.ticket.steps_back():
+        elif (strand.is_fresh and not self._is_fresh()) or strand.ticket.steps_back(stage):
             self._submit(strand)
         else:
             return False

@@ -3,7 +3,7 @@
 If calls took equal turns, a burst of them would advance together and expire together. So a call
 that needs more than a slice stands in line by its age, with three exceptions:
 
-- A *late* run, which would only start in time to be cancelled, goes once to the back of the line.
+- A *late* run, which would only start in time to be cancelled, goes to the back of the line.
 - An *overdue* run has taken far longer than calls of its kind do, and may be endless. It takes
   turns with other overdue runs, and holds up nobody.
 - Now and then a new call of a slow function is tried as fresh work, in case this one is short.
@@ -48,7 +48,7 @@ class Ticket:
 
     used = 0.0  # The devices' time that it has had, since it last gave its caller anything.
     is_overdue = is_late = False
-    _has_been_first = False
+    _stages: frozenset[Hashable] = frozenset()  # Those at which it has had a turn.
 
     def __init__(self, program: Program, args: Sequence[Any], slice_length: float) -> None:
         size = _size_class(args)
@@ -108,17 +108,18 @@ class Ticket:
             self._deadline = math.inf
         return has_expired
 
-    def steps_back(self) -> bool:
-        """Go to the back of the line if the run is late. Only its first turn there counts."""
-        if self._has_been_first:
+    def steps_back(self, stage: Hashable) -> bool:
+        """Go to the back of the line if the run is late, at its first turn on each thread."""
+        if stage in self._stages:
             return False
-        self._has_been_first = True
+        self._stages |= {stage}
         forecast, now = self.forecast, self._now()
         patience, margin = self._deadline - self._arrival, self.seconds_left
         if forecast.last_cancellation > self._arrival:
             # Calls are expiring in line. Under asyncio, that is all that is known of deadlines.
             patience = patience if patience < math.inf else forecast.patience
-            margin = max(HEADROOM * margin, patience / 4)
+            share_left = margin / forecast.seconds if forecast.seconds else 1
+            margin = max(HEADROOM * margin, share_left * patience / 4)
         self.is_late = 0 < self._arrival + patience - now < min(margin, patience / 2)
         if self.is_late:
             self.place = self.fresh_place = next(_places)

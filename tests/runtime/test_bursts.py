@@ -148,3 +148,22 @@ async def test_calls_on_plain_devices_finish_one_by_one():
             for _ in range(60):
                 nursery.start_soon(caller)
     assert ends[9] <= ends[-1] / 6 / 0.8
+
+
+@pytest.mark.parametrize("caller", [with_deadline, cancelled_after])
+@pytest.mark.parametrize("kernels", [(3, 10), (10, 3), (10, 10)])
+@pytest.mark.parametrize("gap", [0, CALL / 3])
+@simulated
+async def test_the_slowest_stage_of_a_pipeline_stays_at_work_on_calls_that_can_finish(
+    caller, kernels, gap
+):
+    g = Graph()
+    x = y = g.placeholder("x")
+    for stage, count in enumerate(kernels):
+        for number in range(count):
+            y = probe(g, y, f"step_{stage}_{number}", device=f"/cpu:{stage}")
+    stages = [Simulated(f"CPU:{stage}", cost={"TestCall": KERNEL}) for stage in range(2)]
+    async with scheduler.open_runtime(stages) as runtime:
+        call = await runtime.instantiate(g.subgraph([x], [y]))
+        answered = await offer(partial(caller, call, 20 * CALL), 450 if gap else 120, gap)
+    assert answered >= 0.8 * (20 + 450 * gap / CALL)
