@@ -69,7 +69,7 @@ class _Command(click.Command):
 @_seconds("--shutdown_timeout_in_ms", "shutdown_timeout", "After SIGTERM. Default: 30000.", 1e-3)
 @_seconds("--file_system_poll_wait_seconds", "poll_interval", "For new versions. Default: 1.")
 @_seconds("--model_config_file_poll_wait_seconds", "config_poll_interval", "Default: 0, never.")
-@_limit("--max_running_requests", "For each version. Default: 4 a device.")
+@_limit("--max_running_requests", "For each version. Default: all that are not refused.")
 @_limit("--max_queued_requests", "For each version; more are refused. Default: 256.", 0)
 @_limit("--max_message_bytes", "For a request, and for its outputs. Default: 64 MiB.")
 @_limit("--max_tensor_bytes", "For a tensor whose size comes from data. Default: 1 GiB.")

@@ -35,6 +35,7 @@ class Program:
     access: Access | None = None  # None if it uses no variable or table.
     stream_nodes: tuple[Node, ...] = ()  # Those that send to the caller, or receive from it.
     callers_keys: frozenset[Key] = frozenset()  # The keys of those among them that a file holds.
+    threads: int = 1  # At most how many can work on its calls at once.
     last_call: LastCall = field(factory=LastCall)
     forecasts: dict[int, Any] = field(factory=dict)  # Of its calls' times; see `runtime.tickets`.
     # On a cluster, this gives a new run its part there.
@@ -60,6 +61,7 @@ class Program:
             access_of(entry.body.graph),
             streaming,
             callers_keys,
+            len({node.device for node in nodes if node.device}) or 1,
         )
 
     @property

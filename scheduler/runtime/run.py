@@ -109,11 +109,14 @@ class Run:
             self._ticket.charge(self._used)
         return self._ticket
 
+    def take_ticket(self, ticket: Ticket) -> None:
+        """Keep the place that its call has had since it began to wait for a slot."""
+        self._ticket = ticket
+
     @property
-    def seconds_left(self) -> float:
-        """The devices' time that it is expected to need before a new call has its turn."""
-        is_queued = self._ticket and self._active > self._awaiting
-        return self.ticket.seconds_left if is_queued else 0.0
+    def ticket_in_line(self) -> Ticket | None:
+        """Its ticket, unless it is waiting for something other than the devices."""
+        return self._ticket if self._active > self._awaiting else None
 
     def is_driving(self, strand: Strand) -> bool:
         return strand is self._current

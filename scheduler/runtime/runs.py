@@ -1,6 +1,8 @@
 """The runs in flight, and the limit on their number."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
+from itertools import chain
 from typing import Any
 
 import trio
@@ -16,11 +18,18 @@ from scheduler.runtime.isolation import Call, Isolation
 from scheduler.runtime.run import Run, enclosing_runs
 from scheduler.runtime.statistics import RunStatistics, describe
 from scheduler.runtime.streams import connection_for
+from scheduler.runtime.tickets import HEADROOM, Ticket, forecast_for
 from scheduler.runtime.watching import make_watcher
+
+# The server sets this, since its client could try another replica in the time that is left.
+refuses_late_calls = ContextVar("refuses_late_calls", default=False)
 
 
 class Runs:
-    """Admits each call: it gets one of `limit` slots, and its turn if it uses variables."""
+    """Admits each call: it gets one of `limit` slots, and its turn if it uses variables.
+
+    A call that gets either too late for its deadline lets those behind it go first, once.
+    """
 
     def __init__(self, devices: DeviceSet, timeslice: Timeslice, limit: int) -> None:
         if not isinstance(limit, int) or limit < 1:
@@ -29,6 +38,7 @@ class Runs:
         self._timeslice = timeslice
         self.limit = self._free_slots = limit
         self._waiting = trio.lowlevel.ParkingLot()
+        self._tickets_waiting: set[Ticket] = set()
         # Steps that wait for a turn take at most half of the slots, and leave the rest to readers.
         self._line = trio.Semaphore(max(limit // 2, 1))
         self._in_flight: dict[Run, float] = {}  # With the time at which each started.
@@ -58,12 +68,16 @@ class Runs:
         await trio.lowlevel.checkpoint_if_cancelled()
         watcher = watch(program) if (watch := make_watcher.get()) else None
         has_slot, is_in_line, run, call, is_kept = False, False, None, None, False
+        ticket = None
         stream = connection_for(program) if program.stream_nodes else None
         try:
             # An op that calls the runtime uses its own run's slot, or the two could wait for ever.
             # A stream takes none, since its caller may need one before it reads on.
             if not stream and self._in_flight.keys().isdisjoint(enclosing_runs.get()):
+                if refuses_late_calls.get() and self._in_flight:
+                    self._refuse_if_late(program, args)
                 if program.access and program.access.writes and self.isolation.has_steps:
+                    ticket = self._waiting_ticket(program, args)
                     await self._join_line()
                     is_in_line = True
                     self.require_open()
@@ -73,7 +87,11 @@ class Runs:
                 else:
                     if watcher:
                         watcher.waits_for_slot()
+                    ticket = ticket or self._waiting_ticket(program, args)
                     await self._waiting.park()  # Whoever wakes this hands its slot over.
+                    if self._waiting and ticket.steps_back(self):
+                        self._waiting.unpark()
+                        await self._waiting.park()
                     has_slot = True
                     await trio.lowlevel.checkpoint_if_cancelled()
                     self.require_open()
@@ -81,12 +99,18 @@ class Runs:
                 call = Call(self.isolation, program.access)
                 if not self.isolation.begin_at_once(call):
                     await self.isolation.begin(call)
+                    if ticket and call.is_step and ticket.steps_back(self.isolation):
+                        await call.end_step()
+                        await call.begin_step()
                     self.require_open()
             if is_in_line:
                 is_in_line = False
                 self._line.release()
             run = self._run_class(program, self._timeslice, watcher)
             self._in_flight[run] = self._now()
+            if ticket:
+                self._tickets_waiting.remove(ticket)
+                run.take_ticket(ticket)
             if stream:
                 run.stream = stream
             if watcher:
@@ -101,6 +125,9 @@ class Runs:
             is_kept &= not (call and call.access.is_atomic)
             raise
         finally:
+            if ticket and not run:
+                self._tickets_waiting.remove(ticket)
+                ticket.cancel()
             if is_in_line:
                 self._line.release()
             if call:
@@ -112,6 +139,21 @@ class Runs:
                 self._free_slots += 1
             if watcher:
                 watcher.ended()
+
+    def _waiting_ticket(self, program: Program, args: Sequence[Any]) -> Ticket:
+        self._tickets_waiting.add(ticket := Ticket(program, args, self._timeslice.length))
+        return ticket
+
+    def _refuse_if_late(self, program: Program, args: Sequence[Any]) -> None:
+        """Refuse a call if those of its kind that are ahead of it will outlast its deadline."""
+        forecast, threads = forecast_for(program, args), min(program.threads, self.limit)
+        patience = (trio.current_effective_deadline() - self._now()) / HEADROOM - forecast.seconds
+        if (len(self) + len(self._tickets_waiting)) * forecast.seconds <= patience * threads:
+            return  # It would be in time even if all were of its kind, which is quicker to see.
+        queued = filter(None, (run.ticket_in_line for run in self._in_flight))
+        rivals = (t for t in chain(queued, self._tickets_waiting) if t.forecast is forecast)
+        if sum(ticket.seconds_left for ticket in rivals) > max(patience * threads, 0):
+            raise Error(Code.UNAVAILABLE, "The model's queue is too long for this deadline.")
 
     async def _join_line(self) -> None:
         try:

@@ -51,10 +51,9 @@ class Ticket:
     _stages: frozenset[Hashable] = frozenset()  # Those at which it has had a turn.
 
     def __init__(self, program: Program, args: Sequence[Any], slice_length: float) -> None:
-        size = _size_class(args)
-        self.forecast: Forecast = program.forecasts.get(size) or Forecast()
-        program.forecasts[size] = self.forecast
+        self.forecast = forecast_for(program, args)
         self._slice, self._may_be_endless = slice_length, program.may_be_endless
+        self._is_step = bool(program.access and program.access.writes)
         self._now = trio.lowlevel.current_clock().current_time
         self._deadline, self._arrival = trio.current_effective_deadline(), self._now()
         self.place = self.fresh_place = next(_places)
@@ -109,7 +108,7 @@ class Ticket:
         return has_expired
 
     def steps_back(self, stage: Hashable) -> bool:
-        """Go to the back of the line if the run is late, at its first turn on each thread."""
+        """Go to the back of the line if the run is late, at its first turn at each stage."""
         if stage in self._stages:
             return False
         self._stages |= {stage}
@@ -117,7 +116,8 @@ class Ticket:
         patience, margin = self._deadline - self._arrival, self.seconds_left
         if forecast.last_cancellation > self._arrival:
             # Calls are expiring in line. Under asyncio, that is all that is known of deadlines.
-            patience = patience if patience < math.inf else forecast.patience
+            if patience == math.inf and not self._is_step:  # A guess must not reorder writes.
+                patience = forecast.patience
             share_left = margin / forecast.seconds if forecast.seconds else 1
             margin = max(HEADROOM * margin, share_left * patience / 4)
         self.is_late = 0 < self._arrival + patience - now < min(margin, patience / 2)
@@ -141,9 +141,12 @@ class Ticket:
         self.forecast.patience = now - self._arrival
 
 
-def _size_class(args: Sequence[Any]) -> int:
-    """A number that goes up by one when the arguments are four times as large."""
+def forecast_for(program: Program, args: Sequence[Any]) -> Forecast:
+    """Calls share a forecast if their arguments are within about four times each other's size."""
     size = 0
     for arg in args:
         size += getattr(arg, "size", 1)
-    return size.bit_length() // 2
+    size_class = size.bit_length() // 2
+    forecast: Forecast = program.forecasts.get(size_class) or Forecast()
+    program.forecasts[size_class] = forecast
+    return forecast

@@ -1,132 +1,88 @@
-"""Admission control: the bounded queue in front of one version of a model."""
+"""Admission control: the bounds on the requests that the server has at once.
 
-import math
-from collections import OrderedDict
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+The runtime decides which request goes first, and refuses one that its devices would answer too
+late. It can't see the server's own work, which for a small model is the larger part.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import thread_time
 
 import trio
 
 from devices.errors import Code, Error
 
-R = TypeVar("R")
-
-RECHECK_SECONDS = 0.5
-SMOOTHING = 0.1  # The weight of the latest turn in the pace, which is a moving average.
-HEADROOM = 1.5  # A forecast of a request's time is multiplied by this, since times vary.
+ANSWERS_IN_PACE = 500  # Answers come in clusters, so the average must be over many.
+MAX_SAMPLE = 0.1  # A cold start or a flood of bad requests says little about the next answer.
+HEADROOM = 4  # The loop shares the GIL with the devices, and refusals take their part of it.
 
 
-class _Waiter:
+class LoopLoad:
+    """The requests in progress, and the event loop's time for each."""
+
     def __init__(self) -> None:
-        self.granted, self.granted_at = trio.Event(), 0.0
+        self._arrivals: list[float] = []  # In order.
+        self._pace, self._answers = 0.0, ANSWERS_IN_PACE // 10
+        self._unpaid = self._read_at = 0.0  # Its time since the last answer, and its clock.
+
+    def add(self) -> float:
+        if not self._arrivals:
+            self._read_at = thread_time()
+        self._arrivals.append(now := trio.current_time())
+        return now
+
+    def remove(self, arrival: float, *, is_answered: bool) -> None:
+        """Only answers set the pace, so the time that is lost on other requests counts too."""
+        del self._arrivals[bisect_left(self._arrivals, arrival)]
+        before, self._read_at = self._read_at, thread_time()
+        self._unpaid += self._read_at - before
+        if is_answered:
+            self._answers = min(self._answers + 1, ANSWERS_IN_PACE)
+            self._pace += (min(self._unpaid, MAX_SAMPLE) - self._pace) / self._answers
+            self._unpaid = 0.0
+
+    def outlasts(self, deadline: float) -> bool:
+        """Whether the loop's work for the requests in progress would outlast a deadline."""
+        now = trio.current_time()
+        # Those that came longer ago than this one may take are waiting for something else.
+        recent = len(self._arrivals) - bisect_left(self._arrivals, now - (deadline - now))
+        return recent > 0 and now + HEADROOM * self._pace * recent > deadline
 
 
 class AdmissionControl:
-    """Lets a few requests run at once, keeps some waiting in order, and refuses the rest.
+    """The places that one version of a model has for requests."""
 
-    A request's time of running is its turn. Under overload a plain queue starts each turn just
-    in time for it to be cancelled, so there are three more rules:
-
-    - A request is refused if the queue ahead of it will outlast its deadline.
-    - Where deadlines are unknown and a turn is cancelled, the newest go first for a while.
-    - Turns share the devices, so once they are being cancelled, fewer run at once.
-    """
-
-    def __init__(self, min_running: int, max_running: int, max_queued: int) -> None:
+    def __init__(self, capacity: int, load: LoopLoad) -> None:
         self.admitted = 0
-        self._capacity = max_running + max_queued
-        self._min_running, self._max_running = min(min_running, max_running), max_running
-        self._running, self._allowed = 0, max_running
-        self._queue: OrderedDict[_Waiter, None] = OrderedDict()
+        self._capacity, self._load = capacity, load
         self._emptied = trio.lowlevel.ParkingLot()
-        self._pace = 0.0  # Seconds from one turn to the next, while there has been a queue.
-        self._client_timeout = math.inf  # Estimated by the age of the last cancelled request.
-        self._last_turn_end = self._last_forecast_refusal = self._newest_first_until = -math.inf
 
     def refusal(self, deadline: float) -> str | None:
         """The reason to refuse a request with this deadline, or None if there is room for it."""
         if self.admitted >= self._capacity:
             return "The model's queue is full. Try again later."
-        if self._queue and self._pace:
-            now = trio.current_time()
-            if now + HEADROOM * self._pace * (self.admitted + 1) > deadline:
-                self._last_forecast_refusal = now
-                return "The model's queue is too long for this deadline."
-        return None
+        return (
+            "The server is too busy for this deadline." if self._load.outlasts(deadline) else None
+        )
 
-    def admit(self, deadline: float) -> None:
-        """Take a place, which must be given back with `leave`."""
+    @contextmanager
+    def place(self, deadline: float) -> Iterator[None]:
+        """Hold a place for a request within the block, or refuse it."""
         if cause := self.refusal(deadline):
             raise Error(Code.UNAVAILABLE, cause)
         self.admitted += 1
-
-    def leave(self) -> None:
-        self.admitted -= 1
-        if not self.admitted:
-            self._emptied.unpark_all()
+        arrival, is_answered = self._load.add(), False
+        try:
+            yield
+            is_answered = True
+        finally:
+            self._load.remove(arrival, is_answered=is_answered)
+            self.admitted -= 1
+            if not self.admitted:
+                self._emptied.unpark_all()
 
     async def drained(self) -> None:
         await trio.lowlevel.checkpoint()
         while self.admitted:
             await self._emptied.park()
-
-    async def in_turn(self, work: Callable[[], Awaitable[R]]) -> R:
-        arrived = trio.current_time()
-        started = await self._wait()
-        try:
-            result = await work()
-        except trio.Cancelled:
-            self._note_cancellation(trio.current_time() - arrived)
-            raise
-        else:
-            self._note_success(trio.current_time() - started)
-            return result
-        finally:
-            self._running -= 1
-            self._last_turn_end = trio.current_time()
-            self._give_turns()
-
-    async def _wait(self) -> float:
-        """Wait for a turn, and return the time at which it was granted."""
-        self._queue[waiter := _Waiter()] = None
-        try:
-            self._give_turns()
-            while not waiter.granted.is_set():
-                with trio.move_on_after(RECHECK_SECONDS):
-                    await waiter.granted.wait()
-                self._give_turns()
-        except trio.Cancelled:
-            if waiter.granted.is_set():
-                self._running -= 1
-                self._give_turns()
-            else:
-                del self._queue[waiter]
-            raise
-        return waiter.granted_at
-
-    def _give_turns(self) -> None:
-        now = trio.current_time()
-        # Lift the reduced limit after a lull, or if long turns would block the rest.
-        if now > self._last_turn_end + self._client_timeout:
-            self._allowed = self._max_running
-        while self._queue and self._running < self._allowed:
-            self._running += 1
-            waiter, _ = self._queue.popitem(last=now < self._newest_first_until)
-            waiter.granted_at = now
-            waiter.granted.set()
-        if not self._running:
-            self._pace = 0.0
-
-    def _note_cancellation(self, lifetime: float) -> None:
-        if self._queue or self._running > 1:
-            now, self._client_timeout = trio.current_time(), lifetime
-            self._allowed = max(self._allowed - 1, self._min_running)
-            if self._last_forecast_refusal < now - lifetime:
-                self._newest_first_until = max(self._newest_first_until, now + lifetime)
-
-    def _note_success(self, seconds: float) -> None:
-        if self._queue:
-            pace = seconds / self._running
-            self._pace += SMOOTHING * (pace - self._pace) if self._pace else pace
-        if 4 * seconds < self._client_timeout:
-            self._allowed = min(self._allowed + 1, self._max_running)

@@ -43,11 +43,8 @@ class Dispatcher:
             routed = await api.route(exchange, await exchange.read())
             if isinstance(routed, Reply):
                 return routed
-            routed.version.admission.admit(exchange.deadline)
-            try:
+            with routed.version.admission.place(exchange.deadline):
                 return await exchange.run_until_deadline(routed.work, self._context.nursery)
-            finally:
-                routed.version.admission.leave()
         except Error:
             raise
         except Exception as exception:  # It is most likely a user's op's, and may be private.

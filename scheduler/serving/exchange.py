@@ -143,7 +143,7 @@ class Exchange:
 
         A cancelled call lasts until its kernel ends, so it runs in `nursery`, past the reply.
         """
-        working, waiting = trio.CancelScope(), trio.CancelScope(deadline=self.deadline)
+        working, waiting = (trio.CancelScope(deadline=self.deadline) for _ in range(2))
         outcomes: list[Reply | Exception] = []
         ended = trio.Event()
 

@@ -1,5 +1,6 @@
 """From a folder, or from the user's functions, to a version that is compiled and warm."""
 
+import sys
 from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
@@ -34,7 +35,8 @@ from scheduler.serving.settings import Settings, log
 from scheduler.serving.version import AppContext, Version
 from scheduler.text import printable
 
-RUNNING_PER_DEVICE = 4  # Enough that a slow request doesn't block the rest.
+# Unless the settings limit them, these many requests count as running, and not as queued.
+RUNNING_PER_DEVICE = 4
 RUNNING_FUNCTIONS = 256  # Functions may spend their time in async ops, holding no device.
 # A synthetic input may keep a model busy for ever, so a try is short. One that ran out of time
 # while native code was being compiled is made again.
@@ -44,7 +46,8 @@ SYNTHETIC_CALL_SECONDS, SYNTHETIC_TRIES = 2, 30
 def open_threaded_runtime(settings: Settings) -> AbstractAsyncContextManager[Runtime]:
     """Open a runtime whose kernels run on threads, and so leave the event loop free."""
     devices = [device_named(name, threaded=True) for name in settings.devices]
-    return open_runtime(devices, cluster=settings.cluster)
+    max_runs = settings.max_running_requests or sys.maxsize  # Admission control has the bound.
+    return open_runtime(devices, cluster=settings.cluster, max_runs=max_runs)
 
 
 @asynccontextmanager
@@ -56,8 +59,7 @@ async def open_version(
         reading = process_of(runtime).background.start(partial(_read, folder, context.settings))
         await reading.wait()
         servables, metadata, warmup = reading.result()
-        devices = len(runtime.devices)
-        admission = _admission(context.settings, devices, RUNNING_PER_DEVICE * devices)
+        admission = _admission(context, RUNNING_PER_DEVICE * len(runtime.devices))
         version = Version(name, number, servables, metadata, runtime, context, admission)
         await _prepare(version, {DEFAULT_SIGNATURE, *required}, warmup)
         del reading, warmup
@@ -75,10 +77,9 @@ async def _prepare(version: Version, required: Collection[str], warmup: WarmUpRe
         await (_replay(version, warmup) if warmup else _warm_up_with_zeros(version))
 
 
-def _admission(settings: Settings, min_running: int, by_default: int) -> AdmissionControl:
-    batches = settings.batching.num_batch_threads if settings.batching else None
-    max_running = batches or settings.max_running_requests or by_default
-    return AdmissionControl(min_running, max_running, settings.max_queued_requests)
+def _admission(context: AppContext, by_default: int) -> AdmissionControl:
+    running = context.settings.max_running_requests or by_default
+    return AdmissionControl(running + context.settings.max_queued_requests, context.load)
 
 
 def _read(path: Path, settings: Settings) -> tuple[dict[str, Servable], Any, WarmUpRequests]:
@@ -113,7 +114,7 @@ async def version_of_functions(
         for signature, servable in servables.items()
     }
     metadata = messages.SignatureDefMap(signature_def=signatures)
-    admission = _admission(context.settings, RUNNING_FUNCTIONS, RUNNING_FUNCTIONS)
+    admission = _admission(context, RUNNING_FUNCTIONS)
     version = Version(name, 1, servables, metadata, runtime, context, admission)
     await _prepare(version, servables, ())
     return version

@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Any
 
 import trio
-from attrs import frozen
+from attrs import field, frozen
 
 from devices.errors import Code, Error
 from devices.shapes import max_tensor_bytes
@@ -15,7 +15,8 @@ from scheduler.api.instance import Instance
 from scheduler.api.runtime import Runtime, process_of
 from scheduler.batching.batcher import Batcher
 from scheduler.ops.user import Work
-from scheduler.serving.admission import AdmissionControl
+from scheduler.runtime.runs import refuses_late_calls
+from scheduler.serving.admission import AdmissionControl, LoopLoad
 from scheduler.serving.metrics import Metrics
 from scheduler.serving.servable import Servable, Tensors
 from scheduler.serving.settings import Settings, log
@@ -40,6 +41,7 @@ class AppContext:
     settings: Settings
     metrics: Metrics
     nursery: trio.Nursery
+    load: LoopLoad = field(factory=LoopLoad)
 
 
 class Version:
@@ -78,7 +80,7 @@ class Version:
                 self.compile_errors[signature] = error.at()  # A copy, with no traceback.
 
     async def run(self, signature: str, inputs: Tensors, outputs: tuple[str, ...]) -> Tensors:
-        """Wait for a turn or a batch, and compute the `outputs`."""
+        """Compute the `outputs`, alone or in a batch."""
         if signature in self.compile_errors:
             raise redacted(self.compile_errors[signature])
         results = await self._execute(signature, inputs, outputs)
@@ -107,10 +109,11 @@ class Version:
         return {key: results[key] for key in outputs}
 
     async def _admit(self, run: Work, batch_rows: int | None = None) -> Any:
-        """Wait for a turn, and make one run: of a request, or of a batch."""
+        """Make one run: of a request, which is refused if it would be late, or of a batch."""
         if batch_rows:
             self._observe_rows(batch_rows)
-        return await self.admission.in_turn(run)
+        refuses_late_calls.set(not batch_rows)
+        return await run()
 
     def _record_data_loss(self, cause: Error) -> Error:
         if self.loss is None:
