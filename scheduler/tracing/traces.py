@@ -55,7 +55,7 @@ class Traced(Function):
         self._labels = [found.source.label for found in inputs]
         self._written = [position for position, x in enumerate(inputs) if x.tracer.writes]
         self._arrays = [
-            n for n, x in enumerate(inputs) if not x.is_captured and x.tracer.shape != ()
+            n for n, x in enumerate(inputs) if not x.is_captured and x.tracer.dims != ()
         ]
         self._size = trace.size
         specs = [(found.source.label, found.tracer.spec) for found in inputs]
