@@ -13,6 +13,8 @@ from devices.kernels.numerics import Binary, constant, halves_in_float32, widene
 from devices.kernels.operands import check_same_shape
 from devices.shapes import Shape
 
+_MANY = 1024
+
 
 def declare_binary(
     name: str, function: Binary, dtypes: Iterable[DType], gpu: Iterable[DType] = ()
@@ -44,6 +46,15 @@ def truncated_quotient(x: Any, y: Any) -> Any:
     return (x - np.fmod(x, y)) // y
 
 
+def _floor_mod(x: Any, y: Any) -> Any:
+    """NumPy has vector code to divide by one integer, but none for the remainder."""
+    if y.ndim or x.size < _MANY:
+        return x % y
+    multiples = x // y
+    multiples *= y
+    return np.subtract(x, multiples, multiples)
+
+
 def _squared_difference(x: Any, y: Any) -> Any:
     difference = x - y
     if difference.dtype.kind == "c":
@@ -70,7 +81,7 @@ declare_binary("Div", _division(truncated_quotient, operator.truediv), NUMBERS, 
 declare_binary("TruncateDiv", _division(truncated_quotient, lambda x, y: np.trunc(x / y)), REALS)
 # TensorFlow floors the rounded quotient: 1 over 0.1 is 10, where 1 // 0.1 is 9.
 declare_binary("FloorDiv", _division(operator.floordiv, lambda x, y: np.floor(x / y)), REALS)
-declare_binary("FloorMod", _division(operator.mod, np.remainder), REALS)
+declare_binary("FloorMod", _division(_floor_mod, np.remainder), REALS)
 declare_binary("Mod", _division(np.fmod, np.fmod), REALS)
 declare_binary("TruncateMod", _division(np.fmod, np.fmod), REALS)
 declare_binary("Pow", np.power, NUMBERS, gpu=FLOATS)

@@ -188,7 +188,9 @@ def _unless_singular(function: Callable[..., Any], *operands: Any) -> Any:
 
 def _where_finite(a: Any, factor: Callable[[Any], Any]) -> list[Any]:
     """Factors, which are NaN for a matrix that is not finite: LAPACK may not return from one."""
-    is_finite = np.isfinite(a).all((-2, -1))
+    if (are_finite := np.isfinite(a)).all():
+        return list(factor(a))
+    is_finite = are_finite.all((-2, -1))
     factors = list(factor(np.where(is_finite[..., None, None], a, 0)))
     for part in factors:
         part[~is_finite] = np.nan

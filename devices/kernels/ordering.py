@@ -48,6 +48,9 @@ def _keys(rows: Any) -> Any:
 def _sort_with_columns(keys: Any, out: Any) -> None:
     """Sort each key with its column in its low bits, as NumPy's unstable sort is far quicker."""
     width = keys.shape[1]
+    if (keys[:, 1:] >= keys[:, :-1]).all():
+        out[...] = np.arange(width)
+        return
     column_bits = (width - 1).bit_length()
     key_bits = 32 if keys.itemsize == 4 else max(int(keys.max()), ~int(keys.min())).bit_length() + 1
     dropped = max(key_bits + column_bits - 64, 0)

@@ -501,3 +501,17 @@ def test_asyncio_threads_gpus_and_resources(ray):
             assert await runtime._bridge(process_of(runtime).workers.ask, 1, launches)
 
     asyncio.run(main())
+
+
+@on_shared_runtime
+async def test_a_worker_calls_numpy_in_the_place_of_its_ops(runtime):
+    def summary(x):
+        with scheduler.device(A):
+            top = np.argsort(-np.tanh(x * 2 + 1))[:, :3]
+            return top, np.fft.rfft(x, 8), np.fmax.reduce(x, 1), np.histogram(x)[0], x.argmax(1)
+
+    x = np.random.default_rng(0).random((4, 3000))
+    for got, wanted in zip(
+        await runtime.run(scheduler.function(summary), x), summary(x), strict=True
+    ):
+        np.testing.assert_allclose(got, wanted)

@@ -45,7 +45,8 @@ async def test_many_positions_in_a_vector(runtime, jit):
         y = x.copy()
         y[positions] = x[::-1]
         np.subtract.at(y, positions, 1)
-        return y, x[positions], np.nonzero(x.reshape(50, 4, -1) > 0)
+        wrapped = np.take(x, positions * 3, mode="wrap"), positions % -7
+        return y, x[positions], np.nonzero(x.reshape(50, 4, -1) > 0), wrapped
 
     x, positions = RNG.standard_normal(20_000), RNG.integers(-20_000, 20_000, 20_000)
     call = await runtime.instantiate(scheduler.function(shuffled), jit=jit)

@@ -8,6 +8,7 @@ import numpy as np
 from devices.dtypes import BOOL, FLOAT64, INEXACT, INT32, INT64, INTEGERS, DType, name_of
 from devices.errors import invalid
 from scheduler.functions.values import Spec, as_dtype, kind_of
+from scheduler.tracing.lowering.composites import stands_for
 from scheduler.tracing.lowering.primitives import Tensor, elementwise, required, scalar
 from scheduler.tracing.scope import unsupported
 from scheduler.tracing.tensors import (
@@ -77,8 +78,14 @@ def cast(x: Tensor, dtype: Any) -> Any:
     if dtype == BOOL and x.dtype.kind == "c":  # Cast would look at the real part alone.
         return elementwise("NotEqual", x, scalar(0, x.dtype))
     if x.dtype in INEXACT and dtype in INTEGERS and dtype.itemsize < 4:
-        x = cast(x, INT32)  # From int32 it wraps around, where a direct Cast would saturate.
+        return _wrapped(x.real, dtype=dtype)
     return elementwise("Cast", x, DstT=dtype)
+
+
+@stands_for(np.asarray, "astype", fuses=True)
+def _wrapped(x: Tensor, *, dtype: DType) -> Any:
+    """From int32 a value wraps around, where a direct Cast would saturate."""
+    return cast(cast(x, INT32), dtype)
 
 
 def cast_safely(x: Tracer, dtype: Any, casting: Any = "same_kind") -> Any:

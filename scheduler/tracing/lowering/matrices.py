@@ -97,8 +97,13 @@ def cross(a: AnySize, b: AnySize, *, axis: int = -1) -> Any:
     x, y = promote([np.moveaxis(vectors, axis, -1) for vectors in (a, b)])
     if x.shape[-1] != 3 or y.shape[-1] != 3:
         raise ValueError("the vectors must have three components")
+    return np.moveaxis(_cross(x, y), -1, axis)
+
+
+@stands_for(np.cross)
+def _cross(x: Any, y: Any) -> Any:
     after, before = [1, 2, 0], [2, 0, 1]
-    return np.moveaxis(x[..., after] * y[..., before] - x[..., before] * y[..., after], -1, axis)
+    return x[..., after] * y[..., before] - x[..., before] * y[..., after]
 
 
 @implements(np.linalg.matrix_power, returns=Result.AS_RETURNED)

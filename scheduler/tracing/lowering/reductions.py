@@ -111,12 +111,21 @@ def _declare_total(function: Any, skipping_nans: Any, op: str, ufunc: np.ufunc) 
         where: Operand = True,
     ) -> Any:
         dtype = total_dtype(a, dtype)
+        if a.dtype != dtype and a.dtype.kind in "biu" and where is True and initial is None:
+            x, axes = with_axes(a, axis, keepdims)
+            if axes:
+                return widening(x, axis=axes, dtype=dtype, keepdims=bool(keepdims))
         x = masked(cast(a, dtype), where, dtype.type(ufunc.identity))
         x, axes = with_axes(x, axis, keepdims)
         if not axes and dtype in INEXACT:
             x = ufunc(x, ufunc.identity)  # This makes 0.0 of -0.0, as NumPy does.
         result = reduce(op, x, axes, keepdims)
         return result if initial is None else ufunc(convert(operand(initial), dtype), result)
+
+    @stands_for(ufunc.reduce, function.__name__, fuses=True)
+    def widening(x: Tracer, *, axis: Axes, dtype: DType, keepdims: bool) -> Any:
+        """NumPy casts a little at a time, and so makes no wider copy."""
+        return reduce(op, cast(x, dtype), axis, keepdims)
 
     _declare_skipping(skipping_nans, function, ufunc.identity)
 
@@ -276,13 +285,13 @@ def mean(
     where: Operand = True,
 ) -> Any:
     dtype = mean_dtype(a, dtype)
-    if where is True and dtype in INEXACT:
+    if where is True and {a.dtype, dtype} <= INEXACT:
         x, axes = with_axes(cast(a, dtype), axis, keepdims)
         if axes:
             return reduce("Mean", x, axes, keepdims)
-    x = cast(a, FLOAT32 if dtype in HALVES else dtype)
-    total = np.sum(x, axis, x.dtype, keepdims=keepdims, where=where)
-    return cast(total / count_where(x, axes_of(x, axis), keepdims, where), dtype)
+    x, axes = with_axes(a, axis, keepdims)
+    total = np.sum(x, axes, FLOAT32 if dtype in HALVES else dtype, keepdims=keepdims, where=where)
+    return cast(total / count_where(x, axes, keepdims, where), dtype)
 
 
 @implements(np.nanmean)

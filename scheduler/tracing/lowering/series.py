@@ -79,12 +79,19 @@ def interp(x: AnySize, xp: Array, fp: Array, left: Operand = None, right: Operan
     if xp.ndim != 1 or xp.shape != fp.shape or not len(xp):
         raise ValueError("`xp` and `fp` must be vectors of one length, and not empty")
     x, xp, fp = (cast_safely(values, FLOAT64) for values in (x, xp, fp))
+    first = fp[0] if left is None else convert(operand(left), FLOAT64)
+    last = fp[-1] if right is None else convert(operand(right), FLOAT64)
+    if first.ndim or last.ndim:
+        raise ValueError("`left` and `right` must be numbers")
+    return _interpolate(x, xp, fp, first, last)
+
+
+@stands_for(np.interp)
+def _interpolate(x: Any, xp: Any, fp: Any, first: Any, last: Any) -> Any:
     start = np.clip(np.searchsorted(xp, x, "right") - 1, 0, max(len(xp) - 2, 0))
     x0, x1, y0, y1 = (np.take(v, start + k, mode="clip") for v in (xp, fp) for k in (0, 1))
     between = (y1 - y0) / (x1 - x0) * (x - x0) + y0
     between = np.where(np.isnan(between) & (y0 == y1) & ~np.isnan(x), y0, between)
-    first = fp[0] if left is None else convert(operand(left), FLOAT64)
-    last = fp[-1] if right is None else convert(operand(right), FLOAT64)
     is_special = [x < xp[0], x > xp[-1], x == xp[-1], (x == x0) & ~np.isfinite(between)]
     return np.select(is_special, [first, last, fp[-1], y0], between)
 

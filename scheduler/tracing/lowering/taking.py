@@ -55,7 +55,8 @@ def take(a: AnySize, indices: Operand, axis: int | None = None, *, mode: str = "
     if mode == "raise":
         return take_positions(x, positions, axis)
     positions = cast(as_tracer(positions), INT64)
-    return gather(x, positions % size if mode == "wrap" else positions.clip(0, size - 1), axis)
+    inside = positions % size if mode == "wrap" else positions.clip(0, size - 1)
+    return take_positions(x, inside, axis)
 
 
 @implements(np.take_along_axis)

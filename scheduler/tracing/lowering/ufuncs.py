@@ -111,6 +111,10 @@ def _on_parts(ufunc: Any, combine: Lowering) -> Lowering:
     return lambda z: combine(ufunc(part("Real", z)), ufunc(part("Imag", z)))
 
 
+def _test_of_parts(ufunc: Any, combine: Lowering) -> Lowering:
+    return stands_for(ufunc)(_on_parts(ufunc, combine))
+
+
 def _declare_comparison(name: str, op: str) -> None:
     is_ordering = "Equal" not in (op, op.removeprefix("Not"))
 
@@ -159,9 +163,9 @@ _by_kind("invert", "Invert", b="LogicalNot")
 _by_kind("bitwise_count", "PopulationCount", i=lambda x: elementwise("PopulationCount", abs(x)))
 _by_kind("reciprocal", "Reciprocal", **dict.fromkeys("iu", lambda x: cast(1 / x, x.dtype)))
 _NEVER, _EVER = dict.fromkeys("biu", _always(False)), dict.fromkeys("biu", _always(True))
-_by_kind("isnan", "IsNan", c=_on_parts(np.isnan, np.logical_or), **_NEVER)
-_by_kind("isinf", "IsInf", c=_on_parts(np.isinf, np.logical_or), **_NEVER)
-_by_kind("isfinite", "IsFinite", c=_on_parts(np.isfinite, np.logical_and), **_EVER)
+_by_kind("isnan", "IsNan", c=_test_of_parts(np.isnan, np.logical_or), **_NEVER)
+_by_kind("isinf", "IsInf", c=_test_of_parts(np.isinf, np.logical_or), **_NEVER)
+_by_kind("isfinite", "IsFinite", c=_test_of_parts(np.isfinite, np.logical_and), **_EVER)
 _declare_comparison("equal", "Equal")
 _declare_comparison("not_equal", "NotEqual")
 _declare_comparison("less", "Less")
