@@ -266,7 +266,9 @@ class Run:
         if strand.ticket.has_just_expired():
             self._awaiting += 1
             self._start_awaiting(strand, Await(_unless_cancelled, (strand.value,)))
-        elif (strand.is_fresh and not self._is_fresh()) or strand.ticket.steps_back(stage):
+        elif (strand.is_fresh and not self._is_fresh()) or strand.ticket.steps_back(
+            stage, may_guess=True
+        ):
             self._submit(strand)
         else:
             return False

@@ -53,7 +53,6 @@ class Ticket:
     def __init__(self, program: Program, args: Sequence[Any], slice_length: float) -> None:
         self.forecast = forecast_for(program, args)
         self._slice, self._may_be_endless = slice_length, program.may_be_endless
-        self._is_step = bool(program.access and program.access.writes)
         self._now = trio.lowlevel.current_clock().current_time
         self._deadline, self._arrival = trio.current_effective_deadline(), self._now()
         self.place = self.fresh_place = next(_places)
@@ -107,8 +106,11 @@ class Ticket:
             self._deadline = math.inf
         return has_expired
 
-    def steps_back(self, stage: Hashable) -> bool:
-        """Go to the back of the line if the run is late, at its first turn at each stage."""
+    def steps_back(self, stage: Hashable, *, may_guess: bool = False) -> bool:
+        """Go to the back of the line if the run is late, at its first turn at each stage.
+
+        Only the devices may guess a deadline, since slots and steps are promised their order.
+        """
         if stage in self._stages:
             return False
         self._stages |= {stage}
@@ -116,7 +118,7 @@ class Ticket:
         patience, margin = self._deadline - self._arrival, self.seconds_left
         if forecast.last_cancellation > self._arrival:
             # Calls are expiring in line. Under asyncio, that is all that is known of deadlines.
-            if patience == math.inf and not self._is_step:  # A guess must not reorder writes.
+            if patience == math.inf and may_guess:
                 patience = forecast.patience
             share_left = margin / forecast.seconds if forecast.seconds else 1
             margin = max(HEADROOM * margin, share_left * patience / 4)

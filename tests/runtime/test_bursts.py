@@ -169,11 +169,10 @@ async def test_the_slowest_stage_of_a_pipeline_stays_at_work_on_calls_that_can_f
     assert answered >= 0.8 * (20 + 450 * gap / CALL)
 
 
-@pytest.mark.parametrize("caller", [with_deadline, cancelled_after])
 @pytest.mark.parametrize("max_runs", [1, 4])
 @simulated
-async def test_callers_that_wait_for_a_slot_do_not_each_get_it_too_late(caller, max_runs):
+async def test_callers_that_wait_for_a_slot_do_not_each_get_it_too_late(max_runs):
     device = Simulated("CPU:0", cost={"TestCall": KERNEL})
     async with scheduler.open_runtime([device], max_runs=max_runs) as runtime:
         call = await runtime.instantiate(work())
-        assert await offer(partial(caller, call, 10 * CALL), 600, CALL / 3) >= 0.8 * 200
+        assert await offer(partial(with_deadline, call, 10 * CALL), 600, CALL / 3) >= 0.8 * 200
