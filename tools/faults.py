@@ -91,12 +91,12 @@ FAULTS = [
           "_InTransit(value,", "_InTransit(value.copy() if hasattr(value, 'flags') else value,"),
 
     Fault(8, "plain", "a result may be an argument or another result", VALUES,
-          " and id(value) not in taken", ""),
+          " and id(_owner(value)) not in taken", ""),
     Fault(8, "mixed", "a variable keeps the caller's array", "devices/kernels/variables.py",
           "frozen_copy(value), is_lent", "value, is_lent"),
 
     Fault(9, "plain", "a free slot wakes every waiting caller", RUNS,
-          "self._waiting.unpark()", "self._waiting.unpark_all()"),
+          "and self._waiting.unpark()", "and self._waiting.unpark_all()"),
     Fault(9, "threaded", "a call from within an op needs a slot of its own", RUNS,
           "isdisjoint(enclosing_runs.get())", "isdisjoint(())"),
 

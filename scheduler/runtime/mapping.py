@@ -25,7 +25,6 @@ from rendezvous import NOTHING_YET
 from scheduler.ops.user import on_callers_loop
 from scheduler.runtime.failures import sole_exception
 from scheduler.runtime.producer import END, Producer, Wait
-from scheduler.tracing import trees
 
 DEFAULT_LIMIT = 16
 
@@ -168,6 +167,8 @@ def _as_arguments(item: Any) -> tuple[Sequence[Any], dict[str, Any]]:
 
 
 def _copied(item: Any) -> Any:
+    from scheduler.tracing import trees  # A program that only loads models never imports tracing.
+
     return trees.map_leaves(
         lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) and leaf.flags.writeable else leaf,
         item,

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from attrs import frozen
 
 Outcome: TypeAlias = Literal["returned", "failed", "cancelled", "unfinished"]
-Reason: TypeAlias = Literal["slot", "queue", "recv", "async op", "compiler"]
+Reason: TypeAlias = Literal["slot", "queue", "recv", "async op", "compiler", "caller"]
 
 
 class Call(NamedTuple):

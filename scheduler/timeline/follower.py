@@ -18,12 +18,13 @@ from scheduler.compiler.native.program import NativeProgram
 from scheduler.graph.graph import callees
 from scheduler.graph.nodes import Node
 from scheduler.ops.deadness import RECVS, SENDS
-from scheduler.ops.protocol import Await
+from scheduler.ops.protocol import Await, Suspend
+from scheduler.ops.streams import STREAM_RECV, STREAM_SEND
 from scheduler.ops.user import ASYNC_OP, op_name
 
 # Only globals have capitals. A node's other lines test for deadness, read the clock or drop values.
 _CALLS_A_KERNEL = re.compile(r" *([\w\[\], ]+ = )?(yield from )?[A-Z]\w*\(")
-_NO_KERNELS = RECVS | SENDS | {ASYNC_OP.name}
+_NO_KERNELS = RECVS | SENDS | {op.name for op in (ASYNC_OP, STREAM_RECV, STREAM_SEND)}
 _PLAN = plan_if_small.__code__
 _NATIVE = NativeProgram.run.__code__
 # Python 3.11 raises if two threads are in `settrace` at once, which an audit hook lets them be.
@@ -102,7 +103,7 @@ class Follower:
             self._enter_kernel(frame, again=False)
         elif event == "return":  # A yield is a return too, in each frame from the innermost out.
             self._leave_kernel()
-            if type(value) is Await:
+            if type(value) in (Await, Suspend):
                 self._listener.awaits(node_at(frame, frame.f_lineno))
             self._is_suspended = True
             frame.f_trace = None

@@ -32,6 +32,7 @@ WAIT_COLOURS = {
     "recv": "#e6eaef",
     "async op": "#d5efe6",
     "compiler": "#f7efc0",
+    "caller": "#f6dfe9",
 }
 CALL_COLOURS = {
     "returned": "#d8e6f7",

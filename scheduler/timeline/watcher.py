@@ -17,6 +17,7 @@ from scheduler.compiler.program import Program
 from scheduler.graph.nodes import Node
 from scheduler.ops.deadness import RECVS
 from scheduler.ops.regions import REGION
+from scheduler.ops.streams import is_client_terminated, is_stream_op
 from scheduler.ops.transfers import RECV_EDGE
 from scheduler.runtime.failures import waiting_node
 from scheduler.runtime.run import Run
@@ -153,6 +154,8 @@ class CallWatcher:
     def awaits(self, node: Node | None) -> None:
         if node and (node.schema is REGION or node.op == "RemoteCall"):
             self.compiles()
+        elif node and (is_stream_op(node) or is_client_terminated(node)):
+            self._wait(self._current, "caller", self._now(), node.name)
         else:
             self._wait(self._current, "async op", self._now(), node.name if node else "")
 

@@ -9,6 +9,7 @@ WAITING_FOR: dict[str, str] = {
     "recv": "for a Recv",
     "async op": "for an async op",
     "compiler": "for the compiler",
+    "caller": "for the stream's caller",
 }
 
 

@@ -98,3 +98,19 @@ def test_simulations_with_clocks_of_their_own_follow_one_another():
         simulate()
         simulate()
     assert spans(trace.timeline.calls) == [(0, 41), (41, 82)]
+
+
+@simulated
+async def test_a_stream_waits_for_its_caller_and_its_sends_are_no_kernels():
+    @scheduler.function
+    def once():
+        scheduler.send(np.sin(scheduler.recv(scheduler.Spec("float32", ()))[1]))
+
+    async with scheduler.open_runtime([Simulated("CPU:0", cost=1)]) as runtime:
+        with scheduler.trace() as trace:
+            async with runtime.stream(once) as stream:
+                await trio.sleep(5)
+                await stream.send(0)
+                assert [value async for value in stream] == [0]
+    assert [(k.op, k.start, k.end) for k in trace.timeline.kernels] == [("Sin", 5, 6)]
+    assert [(w.reason, w.node, w.end) for w in trace.timeline.waits] == [("caller", "recv", 5)]
