@@ -36,6 +36,7 @@ log = logging.getLogger("trioflow.batching")
 
 # It awaits one run's work, and is told the rows of that run if it is a batch.
 Admit = Callable[[Work, int | None], Awaitable[Any]]
+Held = Executable | Specializations  # What the instance's handle stands for.
 
 
 def _at_once(work: Work, rows: int | None) -> Awaitable[Any]:
@@ -72,24 +73,32 @@ class Batcher:
         try:
             call = Call(args, kwargs, *await held.resolve(args, kwargs))
             alone = partial(call.executable.call_flat, call.tensors)
-            recipe = self._recipes.find(call)
-            tensors = recipe.tensors_of(call) if isinstance(recipe, Recipe) else None
-            if tensors is None and not isinstance(recipe, str):
-                recipe = await self._analyze(call, recipe)
-                tensors = recipe.tensors_of(call) if isinstance(recipe, Recipe) else None
+            recipe = self._recipes.find(call) or await self._analyze(call, None)
             self._note(recipe, held.function.name)
             # A batch is no part of a step, so a deadlock between the two would go unseen.
-            if not isinstance(recipe, Recipe) or tensors is None or is_within_a_step():
+            if not isinstance(recipe, Recipe) or is_within_a_step():
                 return await self._admit(alone, None)
-            member = self._join(recipe, tensors, call.executable)
-            return await self._take_part(member, held, alone)
+            if self._is_lone:
+                await trio.lowlevel.cancel_shielded_checkpoint()  # Others may have come with it.
+                if self._is_lone:
+                    return await self._admit(alone, recipe.count)
+            if (tensors := recipe.tensors_of(call)) is None:
+                recipe = await self._analyze(call, recipe)
+                if not isinstance(recipe, Recipe) or (tensors := recipe.tensors_of(call)) is None:
+                    return await self._admit(alone, None)
+            return await self._take_part(self._join(recipe, tensors, call.executable, held), alone)
         finally:
             self._calls -= 1
+
+    @property
+    def _is_lone(self) -> bool:
+        """Whether just one call is in flight, and no setting has it wait."""
+        return self._calls == 1 and not (self._timeout or self._settings.num_batch_threads)
 
     async def _analyze(self, call: Call, stale: Recipe | None) -> Recipe | str | None:
         """Find a call's recipe on a thread. A call with no company can do without one."""
         await trio.lowlevel.checkpoint()
-        if self._recipes.added >= EAGER_RECIPES and self._calls == 1 and not self._timeout:
+        if self._recipes.added >= EAGER_RECIPES and self._is_lone:
             return None
         while self._recipes.find(call) in (None, stale):
             if (job := self._jobs.running) is None:
@@ -107,8 +116,10 @@ class Batcher:
 
     # A member's side.
 
-    def _join(self, recipe: Recipe, tensors: Sequence[Any], executable: Executable) -> Member:
-        settings, member = self._settings, Member(tensors, len(tensors[recipe.rows[0]]))
+    def _join(
+        self, recipe: Recipe, tensors: Sequence[Any], executable: Executable, held: Held
+    ) -> Member:
+        settings, member = self._settings, Member(tensors, recipe.count)
         # An op's call must not wait behind a batch that is waiting for that op, or for its slot.
         depth = sum(run in self._process.runs for run in enclosing_runs.get())
         queue = self._queues.get(key := (depth, recipe.key(tensors)))
@@ -129,6 +140,8 @@ class Batcher:
             batch.wait_at_most(self._timeout, member)
         if batch.rows >= settings.max_batch_size:
             batch.close()
+        if len(batch.members) == 1:
+            self._start(batch, held)
         return member
 
     def _devices_of(self, executable: Executable) -> int:
@@ -139,27 +152,12 @@ class Batcher:
             count = self._widths[executable] = max(len(used), 1)
         return count
 
-    async def _take_part(
-        self, member: Member, held: Executable | Specializations, alone: Work
-    ) -> Any:
-        batch, queue = member.batch, member.batch.queue
-        if len(batch.members) == 1:
-            await trio.lowlevel.cancel_shielded_checkpoint()  # Calls that came with it join here.
-            if self._calls == 1 and queue.has_room and not self._timeout:
-                batch.close()
-                queue.running += 1
-                try:
-                    return await self._admit(partial(self._begin, batch, alone), member.rows)
-                finally:
-                    queue.end_run()
-                    self._retire(batch)
-                    batch.remove(member)
-            self._start(batch, held)
+    async def _take_part(self, member: Member, alone: Work) -> Any:
         try:
             await member.woken.wait()
             if member.results is None:
                 return await self._admit(partial(self._begin, member.batch, alone), member.rows)
-            return queue.recipe.concrete.unflatten(member.results)
+            return member.batch.queue.recipe.concrete.unflatten(member.results)
         finally:
             await self._leave(member)
 
@@ -171,9 +169,8 @@ class Batcher:
         if not batch.members:
             batch.close()
             batch.scope.cancel()
-            if batch.ended is not None:
-                with trio.CancelScope(shield=True):  # Nothing of a run outlives its last call.
-                    await batch.ended.wait()
+            with trio.CancelScope(shield=True):  # Nothing of a run outlives its last call.
+                await batch.ended.wait()
         elif batch.started is not None and batch.queue.recipe.has_users_ops:
             # An op may be stuck on this member's rows. If the batch is slow, the rest start again.
             usual = max(self._most_seconds or ASSUMED_SECONDS, trio.current_time() - batch.started)
@@ -181,17 +178,15 @@ class Batcher:
 
     # A batch's side.
 
-    def _start(self, batch: Batch, held: Executable | Specializations) -> None:
+    def _start(self, batch: Batch, held: Held) -> None:
         if self._process.runs.is_closed:  # Each member hears of that when it runs alone.
             self._retire(batch)
             _wake(batch)
         else:
-            batch.ended = trio.Event()
             Context().run(self._process.services.start, self._serve, batch, held, name="batch")
 
     @trio.lowlevel.enable_ki_protection
-    async def _serve(self, batch: Batch, held: Executable | Specializations) -> None:
-        assert batch.ended is not None
+    async def _serve(self, batch: Batch, held: Held) -> None:
         try:
             with batch.scope:
                 await batch.gather(self._latest_seconds, has_timeout=bool(self._timeout))
@@ -207,9 +202,8 @@ class Batcher:
         finally:
             self._split([m for m in batch.members if not m.woken.is_set()], batch, held)
             self._retire(batch)
-            batch.ended.set()
 
-    async def _run(self, batch: Batch, held: Executable | Specializations) -> None:
+    async def _run(self, batch: Batch, held: Held) -> None:
         if len(batch.members) <= 1:
             _wake(batch)
             await trio.sleep_forever()  # It keeps its room in the queue until the member leaves.
@@ -235,9 +229,7 @@ class Batcher:
             member.results = own
         _wake(batch)
 
-    def _split(
-        self, members: Sequence[Member], batch: Batch, held: Executable | Specializations
-    ) -> None:
+    def _split(self, members: Sequence[Member], batch: Batch, held: Held) -> None:
         """Move the members that have no answer to two new batches."""
         middle = len(members) // 2
         for half in filter(None, (members[:middle], members[middle:])):
@@ -250,6 +242,7 @@ class Batcher:
 
     def _retire(self, batch: Batch) -> None:
         batch.close()
+        batch.ended.set()
         self._enqueued.discard(batch)
         batch.queue.batches -= 1
         if not batch.queue.batches:

@@ -64,12 +64,11 @@ class Batch:
     rows = 0
     shared: Sequence[Any] = ()  # The tensors that are not rows, once it has two members.
     started: float | None = None
-    ended: trio.Event | None = None  # Only a batch with a task of its own has one.
 
     def __init__(self, queue: BatchQueue) -> None:
         self.queue = queue
         self.members: dict[Member, None] = {}
-        self.scope = trio.CancelScope()
+        self.scope, self.ended = trio.CancelScope(), trio.Event()
         self._gathering, self._timer = trio.CancelScope(), trio.CancelScope()
         queue.batches += 1
 

@@ -50,6 +50,7 @@ class Recipe:
     function: Function
     concrete: Concrete
     rows: tuple[int, ...]  # The positions of the tensors that are joined. The rest are shared.
+    count: int  # How many rows such a call has.
     cuts: Sequence[Cut | None]
     has_users_ops: bool
     has_async_ops: bool
@@ -158,7 +159,8 @@ class Recipes:
             raise Error(Code.FAILED_PRECONDITION, "No result has a part for each row.")
         ops = {node.schema for node in all_nodes(concrete.body.graph)}
         has_users_ops = not ops.isdisjoint((SYNC_OP, ASYNC_OP))
-        return Recipe(function, concrete, rows, cuts, has_users_ops, ASYNC_OP in ops, opened)
+        count = len(tensors[rows[0]])
+        return Recipe(function, concrete, rows, count, cuts, has_users_ops, ASYNC_OP in ops, opened)
 
     def _find_cuts(
         self, body: Body, rows: tuple[int, ...], arguments: Sequence[AbstractValue]

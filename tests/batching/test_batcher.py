@@ -121,7 +121,7 @@ async def test_a_batch_grows_while_the_device_is_busy_with_the_last():
                 for x in rows(*[1] * 8):
                     nursery.start_soon(call, x)
                     await trio.sleep(1)
-    assert len(runs) == 2
+    assert len(runs) == 3  # A lone call, the first batch, and all the rest.
 
 
 @simulated

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import scheduler
-from devices.dtypes import FLOAT32, INT32, STRING
+from devices.dtypes import BOOL, FLOAT32, INT32, STRING
 from devices.shapes import Shape
 from scheduler import Batching, Spec
 from scheduler.tracing.trees import flatten
@@ -146,14 +146,42 @@ def checked_together(g, x):
     return g.Neg(x, after=[g.Assert(g.Any(g.Less(x, 9.0), ints(0, 1)), "all too large")])
 
 
+def guarded(is_an_assert):
+    def build(g, x):
+        @g.function(BOOL)
+        def passes(f, holds):
+            return f.Identity(holds)
+
+        @g.function(BOOL)
+        def fails(f, holds):
+            return f.Identity(holds, after=[f.Assert(holds, "too large")] if is_an_assert else [])
+
+        holds = g.All(g.Less(x, 9.0), ints(0, 1))
+        return g.Neg(x, after=[g.if_(holds, passes, fails, holds)])
+
+    return build
+
+
 def length(g, x):
     return g.Slice(g.Shape(x), ints(0), ints(1))
 
 
+def sliced(scale, shift):
+    def build(g, x):
+        end = g.AddV2(g.Mul(length(g, x), ints(*scale)), ints(*shift))
+        return g.StridedSlice(x, ints(0, 0), end, ints(1, 1))
+
+    return build
+
+
 GRAPHS = [
+    (sliced((1, 0), (0, 4)), None),
+    (sliced((1, 3), (0, 0)), "may mix the rows"),  # For both probes, it takes all six columns.
     (convolution, None),
     (normalized(False), None),
     (checked, None),
+    (guarded(True), None),
+    (guarded(False), "has a condition"),
     (lambda g, x: g.Softmax(x), None),
     (lambda g, x: g.TopKV2(g.MatMul(x, INDEX, transpose_b=True), 3)[1], None),
     (lambda g, x: g.Fill(length(g, x), 1.0), None),

@@ -20,6 +20,7 @@ from scheduler.passes.inline import MAX_DEPTH
 from scheduler.passes.rows.rules import ALWAYS, RULES, apply_rule
 from scheduler.passes.rows.values import (
     DEAD,
+    EVERY,
     PROBES,
     SHARED,
     SIZES,
@@ -174,6 +175,10 @@ class _Analysis:
 
     def _conditional(self, node: Node, inputs: list[Value]) -> Sequence[Value]:
         choice, *arguments = inputs
+        if choice.layout is EVERY and _guards_an_assert(node, choice, arguments):
+            passed = Value(SHARED, choice.probes)
+            arguments = [passed if value is choice else value for value in arguments]
+            return self._call(node, node.attrs["then_branch"], arguments)
         _require_shared(choice, node)
         taken = taken_branch(node, choice.probes)
         branches = [self._call(node, b, arguments) for b in ([taken] if taken else callees(node))]
@@ -195,6 +200,16 @@ def _is_dead(node: Node, inputs: Sequence[Value], dead: set[str]) -> bool:
         return all(are_dead)
     may_die = node.op != "ControlTrigger" and node.schema is not FRAME
     return may_die and (any(are_dead) or not dead.isdisjoint(node.control_inputs))
+
+
+def _guards_an_assert(node: Node, choice: Value, arguments: Sequence[Value]) -> bool:
+    """Whether an If fails when its condition is false, as the one that `tf.Assert` makes does."""
+    if (otherwise := node.attrs.get("else_branch")) is None:
+        return False
+    graph: Graph = otherwise.graph
+    pairs = zip(graph.parameters, arguments, strict=True)
+    conditions = {Output(name) for name, value in pairs if value is choice}
+    return any(inner.op == "Assert" and inner.inputs[0] in conditions for inner in graph.nodes)
 
 
 def _joined(node: Node, values: Sequence[Value]) -> Value:

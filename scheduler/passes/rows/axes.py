@@ -8,6 +8,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import chain, repeat
 from typing import TypeAlias
 
+import numpy as np
+
 from scheduler.passes.rows.values import (
     EVERY,
     SHARED,
@@ -203,7 +205,7 @@ def slice_box(step: Step) -> list[Value]:
     return lined_up(Step(step.node, [x], step.outputs), _labels(x))
 
 
-def _sliced_axes(step: Step) -> list[int]:
+def _sliced_axes(step: Step, also_to_the_end: int = 0) -> list[int]:
     """The axes of which a strided slice may not take everything, in order."""
     x, begin, _, strides = step.inputs[:4]
     steps, axis, axes = strides.ints, 0, []
@@ -215,6 +217,7 @@ def _sliced_axes(step: Step) -> list[int]:
             step.attr(f"{name}_mask") >> position & 1
             for name in ("ellipsis", "new_axis", "shrink_axis", "begin", "end")
         )
+        has_no_end |= also_to_the_end >> position & 1
         if is_ellipsis:
             axis += x.rank - indexed
         elif not is_new:
@@ -225,7 +228,17 @@ def _sliced_axes(step: Step) -> list[int]:
     return axes
 
 
-strided_slice = along(_sliced_axes)
+def strided_slice(step: Step) -> list[Value]:
+    x, begin, end, _ = step.inputs
+    require(begin.layout is SHARED and end.layout in (SHARED, SIZES))
+    if end.layout is SHARED:
+        return lined_up(step, _labels(x, _sliced_axes(step)))
+    # In `x[:n, ...]`, the one end that varies must be the whole length of the rows' axis.
+    axis, (first, second) = rows_of(x).axis, end.arrays
+    require(not (step.attr("ellipsis_mask") or step.attr("new_axis_mask")))
+    require(np.flatnonzero(first != second).tolist() == [axis] and first[axis] == x.shape[axis])
+    labels = _labels(x, _sliced_axes(step, also_to_the_end=1 << axis))
+    return lined_up(Step(step.node, [x], step.outputs), labels)
 
 
 def strided_update(step: Step) -> list[Value]:

@@ -65,7 +65,7 @@ _TABLE: dict[str, Rule] = {
     "NthElement RFFT RGBToHSV Softmax TopK TopKV2 XlaSort": last(1),
     "Cross": last(1, _ALL),
     "Cholesky FFT2D IFFT2D IRFFT2D LogMatrixDeterminant MatrixBandPart MatrixDeterminant "
-    "MatrixDiagPart MatrixDiagPartV3 MatrixInverse Qr RFFT2D SelfAdjointEigV2": last(2),
+    "MatrixDiagPart MatrixDiagPartV3 MatrixInverse Qr RFFT2D SelfAdjointEigV2 Svd": last(2),
     "MatrixSolve MatrixTriangularSolve": last(2, _ALL),
     "AdjustContrastv2 AdjustHue AdjustSaturation FFT3D IFFT3D IRFFT3D RFFT3D": last(3),
     # Products.
