@@ -11,7 +11,8 @@ import click
 
 import scheduler
 from scheduler.cli.functions import check_function_options, choose_function, function_options
-from scheduler.cli.options import device_options, model_argument, tags_option
+from scheduler.cli.importing import import_ops
+from scheduler.cli.options import device_options, model_argument, ops_option, tags_option
 from scheduler.text import printable
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ def _svg(context: click.Context, _: click.Parameter, name: str | None) -> str | 
 
 @click.command()
 @model_argument
+@ops_option
 @tags_option
 @click.option("--plan", "prints_plan", is_flag=True, help="Print where each node runs, and why.")
 @click.option("--picture", metavar="FILE.svg", callback=_svg, help="Draw that plan.")
@@ -43,6 +45,7 @@ def _svg(context: click.Context, _: click.Parameter, name: str | None) -> str | 
 @function_options
 def inspect(
     path: str,
+    ops: tuple[str, ...],
     tags: list[str],
     prints_plan: bool,
     picture: str | None,
@@ -65,6 +68,7 @@ def inspect(
     check_function_options(signature, feeds, fetches, targets)
     steers_plan = devices or threaded or placement or signature is not None or fetches or targets
     prints_plan = prints_plan or bool(steers_plan and not (picture or prints_source))
+    import_ops(ops)
     model = scheduler.load(path, tags=tags or None)
     if not (prints_plan or picture or prints_source):
         reports = [_signature(model, name) for name in model.signatures] or [_graph(model)]

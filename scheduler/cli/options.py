@@ -42,9 +42,21 @@ def _cluster(context: click.Context, option: click.Parameter, given: tuple[str, 
         raise click.BadParameter(error.message) from None
 
 
+def _positive(context: click.Context, _: click.Parameter, seconds: float | None) -> float | None:
+    if seconds is not None and not seconds > 0:  # Not click.FloatRange, which admits NaN.
+        raise click.BadParameter(f"{seconds:g} is not a positive number of seconds.")
+    return seconds
+
+
 model_argument = click.argument("path", metavar="MODEL")
 tags_option = names_option(
     "--tags", metavar="TAG", help="The SavedModel's tag set. Default: the only one, or serve."
+)
+ops_option = click.option(
+    "--ops",
+    metavar="MODULE",
+    multiple=True,
+    help="Import your own ops first, from a .py file or a module's name. It may be repeated.",
 )
 devices_option = names_option(
     "--devices", metavar="DEVICE", help="The devices, such as CPU:0,CPU:1. Default: CPU:0."
@@ -55,6 +67,16 @@ cluster_option = click.option(
     multiple=True,
     callback=_cluster,
     help="Workers on Ray, such as worker=2, which adds /job:worker/task:0 and task:1.",
+)
+jit_option = click.option(
+    "--jit/--no-jit", default=True, help="Use native code, the default, or NumPy alone."
+)
+timeout_option = click.option(
+    "--timeout",
+    metavar="SECONDS",
+    type=float,
+    callback=_positive,
+    help="Give up after this long, loading included.",
 )
 placement_option = click.option(
     "--placement",

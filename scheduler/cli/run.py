@@ -7,7 +7,16 @@ import click
 
 import scheduler
 from scheduler.cli.functions import choose_signature, fetch_option, signature_option, target_option
-from scheduler.cli.options import cluster_option, device_options, model_argument, tags_option
+from scheduler.cli.importing import import_ops
+from scheduler.cli.options import (
+    cluster_option,
+    device_options,
+    jit_option,
+    model_argument,
+    ops_option,
+    tags_option,
+    timeout_option,
+)
 
 
 def _by_name(context: click.Context, _: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
@@ -20,12 +29,6 @@ def _by_name(context: click.Context, _: click.Parameter, given: tuple[str, ...])
             raise click.BadParameter(f"the input {name!r} is given twice.")
         sources[name] = source
     return sources
-
-
-def _positive(context: click.Context, _: click.Parameter, seconds: float | None) -> float | None:
-    if seconds is not None and not seconds > 0:  # Not click.FloatRange, which admits NaN.
-        raise click.BadParameter(f"{seconds:g} is not a positive number of seconds.")
-    return seconds
 
 
 @click.command()
@@ -43,22 +46,17 @@ def _positive(context: click.Context, _: click.Parameter, seconds: float | None)
 @fetch_option
 @target_option
 @tags_option
+@ops_option
 @device_options
 @cluster_option
-@click.option("--jit/--no-jit", default=True, help="Use native code, the default, or NumPy alone.")
+@jit_option
 @click.option(
     "--trace",
     metavar="FILE",
     type=click.Path(dir_okay=False, readable=False),
     help="Write a timeline, as .svg or as .json for Perfetto, and show the time by op.",
 )
-@click.option(
-    "--timeout",
-    metavar="SECONDS",
-    type=float,
-    callback=_positive,
-    help="Give up after this long, loading included.",
-)
+@timeout_option
 def run(
     path: str,
     sources: dict[str, str],
@@ -67,6 +65,7 @@ def run(
     fetches: list[str],
     targets: list[str],
     tags: list[str],
+    ops: tuple[str, ...],
     trace: str | None,
     timeout: float | None,
     **options: Any,
@@ -91,6 +90,7 @@ def run(
     try:
         with supervised(call, timeout) as announce:
             announce("loading the model")
+            import_ops(ops)
             model = scheduler.load(path, tags=tags or None)
             announce("reading the inputs")
             if fetches or targets:

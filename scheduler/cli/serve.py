@@ -7,7 +7,15 @@ from typing import Any
 
 import click
 
-from scheduler.cli.options import F, cluster_option, devices_option, names_option, placement_option
+from scheduler.cli.importing import import_ops
+from scheduler.cli.options import (
+    F,
+    cluster_option,
+    devices_option,
+    names_option,
+    ops_option,
+    placement_option,
+)
 
 # These flags of TensorFlow Serving's change no answer. They are accepted so that a command line
 # can move over as it is.
@@ -55,6 +63,7 @@ class _Command(click.Command):
 @click.option(
     "--rest_api_port", type=_PORT, metavar="N", default=8501, help="Default: 8501. 0: no."
 )
+@ops_option
 @devices_option
 @cluster_option
 @placement_option
@@ -81,6 +90,7 @@ def serve(
     host: str,
     port: int,
     rest_api_port: int,
+    ops: tuple[str, ...],
     enable_batching: bool,
     batching_parameters_file: Path | None,
     enable_model_warmup: bool,
@@ -110,6 +120,7 @@ def serve(
     if monitoring_config_file:
         given["metrics_paths"] = settings.read_metrics_paths(monitoring_config_file)
     models = model_config_file or {model_name: path or model_base_path}
+    import_ops(ops)
     app = App(models, warm_up=enable_model_warmup, **given)
     app.run(host, [port, rest_api_port] if rest_api_port else [port])
 

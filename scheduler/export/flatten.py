@@ -13,7 +13,7 @@ from scheduler.graph.nodes import Node
 from scheduler.graph.structure import make_identity
 from scheduler.ops.deadness import EXITS, FRAME
 from scheduler.ops.streams import is_stream_op
-from scheduler.ops.user import ASYNC_OP, SYNC_OP
+from scheduler.ops.user import ASYNC_OP, HANDLE_OP, SYNC_OP
 from scheduler.passes.inline import inline
 from scheduler.passes.rewrite import Replacement, rewrite
 from scheduler.passes.simplify import forward
@@ -23,7 +23,7 @@ def flatten(graph: Graph) -> Graph:
     """Inline a graph's calls for export. Nothing is folded or merged, and targets keep names."""
     graph = everywhere(graph, _flatten_one)
     for node in all_nodes(graph):
-        if node.schema in (SYNC_OP, ASYNC_OP):
+        if node.schema in (SYNC_OP, ASYNC_OP, HANDLE_OP):
             raise refusal(
                 node,
                 f"The op {node.attrs['code'].name!r} is Python code, which a file can't hold. "

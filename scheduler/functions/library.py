@@ -125,7 +125,7 @@ class Library:
         if op in self:
             return self.model.functions[op].is_stateful
         schema = find_op(op)
-        return schema is not None and schema.stateful
+        return op in supplied_ops or (schema is not None and schema.stateful)
 
     def _refuse_endless_instantiation(self, ref: FunctionRef) -> None:
         nested: list[Any] = [ref]

@@ -9,9 +9,9 @@ import numpy as np
 import trio
 from attrs import frozen
 
-from devices.dtypes import Box, DType
+from devices.dtypes import Box, DType, Resource
 from devices.errors import Code, Error
-from devices.kernels import Mixed, Waits
+from devices.kernels import Context, Mixed, Trait, Waits
 from devices.kernels.operands import Ints
 from devices.kernels.type_attrs import Tin, Tout
 from devices.shapes import Shape
@@ -45,6 +45,13 @@ class UserCode:
     )
 
 
+class UserResource(Resource):
+    """An object of the user's, as a loaded graph passes it between the ops that they supply."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
 class SuppliedOp(Protocol):
     """An op that `scheduler.op(name=...)` supplies to loaded graphs."""
 
@@ -52,6 +59,9 @@ class SuppliedOp(Protocol):
         self, dtypes: Sequence[DType], attrs: Mapping[str, Any]
     ) -> tuple[UserCode, tuple[DType, ...]]:
         """The code and the output dtypes for a node with these input dtypes and attrs."""
+
+    def names_a_resource(self, dtypes: Sequence[DType], attrs: Mapping[str, Any]) -> bool:
+        """Whether such a node stands for one lasting resource, if a resource is all it gives."""
 
     def slot(self, port: str, index: int | None) -> int:
         """The position of the output that a function's body calls `node:port:index`."""
@@ -92,6 +102,22 @@ def ASYNC_OP(
     return outputs
 
 
+@internal("PythonHandle", Trait.NO_EFFECT)
+def HANDLE_OP(
+    inputs: Mixed[Tin],
+    /,
+    *,
+    code: UserCode,
+    Tout: tuple[DType, ...],
+    container: str,
+    shared_name: str,
+    context: Context,
+) -> Mixed[Tout]:
+    """Have the user's op make a resource the first time, and give that one from then on."""
+    made: Sequence[Any] = context.state(lambda: SYNC_OP.run(inputs, code=code, Tout=Tout))
+    return made
+
+
 def op_name(node: Node) -> str:
     """The name to show for a node's op, which for a user's op is its own."""
     code = node.attrs.get("code")
@@ -127,7 +153,7 @@ def _interruptibly(call: Callable[[Sequence[Any]], Any], inputs: Sequence[Any]) 
 
 def _read_only(value: Any) -> Any:
     """A read-only view, since the run's arrays may be the caller's, or have other readers."""
-    if type(value) is Box:
+    if isinstance(value, (Box, Resource)):
         return value
     view = np.asarray(value).view()
     view.flags.writeable = False

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from attrs import evolve
 
-from devices.dtypes import DType, name_of
+from devices.dtypes import RESOURCE, DType, name_of
 from devices.errors import Code, Error, invalid
 from devices.kernels import find_op
 from devices.kernels.refusals import refusal_of
@@ -24,7 +24,7 @@ from scheduler.ops.calls import (
 from scheduler.ops.deadness import RECVS, SENDS
 from scheduler.ops.gradient import SYMBOLIC_GRADIENT
 from scheduler.ops.transfers import key_of
-from scheduler.ops.user import ASYNC_OP, SYNC_OP, supplied_ops
+from scheduler.ops.user import ASYNC_OP, HANDLE_OP, SYNC_OP, supplied_ops
 
 _ADVICE_ON_UNKNOWN_OPS = (
     "Supply them with @scheduler.op(name=...), feed their outputs with model.subgraph(), "
@@ -101,6 +101,13 @@ def check_node(node: Node, dtypes: Sequence[DType], library: Functions, origin: 
         given = {name: _readable(value) for name, value in node.attrs.items() if name[:1] != "_"}
         code, outputs = supplied_ops[node.op].bind(dtypes, given)
         schema, attrs = ASYNC_OP if code.is_async else SYNC_OP, {"code": code, "Tout": outputs}
+        if outputs == (RESOURCE,) and supplied_ops[node.op].names_a_resource(dtypes, given):
+            if code.is_async:
+                raise invalid(
+                    f"The op {code.name!r} makes a lasting resource, so it can't be async. Have it "
+                    "return an empty object, and fill that in an async op."
+                )
+            schema, attrs = HANDLE_OP, attrs | _name_of_resource(node, origin)
     else:
         found = find_op(node.op)
         assert found is not None
@@ -113,6 +120,15 @@ def check_node(node: Node, dtypes: Sequence[DType], library: Functions, origin: 
     node = evolve(node, attrs=attrs, schema=schema, dtypes=outputs, origin=origin)
     _check_particulars(node, dtypes)
     return node
+
+
+def _name_of_resource(node: Node, origin: Origin) -> dict[str, str]:
+    """Name a supplied op's resource. As in TensorFlow, each kind has names of its own."""
+    is_in_function = origin.model is not None and origin.function in origin.model.functions
+    is_private = is_in_function and not node.attrs.get("use_node_name_sharing")
+    own_name = f"{origin.function}/{node.name}" if is_private else node.name
+    container = f"{node.op}/{node.attrs.get('container') or ''!r}"
+    return {"container": container, "shared_name": node.attrs.get("shared_name") or own_name}
 
 
 def _as_call_of_gradient(node: Node, dtypes: Sequence[DType], library: Functions) -> Node:

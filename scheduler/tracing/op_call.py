@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from devices.dtypes import ARRAYS, FLOAT32, Box, DType
+from devices.dtypes import ARRAYS, FLOAT32, RESOURCE, Box, DType
 from devices.errors import Error, invalid
 from devices.kernels import find_op
 from devices.kernels.operands import Ints
 from devices.shapes import Shape
 from devices.simulated import users_ops
 from scheduler.functions.values import OBJECT, Spec, copy_of
-from scheduler.ops.user import UserCode
+from scheduler.ops.user import UserCode, UserResource
 from scheduler.tracing import trees
 from scheduler.tracing.forms import ScalarForms
 from scheduler.tracing.function import name_of_callable
@@ -27,6 +27,7 @@ from scheduler.tracing.objects import signature_of
 Key = int | str  # An argument's position or keyword.
 
 _COUNT = re.compile("M|N[a-z]*")  # What TensorFlow calls the length of a list of tensors.
+_NAMING = ("container", "shared_name", "use_node_name_sharing")  # A resource's name is in these.
 _TRIAL_SHAPES = (None, *((1,) * rank for rank in (1, 2, 3, 4, 5, 0)))
 
 
@@ -160,6 +161,28 @@ class OpCall:
         return outputs + self.forms.report(leaves) if self.forms else outputs
 
 
+class _CallWithResources(OpCall):
+    """A loaded graph's call. A file knows no Python objects, so each travels as a resource."""
+
+    def fix_dtypes(self, specs: Sequence[Spec]) -> tuple[DType, ...]:
+        return tuple(RESOURCE if x == OBJECT.dtype else x for x in super().fix_dtypes(specs))
+
+    def call(self, inputs: Sequence[Any]) -> Any:
+        return super().call([*map(_held, inputs)])
+
+    def accept(self, inputs: Sequence[Any], returned: Any) -> list[Any]:
+        def as_resource(value: Any) -> Any:
+            passed_on = (x for x in inputs if x.dtype == RESOURCE and _held(x) is value)
+            return next(passed_on, None) or UserResource(value)
+
+        outputs = super().accept(inputs, returned)
+        return [as_resource(x.value) if type(x) is Box else x for x in outputs]
+
+
+def _held(value: Any) -> Any:
+    return value.value if type(value) is UserResource else value
+
+
 class NamedOp:
     """A named op, as a loaded graph uses it: tensors by position, and attrs by keyword."""
 
@@ -176,7 +199,7 @@ class NamedOp:
                 settings[key] = _as_parameter(value, signature.parameters[key])
             elif _takes_any_keyword(signature):
                 settings[key] = value
-            elif not _states_types_or_a_count(key, value):
+            elif not (key in _NAMING or _states_types_or_a_count(key, value)):
                 raise invalid(
                     f"The op {name!r} doesn't take the attr {key!r}, and ignoring it could change "
                     f"the result. Add the keyword parameter `{key}` to its function."
@@ -190,6 +213,10 @@ class NamedOp:
             ) from None
         call = self._call_with(len(dtypes), settings)
         return call.code(), call.fix_dtypes(self._results(call, dtypes)[1])
+
+    def names_a_resource(self, dtypes: Sequence[DType], attrs: Mapping[str, Any]) -> bool:
+        is_named = "shared_name" in attrs or "shared_name" in self._op.signature.parameters
+        return not dtypes or (is_named and RESOURCE not in dtypes)
 
     def slot(self, port: str, index: int | None) -> int:
         """Find a named output, by the keys or fields of `returns`, or else by the built-in op."""
@@ -211,7 +238,7 @@ class NamedOp:
         return names.index(port) + (index or 0)
 
     def _call_with(self, count: int, settings: Mapping[str, Any]) -> OpCall:
-        return OpCall(self._op, trees.flatten((tuple(range(count)), {}))[1], settings)
+        return _CallWithResources(self._op, trees.flatten((tuple(range(count)), {}))[1], settings)
 
     def _results(self, call: OpCall, dtypes: Sequence[DType]) -> tuple[trees.Structure, list[Spec]]:
         """The results' Specs. Only dtypes count, so any shapes that `returns` takes will do."""
@@ -242,6 +269,7 @@ def _states_types_or_a_count(name: str, value: Any) -> bool:
 
 def flat_specs(declared: Any, what: str) -> tuple[trees.Structure, list[Spec]]:
     specs, structure = trees.flatten(declared)
+    specs = [OBJECT if isinstance(x, Spec) and x.dtype == RESOURCE else x for x in specs]
     if not all(isinstance(x, Spec) and (x.dtype in ARRAYS or x == OBJECT) for x in specs):
         raise invalid(
             f"{what} must give a scheduler.Spec, such as Spec('float32', (None, 8)), or tuples, "

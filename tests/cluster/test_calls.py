@@ -515,3 +515,22 @@ async def test_a_worker_calls_numpy_in_the_place_of_its_ops(runtime):
         await runtime.run(scheduler.function(summary), x), summary(x), strict=True
     ):
         np.testing.assert_allclose(got, wanted)
+
+
+@on_shared_runtime
+async def test_a_users_resource_is_filled_at_home_and_used_on_its_worker(runtime, monkeypatch):
+    for name in ("Handle", "Fill", "Find"):
+        monkeypatch.setitem(supplied_ops, name, None)  # So that it is removed afterwards.
+    scheduler.op(lambda: [0], name="Handle")
+    scheduler.op(lambda items, x: items.append(x + 1), name="Fill", returns=None)
+    scheduler.op(lambda items: sum(items), name="Find", returns=scheduler.Spec("float32", ()))
+    g = Graph()
+
+    @g.function(RESOURCE, noinline=True)
+    def find(f, items):
+        return f.Find(items)
+
+    items = g.Handle(device=A)
+    items.dtype = RESOURCE
+    g.on_load(g.Fill(items, ONE))
+    assert await runtime.run(g.subgraph([], [g.Find(items), g.call(find, items)])) == (2, 2)
