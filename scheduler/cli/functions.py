@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import click
@@ -11,15 +13,18 @@ from scheduler.text import listed
 
 if TYPE_CHECKING:
     from scheduler.functions.model import Model
+    from scheduler.functions.model_function import ModelFunction
+    from scheduler.functions.saved_function import FunctionAsSignature
     from scheduler.functions.signature import Signature
-    from scheduler.functions.subgraph import Subgraph
 
 _DEFAULT_SIGNATURE = "serving_default"
+_HUB_DEFAULT = "default"
 
 signature_option = click.option(
     "--signature",
+    "--function",
     metavar="NAME",
-    help=f"The function. Default: {_DEFAULT_SIGNATURE}, or the only one.",
+    help=f"A signature or a saved function. Default: {_DEFAULT_SIGNATURE}, or the only one.",
 )
 feed_option = names_option(
     "--feed", "feeds", metavar="TENSOR", help="Tensors that the caller will give."
@@ -48,24 +53,56 @@ def check_function_options(
 
 def choose_function(
     model: Model, signature: str | None, feeds: list[str], fetches: list[str], targets: list[str]
-) -> Signature | Subgraph:
+) -> ModelFunction:
+    from scheduler.functions.saved_function import SavedFunction
+
     if fetches or targets:
         return model.subgraph(feeds, fetches, targets)
-    return choose_signature(model, signature)
+    chosen = choose_signature(model, signature)
+    return chosen.for_its_examples() if isinstance(chosen, SavedFunction) else chosen
 
 
-def choose_signature(model: Model, name: str | None) -> Signature:
+def choose_signature(
+    model: Model, name: str | None, sources: Mapping[str, str] | None = None
+) -> Signature | FunctionAsSignature:
+    """A signature, or a saved function. `sources`, from --input, pick among that one's traces."""
+    from scheduler.functions.saved_function import default_function
+
     signatures = model.signatures
-    if not signatures:
+    if not signatures and not model.functions:
         raise click.ClickException(
             "The model has no signatures, so name the tensors to compute with --fetch. "
             "'trioflow inspect' shows the likely ones."
         )
+    if name is None and len(signatures) <= 1:
+        name = next(iter(signatures)) if signatures else default_function(model.functions)
     if name is None:
-        name = next(iter(signatures)) if len(signatures) == 1 else _DEFAULT_SIGNATURE
-    if name not in signatures:
-        raise click.ClickException(
-            f"The model has no signature {name!r}. Choose with --signature: {listed(signatures)}."
-        )
-    signature: Signature = signatures[name]
-    return signature
+        is_hub = _HUB_DEFAULT in signatures and _DEFAULT_SIGNATURE not in signatures
+        name = _HUB_DEFAULT if is_hub else _DEFAULT_SIGNATURE
+    if name in signatures:
+        signature: Signature = signatures[name]
+        return signature
+    if name in model.functions:
+        return _as_signature(model, name, sources or {})
+    choices = listed([*signatures, *model.functions])
+    raise click.ClickException(
+        f"The model has no signature {name!r}. Choose with --signature: {choices}."
+    )
+
+
+def _as_signature(model: Model, name: str, sources: Mapping[str, str]) -> FunctionAsSignature:
+    from scheduler.functions.saved_function import FunctionAsSignature
+
+    traces = model.functions[name].traces
+    keys = {key for trace in traces for key in trace.constants}
+    keys -= {key for trace in traces for key in trace.inputs}
+    constants = {}
+    for key in keys & sources.keys():
+        try:
+            constants[key] = json.loads(sources[key])
+        except (ValueError, RecursionError):
+            raise click.ClickException(
+                f"{key!r} selects a trace of {name!r}, so give it as JSON, such as true, 2 or "
+                f"'\"text\"', and not {sources[key]!r:.80}."
+            ) from None
+    return FunctionAsSignature(model, name, constants=constants, keys=sources.keys() - keys)

@@ -12,8 +12,7 @@ from scheduler.cli.functions import check_function_options, choose_function, fun
 from scheduler.cli.options import model_argument, names_option, tags_option
 
 if TYPE_CHECKING:
-    from scheduler.functions.signature import Signature
-    from scheduler.functions.subgraph import Subgraph
+    from scheduler.functions.model_function import ModelFunction
 
 
 @click.command()
@@ -50,7 +49,7 @@ def partition(path: str, output: str, devices: list[str], tags: list[str], **cho
         stream.write(graph_as_text(data) if file.suffix == ".pbtxt" else data)
 
 
-def _named_devices(function: Signature | Subgraph) -> list[str]:
+def _named_devices(function: ModelFunction) -> list[str]:
     from devices.names import LOCALHOST
 
     requests = {

@@ -99,7 +99,8 @@ def run(
                 feeds = read_inputs(sources, specs).values()
                 results = dict(zip(fetches, call.run(subgraph, feeds, {}, announce), strict=True))
             else:
-                function = choose_signature(model, signature)
+                function = choose_signature(model, signature, sources)
+                sources = {k: v for k, v in sources.items() if k not in function.constants}
                 inputs = read_inputs(sources, function.inputs, optional=function.defaults)
                 results = call.run(function, (), inputs, announce)
         if output is None:

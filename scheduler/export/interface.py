@@ -14,6 +14,7 @@ from scheduler.export.edits import legal
 from scheduler.export.flatten import flatten
 from scheduler.functions.function import Function, Polymorphic
 from scheduler.functions.library_function import LibraryFunction
+from scheduler.functions.saved_trace import SavedTrace
 from scheduler.functions.signature import Signature
 from scheduler.functions.subgraph import Subgraph
 from scheduler.graph.attributes import Attrs
@@ -102,6 +103,11 @@ def _named(function: Function, attrs: Attrs, graph: Graph) -> Interface:
             takes, gives = (
                 [(arg.name, UNKNOWN_SHAPE) for arg in args for _ in arg.dtypes(attrs)]
                 for args in (definition.inputs, definition.outputs)
+            )
+        case SavedTrace():
+            takes, gives = (
+                [(key, spec.partial_shape) for key, spec in specs.items()]
+                for specs in (function.flat_inputs, function.flat_outputs)
             )
         case _:
             traced: Any = function

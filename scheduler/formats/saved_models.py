@@ -14,8 +14,11 @@ from devices.errors import Code, Error
 from devices.kernels.context import confined
 from scheduler.formats import messages
 from scheduler.formats.bundle import Bundle
+from scheduler.formats.captures import with_copies_merged
+from scheduler.formats.default_setup import default_initializers, default_saver
 from scheduler.formats.files import quoted, stamp_of
 from scheduler.formats.graphs import decode_graph
+from scheduler.formats.object_graph import SavedFunctions
 from scheduler.formats.signatures import decode_signature
 from scheduler.formats.tensors import PaddingBudget
 from scheduler.formats.wire import Malformed
@@ -42,13 +45,18 @@ def decode_saved_model(
             for name in sorted(meta_graph.signature_def)
             if name != _INIT_SIGNATURE
         }
-        setup = _setup(meta_graph, model.nodes, folder)
+        assets = _assets(meta_graph, folder)
+        model = _with_setup(model, meta_graph, dict(assets), folder)
     except Error as error:
         raise error.at(source=label) from None
-    fed = (Path(os.fsdecode(name.item())) for step in setup for name in step.feeds.values())
+    fed = (Path(os.fsdecode(name.item())) for step in model.setup for name in step.feeds.values())
     files = {Path(f"{path}.index") if path == _prefix(folder) else path for path in fed}
     stamps = {path: stamp_of(path) for path in files}
-    return evolve(model, signatures=signatures, setup=setup, folder=folder, stamps=stamps)
+    if objects := meta_graph.object_graph_def:
+        model = with_copies_merged(model)
+        paths = [path for _, path in assets]
+        model = evolve(model, saved_functions=SavedFunctions(objects, model, paths, label))
+    return evolve(model, signatures=signatures, folder=folder, stamps=stamps)
 
 
 def require_unchanged(model: ModelDef) -> None:
@@ -73,6 +81,8 @@ def choose_meta_graph(meta_graphs: Any, tags: frozenset[str] | None, label: str)
         return meta_graphs[0]
     wanted = _DEFAULT_TAGS if tags is None else tags
     tag_sets = [frozenset(meta_graph.meta_info_def.tags) for meta_graph in meta_graphs]
+    if tags is None and wanted not in tag_sets and frozenset() in tag_sets:
+        wanted = frozenset()  # A Hub module's graph for inference has no tags.
     if wanted not in tag_sets:
         raise Error(
             Code.NOT_FOUND,
@@ -82,17 +92,25 @@ def choose_meta_graph(meta_graphs: Any, tags: frozenset[str] | None, label: str)
     return meta_graphs[tag_sets.index(wanted)]
 
 
-def _setup(meta_graph: Any, nodes: Iterable[Node], folder: Path) -> tuple[SetupStep, ...]:
-    assets = _asset_feeds(meta_graph, folder)
-    saver, prefix = meta_graph.saver_def, _prefix(folder)
+def _with_setup(
+    model: ModelDef, meta_graph: Any, assets: dict[Output, NDArray[Any]], folder: Path
+) -> ModelDef:
+    saver, prefix, nodes = meta_graph.saver_def, _prefix(folder), model.nodes
+    filename, restore_op = saver.filename_tensor_name, saver.restore_op_name
+    has_checkpoint = _is_to_be_restored(prefix, nodes)
+    if has_checkpoint and not restore_op and (added := default_saver(meta_graph, nodes)):
+        filename, restore_op, nodes = added[0].name, added[-1].name, (*nodes, *added)
     steps = []
-    if saver.restore_op_name and _is_to_be_restored(prefix, nodes):
+    if has_checkpoint and restore_op:
         Bundle(prefix, lambda path: confined(path, folder)).check_shards()
-        feeds = {**assets, Output.parse(saver.filename_tensor_name): _path_tensor(prefix)}
-        steps.append(SetupStep("restore", feeds, (Output.parse(saver.restore_op_name).node,)))
-    if init_op := _init_op(meta_graph):
-        steps.append(SetupStep("init", assets, (Output.parse(init_op).node,)))
-    return tuple(steps)
+        feeds = {**assets, Output.parse(filename): _path_tensor(prefix)}
+        steps.append(SetupStep("restore", feeds, (Output.parse(restore_op).node,)))
+    init_ops = [init_op] if (init_op := _init_op(meta_graph)) else []
+    if not init_ops and (not saver.restore_op_name or (folder / "tfhub_module.pb").exists()):
+        init_ops = default_initializers(meta_graph)
+    if init_ops:
+        steps.append(SetupStep("init", assets, tuple(Output.parse(op).node for op in init_ops)))
+    return evolve(model, nodes=nodes, setup=tuple(steps))
 
 
 def _is_to_be_restored(prefix: Path, nodes: Iterable[Node]) -> bool:
@@ -103,17 +121,15 @@ def _is_to_be_restored(prefix: Path, nodes: Iterable[Node]) -> bool:
     return has_variables and any(prefix.parent.glob(f"{prefix.name}.data-*"))
 
 
-def _asset_feeds(meta_graph: Any, folder: Path) -> dict[Output, NDArray[Any]]:
+def _assets(meta_graph: Any, folder: Path) -> list[tuple[Output, NDArray[Any]]]:
+    """The tensor that names each asset, and the path to feed it."""
     assets = meta_graph.asset_file_def or [
         messages.AssetFileDef.FromString(packed.value)
         for packed in meta_graph.collection_def[_ASSET_COLLECTION].any_list.value
     ]
-    return {
-        Output.parse(asset.tensor_info.name): _path_tensor(
-            confined(folder / "assets" / asset.filename, folder)
-        )
-        for asset in assets
-    }
+    paths = (confined(folder / "assets" / asset.filename, folder) for asset in assets)
+    tensors = (Output.parse(asset.tensor_info.name) for asset in assets)
+    return [*zip(tensors, map(_path_tensor, paths), strict=True)]
 
 
 def _init_op(meta_graph: Any) -> str | None:

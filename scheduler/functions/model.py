@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from scheduler.runtime.writers import Writer
 
 _serial_numbers = itertools.count()
+_IF_THERE_IS_NONE = {
+    "signature": "none; use model.functions or subgraph()",
+    "function": "none; use subgraph()",
+}
 
 
 def load(
@@ -50,6 +54,13 @@ class Model:
     def signatures(self) -> Mapping[str, Any]:
         """A SavedModel's signatures, by name."""
         return _Catalog(self, "signature", self.definition.signatures, Signature)
+
+    @property
+    def functions(self) -> Mapping[str, Any]:
+        """What TensorFlow's loaded object can call, by paths such as `"head.embed"`."""
+        from scheduler.functions.saved_function import SavedFunction  # Few programs need it.
+
+        return _Catalog(self, "saved function", self.definition.saved_functions, SavedFunction)
 
     @property
     def library(self) -> Mapping[str, Any]:
@@ -104,7 +115,7 @@ class _Catalog(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if (member := self._model._members.get((self._kind, name))) is None:
             if name not in self._names:
-                none = "none" if self._kind == "variable" else "none; use subgraph()"
+                none = _IF_THERE_IS_NONE.get(self._kind, "none")
                 has = ", ".join(map(repr, sorted(self._names)[:20])) or none
                 raise MissingMember(
                     Code.NOT_FOUND, f"The model has no {self._kind} {name!r}. It has {has}."

@@ -1,4 +1,4 @@
-"""What the three kinds of function that a model offers have in common."""
+"""What the kinds of function that a model offers have in common."""
 
 from abc import abstractmethod
 from typing import TYPE_CHECKING
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class ModelFunction(Function):
-    """A signature, a subgraph or a library function of a loaded model."""
+    """A signature, a subgraph, a library function or a saved trace of a loaded model."""
 
     def __init__(self, model: "Model", name: str) -> None:
         self.model = model

@@ -27,6 +27,7 @@ class Signature(ModelFunction):
         super().__init__(model, name)
         self._definition = definition or model.definition.signatures[name]
         self.defaults = self._definition.defaults
+        self.constants: Mapping[str, Any] = {}  # Unlike a saved function, it takes only tensors.
         # The plain tensors, in the body's order, among which are the composite ones' parts.
         self.flat_inputs, self.flat_outputs = (
             {key: Spec(info.dtype, info.shape) for key, info in sorted(infos.items())}

@@ -37,7 +37,15 @@ class Symbolic:
 
     __slots__ = ()
 
+    @property
+    def python_class(self) -> type:
+        raise NotImplementedError
+
     def as_input(self, spec: "Spec", name: str) -> Any:
+        raise NotImplementedError
+
+    def has_shape(self, sizes: tuple[int | None, ...]) -> bool:
+        """Whether it is known to have these sizes, among which None is any."""
         raise NotImplementedError
 
 

@@ -53,10 +53,15 @@ class WholeGraph:
     def variable_handles(self) -> dict[str, Node]:
         """A checked VarHandleOp for each variable of arrays, references too, by a unique name."""
         handles: dict[Hashable, Node] = {}
+        # TensorFlow 2 keeps each asset's path in a variable that is none of the model's own.
+        model = self._library.model
+        paths = {feed for step in model.setup for feed in step.feeds} if model.folder else set()
+        assignments = (node.inputs for node in self._colocated if node.op == "AssignVariableOp")
+        of_assets = {inputs[0].node for inputs in assignments if paths.intersection(inputs[1:])}
         for node in self._colocated:
-            dtype = node.attrs.get("dtype")
+            dtype = None if node.name in of_assets else node.attrs.get("dtype")
             if node.op in VARIABLE_OPS and isinstance(dtype, np.dtype) and dtype in ARRAYS:
-                origin = self._library.origin(self._library.model.name, node.name)
+                origin = self._library.origin(model.name, node.name)
                 checked = check_node(node, [], self._library, origin)
                 attrs = {k: v for k, v in checked.attrs.items() if k in _HANDLE_ATTRS}
                 handle = make_node(node.name, "VarHandleOp", [], [], **attrs)
@@ -104,13 +109,17 @@ class WholeGraph:
         dtypes: Sequence[DType],
         fetches: Sequence[Output],
         targets: Sequence[str],
+        added: Sequence[Node] = (),
     ) -> Graph:
-        namer = Namer(self.nodes)
+        """The function from `feeds` to `fetches`, in the graph with the `added` nodes."""
+        known = self.nodes | {node.name: node for node in added} if added else self.nodes
+        namer = Namer(known)
         # A placeholder that is fed has run, so its argument takes its place and its name.
-        replaced = {feed.node for feed in feeds if self.nodes[feed.node].op in PLACEHOLDERS}
+        replaced = {feed.node for feed in feeds if known[feed.node].op in PLACEHOLDERS}
         names = [feed.node if feed.node in replaced else namer.fresh(feed.node) for feed in feeds]
         fed = dict(zip(feeds, map(Output, names), strict=True))
         end = make_return(namer.fresh("return"), fetches, targets, Code.INVALID_ARGUMENT)
-        kept = (rewired(node, fed) for node in (*self._colocated, end) if node.name not in replaced)
+        whole = (*self._colocated, *added, end)
+        kept = (rewired(node, fed) for node in whole if node.name not in replaced)
         nodes = (*map(make_arg, names, dtypes), *kept)
         return prepare(Graph(name, nodes, tuple(names)), self._library)

@@ -13,6 +13,7 @@ from devices.kernels import Arg
 from devices.shapes import Shape
 from scheduler.graph.attributes import Attrs
 from scheduler.graph.nodes import Node, Output
+from scheduler.graph.saved_functions import SavedFunctionDef
 
 # How the names of the ops that write a part of a variable begin.
 SCATTERS = ("ResourceScatter", "ResourceSparseApply", "ResourceStridedSliceAssign")
@@ -100,6 +101,8 @@ class ModelDef:
     functions: Mapping[str, FunctionDef] = field(factory=dict)
     gradients: Mapping[str, str] = field(factory=dict)  # A function's name to its gradient's.
     signatures: Mapping[str, SignatureDef] = field(factory=dict)
+    # The functions of TensorFlow 2's object graph, by their paths.
+    saved_functions: Mapping[str, SavedFunctionDef] = field(factory=dict)
     setup: tuple[SetupStep, ...] = ()
     folder: Path | None = None  # This resolved path is all that the model may read.
     unpacked: object = None  # An archive's files last as long as this does.

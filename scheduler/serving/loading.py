@@ -30,7 +30,7 @@ from scheduler.graph.nodes import Output
 from scheduler.serving.admission import AdmissionControl
 from scheduler.serving.exchange import TooLarge
 from scheduler.serving.methods import METHODS
-from scheduler.serving.servable import DEFAULT_SIGNATURE, Endpoint, Servable
+from scheduler.serving.servable import DEFAULT_SIGNATURE, Endpoint, Servable, servables_of
 from scheduler.serving.settings import Settings, log
 from scheduler.serving.version import AppContext, Version
 from scheduler.text import printable
@@ -87,14 +87,16 @@ def _read(path: Path, settings: Settings) -> tuple[dict[str, Servable], Any, War
     model = load(path, tags=settings.tags)
     folder = model.definition.folder or path  # An archive's is where it was unpacked.
     meta_graph = read_meta_graph(folder, settings.tags)
-    if not model.signatures:
-        raise invalid(f"The model in {quoted(path)} has no signatures, so nothing to serve.")
+    if not (servables := servables_of(model)):
+        raise invalid(f"The model in {quoted(path)} has no signatures or functions to serve.")
     # `load` allows a missing checkpoint, but here it means that the folder is still being copied.
-    if meta_graph.saver_def.restore_op_name and _lacks_checkpoint(model):
+    is_saved = meta_graph.saver_def.restore_op_name or (folder / "tfhub_module.pb").exists()
+    if is_saved and _lacks_checkpoint(model):
         raise Error(Code.NOT_FOUND, f"{quoted(path / 'variables')} has no checkpoint in it.")
+    metadata = messages.SignatureDefMap(signature_def=meta_graph.signature_def)
     return (
-        {name: Servable.of_signature(model, name) for name in model.signatures},
-        messages.SignatureDefMap(signature_def=meta_graph.signature_def),
+        servables,
+        metadata if model.signatures else _metadata(servables),
         read_warmup(folder) if settings.warm_up else (),
     )
 
@@ -109,15 +111,18 @@ async def version_of_functions(
     name: str, endpoints: Mapping[str, Endpoint], runtime: Runtime, context: AppContext
 ) -> Version:
     servables = {signature: endpoint.servable() for signature, endpoint in endpoints.items()}
+    admission = _admission(context, RUNNING_FUNCTIONS)
+    version = Version(name, 1, servables, _metadata(servables), runtime, context, admission)
+    await _prepare(version, servables, ())
+    return version
+
+
+def _metadata(servables: Mapping[str, Servable]) -> Any:
     signatures = {
         signature: encode_signature(SignatureDef(_infos(servable.inputs), _infos(servable.outputs)))
         for signature, servable in servables.items()
     }
-    metadata = messages.SignatureDefMap(signature_def=signatures)
-    admission = _admission(context, RUNNING_FUNCTIONS)
-    version = Version(name, 1, servables, metadata, runtime, context, admission)
-    await _prepare(version, servables, ())
-    return version
+    return messages.SignatureDefMap(signature_def=signatures)
 
 
 def _infos(specs: Mapping[str, Spec]) -> dict[str, TensorInfo]:

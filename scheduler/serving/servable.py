@@ -13,6 +13,8 @@ from devices.kernels.schema import Op
 from scheduler.functions.function import Function
 from scheduler.functions.model import Model
 from scheduler.functions.requirements import Requirements
+from scheduler.functions.saved_function import FunctionAsSignature, default_function
+from scheduler.functions.saved_trace import Form
 from scheduler.functions.signature import UncheckedSignature
 from scheduler.functions.values import OBJECT, Spec
 from scheduler.graph.graph import all_nodes
@@ -42,6 +44,27 @@ class Servable:
             _has_effects(map(find_op, ops)),
             signature.defaults,
         )
+
+    @staticmethod
+    def of_function(model: Model, name: str) -> "Servable":
+        """A saved function, with its constants at their defaults."""
+        function = FunctionAsSignature(model, name, Form.FLAT)
+        nodes = (node for trace in function.traces for node in trace.needed_nodes())
+        has_effects = _has_effects(map(find_op, Requirements.of(nodes, model.bodies).ops))
+        return Servable(
+            function.inputs, function.outputs, lambda _: function, has_effects, function.defaults
+        )
+
+
+def servables_of(model: Model) -> dict[str, Servable]:
+    """A model's signatures or, if it has none, the saved functions that need only tensors."""
+    if model.signatures:
+        return {name: Servable.of_signature(model, name) for name in model.signatures}
+    names = [name for name, function in model.functions.items() if function.usual_traces]
+    servables = {name: Servable.of_function(model, name) for name in names}
+    if default := default_function(names):
+        servables.setdefault(DEFAULT_SIGNATURE, servables[default])
+    return servables
 
 
 def _has_effects(ops: Iterable[Op | None]) -> bool:

@@ -4,6 +4,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from scheduler.functions.function import Concrete, Function
+from scheduler.functions.saved_function import SavedFunction
+from scheduler.functions.saved_trace import SavedTrace
 from scheduler.functions.signature import Signature
 from scheduler.graph.attributes import fingerprint
 from scheduler.graph.graph import reachable
@@ -18,8 +20,10 @@ from scheduler.tracing.views import output_of
 
 def call_loaded(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     scope = current_scope(f"The loaded function {function.name!r}")
-    args, kwargs = [*map(_stacked, args)], {key: _stacked(v) for key, v in kwargs.items()}
     with at_users_line():
+        if isinstance(function, SavedFunction):
+            (function, args), kwargs = function.choose(args, kwargs, _stacked), {}
+        args, kwargs = [*map(_stacked, args)], {key: _stacked(v) for key, v in kwargs.items()}
         concrete = _concrete(function, args, scope.trace)
         inputs = [as_tracer(tensor) for tensor in concrete.flatten(args, kwargs)]
         dims = _output_dims(function, concrete, inputs)
@@ -77,6 +81,6 @@ def _output_dims(function: Function, concrete: Concrete, inputs: Sequence[Tracer
     ]
     inferred = [known.shape for known in ShapeInference().infer(concrete.body.graph, given).results]
     declared: list[Dims] = [None] * len(inferred)
-    if isinstance(function, Signature):
+    if isinstance(function, Signature | SavedTrace):
         declared = [spec.shape for spec in function.flat_outputs.values()]
     return [i if isinstance(i, tuple) else d for i, d in zip(inferred, declared, strict=True)]

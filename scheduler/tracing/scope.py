@@ -57,6 +57,7 @@ class TraceState:
     refusal: Error | None = None
     blamed: "list[Tracer]" = field(factory=list)
     is_unrecoverable: bool = False  # Whether it would be refused with constants too.
+    chose_by_size: bool = False  # Whether an open size kept it from a model's saved trace.
     to_specialize: "list[Tracer]" = field(factory=list)  # These should be constants.
 
 

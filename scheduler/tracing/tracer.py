@@ -165,6 +165,15 @@ class Tracer(Symbolic, metaclass=_TracerMeta):
         accepted: Tracer = lowered("accepted", self, spec, name)
         return accepted
 
+    def has_shape(self, sizes: tuple[int | None, ...]) -> bool:
+        if self.dims is None or len(self.dims) != len(sizes):
+            return False
+        differing = [
+            ours for ours, size in zip(self.dims, sizes, strict=True) if size not in (None, ours)
+        ]
+        self.scope.trace.chose_by_size |= {*differing} == {None}
+        return not differing
+
     @property
     def python_class(self) -> type:
         """The class of the value that this tracer stands for."""

@@ -58,6 +58,7 @@ class Traced(Function):
             n for n, x in enumerate(inputs) if not x.is_captured and x.tracer.dims != ()
         ]
         self._size = trace.size
+        self._chose_by_size = trace.chose_by_size
         specs = [(found.source.label, found.tracer.spec) for found in inputs]
         self._concrete = Concrete(
             body,
@@ -69,8 +70,11 @@ class Traced(Function):
 
     @cached_property
     def serves_any_size(self) -> bool:
-        """Whether it has nothing like `2 ** n`, which a large open size would overflow."""
-        return not any(
+        """Whether it has nothing like `2 ** n`, which a large open size would overflow.
+
+        Nor may a size have decided which of a model's saved traces it calls.
+        """
+        return not self._chose_by_size and not any(
             node.op in ("LeftShift", "Pow")
             and node.dtypes[0] == INT64
             and graph[node.inputs[1].node].op != "Const"
