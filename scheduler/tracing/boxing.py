@@ -11,6 +11,7 @@ from attrs import frozen
 
 from devices.dtypes import OBJECT, Box
 from devices.errors import Error
+from scheduler.functions.composites import Ragged, Sparse
 from scheduler.ops.user import UserCode
 from scheduler.tracing import objects
 from scheduler.tracing.forms import ScalarForms, forms_at_run
@@ -77,7 +78,8 @@ class _Pickler(pickle.Pickler):
         if (
             self._ops.is_users(value)
             or isinstance(value, type | Enum)
-            or objects.is_stateless(value)
+            # A model's sparse or ragged result has tracers for its parts.
+            or (objects.is_stateless(value) and not isinstance(value, Sparse | Ragged))
         ):
             self.kept.insert(0, self._ops.with_originals(value, []))
             return -len(self.kept)

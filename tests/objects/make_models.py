@@ -89,6 +89,7 @@ def tree():
     for dtype in (tf.int32, tf.float32, tf.float64, tf.string):
         m.double.get_concrete_function(S(None, dtype))
     m.bare = tf.function(lambda a, k, b: a - k * b).get_concrete_function(S([]), 2.0, S([]))
+    m.wrapped = tf.compat.v1.wrap_function(lambda a, b: a - b, [S([]), S([])])
     tf.saved_model.save(m, "tree", signatures={})
     outer = tf.Module()
     outer.inner = inner = tf.saved_model.load("tree")

@@ -125,12 +125,25 @@ def test_a_concrete_function_keeps_its_constants(call):
     assert call("bare", 5.0, b=1.0) == call("bare", 5.0, 2.0, 1.0) == 3
 
 
+def test_a_function_from_wrap_function_takes_its_tensors_by_position(call):
+    assert call("wrapped", 5.0, 1.0) == 4
+
+
 def test_sparse_and_ragged_values(runtime, tree):
     for given in ([[1.0], [], [2, 3]], Ragged.from_lists([[1.0], [], [2, 3]])):
         doubled, sparse = runtime.run(tree.functions["ragged"], given)
         assert (doubled.to_lists(), sparse.shape) == ([[2], [], [4, 6]], (3, 2))
     with fails("INVALID_ARGUMENT", "IndexedSlicesSpec"):
         runtime.run(tree.functions["slices"], X)
+
+
+def test_traced_code_passes_on_and_returns_sparse_and_ragged_values(runtime, tree):
+    ragged = tree.functions["ragged"]
+    twice = scheduler.function(lambda parts: ragged(ragged(Ragged.of_parts(parts))[0]))
+    for row in ([1.0], [2.0, 3.0], [4.0, 5.0, 6.0]):
+        quadrupled, sparse = runtime.run(twice, Ragged.from_lists([[], row]).parts)
+        assert quadrupled.to_lists() == [[], [4 * x for x in row]]
+        assert sparse.to_lists() == [[], [2 * x for x in row]]
 
 
 @pytest.mark.parametrize(("name", "path"), [("tree", "look"), ("saved_again", "inner.look")])
