@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import click
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from scheduler.functions.model import Model
     from scheduler.functions.model_function import ModelFunction
     from scheduler.functions.saved_function import FunctionAsSignature
+    from scheduler.functions.saved_trace import SavedTrace
     from scheduler.functions.signature import Signature
 
 _DEFAULT_SIGNATURE = "serving_default"
@@ -96,13 +97,16 @@ def _as_signature(model: Model, name: str, sources: Mapping[str, str]) -> Functi
     traces = model.functions[name].traces
     keys = {key for trace in traces for key in trace.constants}
     keys -= {key for trace in traces for key in trace.inputs}
-    constants = {}
-    for key in keys & sources.keys():
-        try:
-            constants[key] = json.loads(sources[key])
-        except (ValueError, RecursionError):
-            raise click.ClickException(
-                f"{key!r} selects a trace of {name!r}, so give it as JSON, such as true, 2 or "
-                f"'\"text\"', and not {sources[key]!r:.80}."
-            ) from None
+    constants = {key: _constant(sources[key], key, traces) for key in keys & sources.keys()}
     return FunctionAsSignature(model, name, constants=constants, keys=sources.keys() - keys)
+
+
+def _constant(text: str, key: str, traces: Sequence[SavedTrace]) -> object:
+    """Read a constant as `inspect` shows it, or as JSON. Any other text is a string."""
+    for trace in traces:
+        if key in trace.constants and text == repr(trace.constants[key]):
+            return trace.constants[key]
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text

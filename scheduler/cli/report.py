@@ -16,8 +16,7 @@ from scheduler.functions.saved_trace import SavedTrace
 from scheduler.functions.subgraph import Subgraph
 from scheduler.graph.nodes import Node
 from scheduler.passes.check import advice_on
-from scheduler.runtime.process import ProcessRuntime
-from scheduler.runtime.readiness import find_problem
+from scheduler.runtime.readiness import Readiness
 from scheduler.text import printable
 
 _WIDTH = 100
@@ -33,11 +32,11 @@ def report(model: Model) -> str:
 
 async def _sections(model: Model) -> list[list[str]]:
     async with scheduler.open_runtime() as runtime:
-        process, sections = process_of(runtime), []
+        readiness, sections = Readiness(process_of(runtime)), []
         for name, signature in model.signatures.items():
-            sections.append([*_signature(model, name), *await _checked(process, signature)])
-        sections += await _functions(process, model)
-        sections = sections or [await _graph(process, model)]
+            sections.append([*_signature(model, name), *await _checked(readiness, signature)])
+        sections += await _functions(readiness, model)
+        sections = sections or [await _graph(readiness, model)]
     try:
         specs = {name: str(variable.spec) for name, variable in model.variables.items()}
     except Error as error:
@@ -45,13 +44,13 @@ async def _sections(model: Model) -> list[list[str]]:
     return [*sections, [*_table("variables", specs, indent="")]] if specs else sections
 
 
-async def _checked(process: ProcessRuntime, function: ModelFunction) -> list[str]:
+async def _checked(readiness: Readiness, function: ModelFunction) -> list[str]:
     """A function's needs, and whatever else keeps it from running."""
     try:
         requirements = function.requirements()
     except Error as error:
         return _problem(str(error))
-    problem = None if requirements.unsupported else await find_problem(process, function)
+    problem = None if requirements.unsupported else await readiness.problem_of(function)
     return [*_needs(requirements), *_problem(problem)]
 
 
@@ -59,7 +58,7 @@ def _problem(problem: str | None) -> list[str]:
     return _paragraph("problem", [problem]) if problem else []
 
 
-async def _functions(process: ProcessRuntime, model: Model) -> list[list[str]]:
+async def _functions(readiness: Readiness, model: Model) -> list[list[str]]:
     """A section for each trace of each saved function."""
     try:
         names = list(model.functions)
@@ -72,7 +71,7 @@ async def _functions(process: ProcessRuntime, model: Model) -> list[list[str]]:
         except Error as error:
             sections.append([f"function {name}", *_problem(str(error))])
         else:
-            sections += [[*_trace(trace), *await _checked(process, trace)] for trace in traces]
+            sections += [[*_trace(trace), *await _checked(readiness, trace)] for trace in traces]
     return sections
 
 
@@ -97,7 +96,7 @@ def _signature(model: Model, name: str) -> Iterator[str]:
     yield from _table("outputs", {key: str(spec) for key, spec in signature.outputs.items()})
 
 
-async def _graph(process: ProcessRuntime, model: Model) -> list[str]:
+async def _graph(readiness: Readiness, model: Model) -> list[str]:
     nodes = model.definition.nodes
     requirements = Requirements.of(nodes, model.bodies)
     ends = _ends(nodes)
@@ -120,12 +119,12 @@ async def _graph(process: ProcessRuntime, model: Model) -> list[str]:
         *_table("likely outputs (--fetch)", describe(outputs)),
         *(_table("likely targets (--target)", describe(targets)) if targets else ()),
         *_needs(requirements),
-        *await _problems_of_ends(process, model, shown),
+        *await _problems_of_ends(readiness, model, shown),
     ]
 
 
 async def _problems_of_ends(
-    process: ProcessRuntime, model: Model, ends: Mapping[str, bool]
+    readiness: Readiness, model: Model, ends: Mapping[str, bool]
 ) -> list[str]:
     """Each problem once, with the nodes that have it. Those with unsupported ops are left out.
 
@@ -136,7 +135,7 @@ async def _problems_of_ends(
         try:
             function = with_placeholders_fed(model, [name] if has_value else [], [name])
             is_supported = not function.requirements().unsupported
-            problem = await find_problem(process, function) if is_supported else None
+            problem = await readiness.problem_of(function) if is_supported else None
         except Error as error:
             problem = str(error)
         if problem:

@@ -48,10 +48,14 @@ class SavedFunction(Polymorphic):
         return by_key(leaves(self._parameters.defaults))
 
     def _is_implied(self, key: str, constant: Any) -> bool:
-        """Whether a constant is its parameter's default or, if there is none, False or the like."""
-        if key in self._defaults_by_key:
-            return is_same(constant, self._defaults_by_key[key])
-        return constant is None or (isinstance(constant, int | str) and not constant)
+        """Whether a constant is its parameter's default or, if there is none, False or the like.
+
+        A default of None counts only if it was traced. Often `training=None` was not.
+        """
+        default = self._defaults_by_key.get(key)
+        if default is not None or any(t.constants.get(key, 0) is None for t in self.traces):
+            return is_same(constant, default)
+        return isinstance(constant, int | str) and not constant
 
     @property
     def usual_traces(self) -> list[SavedTrace]:

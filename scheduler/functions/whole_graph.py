@@ -28,6 +28,13 @@ UNTYPED = named("unknown")  # The output of an unknown op, fed but read by no kn
 _HANDLE_ATTRS = ("container", "shared_name", "dtype", "shape", REQUESTED)
 
 
+def as_resource_handle(variable: Node) -> Node:
+    """A checked VarHandleOp that names the same variable as this checked node, a reference too."""
+    attrs = {key: value for key, value in variable.attrs.items() if key in _HANDLE_ATTRS}
+    handle = make_node(variable.name, "VarHandleOp", [], [], **attrs)
+    return evolve(handle, device=variable.device, origin=variable.origin)
+
+
 # In a plain class on Python 3.11, a cached property has one lock for all instances. The loop would
 # wait for a thread that compiles another model, and a child forked meanwhile would wait for ever.
 @frozen(eq=False, repr=False)
@@ -62,11 +69,8 @@ class WholeGraph:
             dtype = None if node.name in of_assets else node.attrs.get("dtype")
             if node.op in VARIABLE_OPS and isinstance(dtype, np.dtype) and dtype in ARRAYS:
                 origin = self._library.origin(model.name, node.name)
-                checked = check_node(node, [], self._library, origin)
-                attrs = {k: v for k, v in checked.attrs.items() if k in _HANDLE_ATTRS}
-                handle = make_node(node.name, "VarHandleOp", [], [], **attrs)
-                handle = evolve(handle, device=node.device, origin=origin)
-                if attrs["shared_name"] != ANONYMOUS:
+                handle = as_resource_handle(check_node(node, [], self._library, origin))
+                if handle.attrs["shared_name"] != ANONYMOUS:
                     handles.setdefault((resource_name(handle), node.device), handle)
         namer = Namer()
         return {namer.fresh(h.attrs["shared_name"] or h.name): h for h in handles.values()}

@@ -52,6 +52,10 @@ class Tree(tf.Module):
         return {"pair": Pair(d["a"] - d["b"][0], [d["b"][1], None]), "rest": rest, "more": more}
 
     @tf.function
+    def untraced_default(self, x, training=None, mode="same"):
+        return (x + bool(training)) * (2 if mode == "double" else 1)
+
+    @tf.function
     def rows(self, x):
         return tf.constant(x.shape[0] or -1)
 
@@ -81,6 +85,12 @@ def tree():
     m = Tree()
     for constants in ({"training": True}, {}, {"scale": 3.0}):
         m.__call__.get_concrete_function(S([None, 3]), **constants)
+    for constants in (
+        {"training": True},
+        {"training": False},
+        {"training": False, "mode": "double"},
+    ):
+        m.untraced_default.get_concrete_function(S([]), **constants)
     d = {"b": [S([]), S([], tf.int32)], "a": S([])}
     m.nested.get_concrete_function(d)
     m.nested.get_concrete_function(d, S([]), mode="max", z=S([]), c=S([]))
@@ -143,6 +153,10 @@ def hub():
     Path("hub/saved_model.pb").write_bytes(saved.SerializeToString())
     Path("hub/tfhub_module.pb").write_bytes(b"\x08\x03")
     loaded = tf.saved_model.load("hub", tags=[])
+    outer = tf.Module()  # This loses the reference variables' values, for TensorFlow too.
+    outer.inner = loaded
+    outer.f = tf.function(lambda x: loaded.signatures["default"](x), [S([None, 3])])
+    tf.saved_model.save(outer, "hub_in_module")
     return loaded.signatures["default"](tf.constant(X))["default"]
 
 
@@ -151,5 +165,5 @@ with tempfile.TemporaryDirectory() as folder:
     Path("words.txt").write_text("a\nb\n")
     answers = {make.__name__: make().numpy().tolist() for make in (tree, keras_3, keras_2, hub)}
     (DATA / "answers.json").write_text(json.dumps(answers) + "\n")
-    for name in (*answers, "saved_again"):
+    for name in (*answers, "saved_again", "hub_in_module"):
         shutil.make_archive(str(DATA / name), "gztar", name)

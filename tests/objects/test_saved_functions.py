@@ -12,6 +12,7 @@ import scheduler
 from scheduler import Ragged, Spec
 from scheduler.cli.command import execute
 from scheduler.formats import messages
+from scheduler.runtime import readiness
 from scheduler.serving import App
 from tests.formats.samples import fails
 from tests.serving.servers import serving
@@ -217,7 +218,11 @@ def test_run_calls_a_function(command, models):
     assert json.loads(run("tree", x)) == {"output_0": Y.tolist()}
     assert json.loads(run("tree", x, "training=true")) == {"output_0": (2 * Y).tolist()}
     assert "No saved trace" in run("tree", x, "scale=7")
-    assert "as JSON" in run("tree", x, "training=yes")
+    assert run("tree", x, "training=True") == run("tree", x, "training=true")
+    assert "No saved trace" in run("tree", x, "training=yes")
+    for inputs, expected in [([], 2), (["training=True"], 3), (["mode=double"], 4)]:
+        got = run("tree", "x=2", *inputs, options=["--function=untraced_default"])
+        assert json.loads(got) == {"output_0": expected}
     got = run("tree", "d_a=5", "d_b_0=1", "d_b_1=2", options=["--function=nested"])
     assert json.loads(got) == {"pair_a": 4, "pair_b_0": 2}
     assert_close(np.float32(json.loads(run("hub", x))["default"]), ANSWERS["hub"])
@@ -250,6 +255,29 @@ def test_inspect_finds_variables_with_no_value(command, tmp_path, fault, problem
         elif "data" in path.name:
             path.write_bytes(path.read_bytes()[::-1])
     assert problem in command("inspect", tmp_path).partition("problem: ")[2]
+
+
+def test_inspect_finds_a_variable_that_only_a_function_names(command, models):
+    assert "Nothing has given a value to 'w/part_0" in command("inspect", models / "hub_in_module")
+
+
+def test_inspect_does_not_ask_that_an_initializer_have_a_value(command, tmp_path):
+    floats = 'attr { key: "%s" value { type: DT_FLOAT } }'
+    (tmp_path / "graph.pbtxt").write_text(f"""
+        node {{ name: "x" op: "Placeholder" {floats % "dtype"} }}
+        node {{ name: "v" op: "VariableV2" {floats % "dtype"}
+                attr {{ key: "shape" value {{ shape {{}} }} }} }}
+        node {{ name: "init" op: "Assign" input: ["v", "x"] {floats % "T"} }}
+        node {{ name: "y" op: "Neg" input: "v" {floats % "T"} }}
+    """)
+    out = command("inspect", tmp_path / "graph.pbtxt")
+    assert "problem of y: Nothing has given a value to 'v'." in out and out.count("problem") == 1
+
+
+def test_inspect_waits_for_only_one_function_that_takes_too_long(command, models, monkeypatch):
+    monkeypatch.setattr(readiness, "MAX_SECONDS", 0)
+    out = command("inspect", models / "hub")
+    assert out.count("not ready") == out.count("not checked") == 1
 
 
 def test_a_damaged_object_graph_gives_only_errors(models, tmp_path):
