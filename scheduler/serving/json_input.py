@@ -115,6 +115,11 @@ def _named(given: Any, servable: Servable) -> dict[str, Any]:
     for key in servable.inputs:
         if key not in given and key not in servable.defaults:
             raise invalid(f"Missing named input: {key} in 'inputs' object.")
+    if fixed := servable.fixed.intersection(given):  # TensorFlow Serving ignores other keys.
+        raise invalid(
+            f"A request can't give {in_braces(fixed)}. "
+            f"The function is served with the inputs {in_braces(servable.inputs)}."
+        )
     return {key: given[key] for key in servable.inputs if key in given}
 
 

@@ -32,6 +32,7 @@ class Servable:
     function: Callable[[Sequence[str]], Function]
     has_effects: bool  # If so, no call may be made up.
     defaults: Tensors = field(factory=dict)
+    fixed: frozenset[str] = frozenset()  # A saved function's arguments that no request can give.
 
     @staticmethod
     def of_signature(model: Model, name: str) -> "Servable":
@@ -51,8 +52,14 @@ class Servable:
         function = FunctionAsSignature(model, name, Form.FLAT)
         nodes = (node for trace in function.traces for node in trace.needed_nodes())
         has_effects = _has_effects(map(find_op, Requirements.of(nodes, model.bodies).ops))
+        keys = (key for t in model.functions[name].traces for key in (*t.inputs, *t.constants))
         return Servable(
-            function.inputs, function.outputs, lambda _: function, has_effects, function.defaults
+            function.inputs,
+            function.outputs,
+            lambda _: function,
+            has_effects,
+            function.defaults,
+            frozenset(keys).difference(function.inputs),
         )
 
 

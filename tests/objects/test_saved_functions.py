@@ -233,6 +233,8 @@ def test_the_server_serves_functions_where_there_is_no_signature(models):
         assert server.call("", X.tolist()) == (200, {"outputs": Y.tolist()})
         assert [server.call("rows", [[0] * 3] * n)[1]["outputs"] for n in (4, 5)] == [4, -1]
         assert server.call("", [[1, 2]])[0] == 400
+        status, answer = server.call("", {"x": X.tolist(), "training": True})
+        assert status == 400 and "can't give {training}" in answer["error"]
         assert "head.embed" in str(server.ok("/v1/models/default/metadata"))
 
 
