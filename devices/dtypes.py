@@ -5,6 +5,8 @@ from typing import Any, ClassVar, TypeAlias
 import ml_dtypes
 import numpy as np
 
+from devices.errors import Code, Error
+
 DType: TypeAlias = np.dtype[Any]
 
 BOOL = np.dtype(np.bool_)
@@ -88,6 +90,12 @@ class Variant(Opaque):
 
     __slots__ = ()
     dtype = VARIANT
+
+    def reshape(self, shape: tuple[int, ...]) -> "Variant":
+        """What Reshape gives. Most kinds of variant can only be scalars."""
+        if shape:
+            raise Error(Code.UNIMPLEMENTED, f"A {type(self).__name__} can only be a scalar.")
+        return self
 
     def zeros_like(self) -> "Variant":
         """What ZerosLike gives: the same structure, with zeros for the tensors in it."""

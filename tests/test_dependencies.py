@@ -20,6 +20,7 @@ USERS = {
     "image": "devices/kernels/image",
     "ray": "scheduler/cluster/",
     "serve": "scheduler/serving/",
+    "text": "devices/kernels/text/",
 }
 # The distributions that are not named after the module that they install.
 DISTRIBUTIONS = {
@@ -28,6 +29,7 @@ DISTRIBUTIONS = {
     "cupyx": "cupy-cuda12x",
     "farmhash": "cityhash",
     "google": "protobuf",
+    "icu": "pyicu-wheels",
     "re2": "google-re2",
 }
 # The functions that import the module that a string names.

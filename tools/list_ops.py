@@ -50,6 +50,8 @@ def describe(allowed: frozenset[DType], groups: Iterable[str] = GROUPS) -> str:
 
 
 def family_of(op: Op) -> str:
+    if op.declaration.__module__.startswith("devices.kernels.text."):
+        return "TensorFlow Text"
     return op.declaration.__module__.rpartition(".")[2].replace("_", " ").capitalize()
 
 

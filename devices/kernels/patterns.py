@@ -8,18 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from devices.dtypes import BOOL
+from devices.dtypes import BOOL, UINT8
 from devices.errors import invalid
 from devices.kernels import Tensor, kernel
+from devices.kernels.characters import Characters, CharacterTable, run_edges
 from devices.kernels.texts import check_bytes, listed, shown, strings, text
 
 _ESCAPE = re.compile(rb"\\(.?)", re.DOTALL)
 _CHARACTER = re.compile(
     rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}|.?", re.DOTALL
 )
-# One class of characters, or a run of them; and the signs that it may match more than ASCII.
-_CLASS = re.compile(rb"(?:\[(?!\^\])(?:\\.|\[:\^?[a-z]++:\]|[^]\\[])++\]|\\[dswDSW])(\+?)")
-_BEYOND_ASCII = re.compile(rb"^\[\^|\[:\^|\\[0-9DSWPpx]|[\x80-\xff]")
+# What matches one character: a class in brackets, a named class, an escape or a plain character.
+_ONE = (
+    r"\[(?!\^?\])(?:\\.|\[:\^?[a-z]++:\]|\[(?!:)|[^]\\[])++\]|\\[pPx]\{\^?\w++\}|\\[pP][A-Z]"
+    r"|\\[dswDSWfnrtv]|\\[^0-9A-Za-z]|[^][\\^$.|?*+(){}]"
+)
+_ALTERNATIVES = rf"(?:(?P<run>{_ONE})\+|{_ONE})(?:\|(?:{_ONE}))*+"
+_CLASSES = re.compile(rf"(?P<group>\()?{_ALTERNATIVES}(?(group)\))")
+
+# The kinds of character, to a pattern that is only classes.
+OTHER, SINGLE, RUN = 1, 2, 3
 
 
 @lru_cache(256)
@@ -32,6 +40,26 @@ def compiled(pattern: bytes) -> Any:
         return re2.compile(pattern, options)
     except re2.error as error:
         raise invalid(f"The pattern {shown(pattern)} is invalid: {shown(error.args[0])}.") from None
+
+
+@lru_cache(64)
+def classes_of(pattern: bytes) -> CharacterTable | None:
+    """The kind of each character, if the pattern matches only one character or a run of a class.
+
+    Most patterns of text models do, such as `\\s+|\\p{P}`. RE2 is then asked once about each
+    character, and NumPy finds the matches, which is many times quicker than a call for each.
+    """
+    regex = compiled(pattern)
+    if not (form := _CLASSES.fullmatch(pattern.decode(errors="replace"))):
+        return None
+    run = form["run"] and compiled(form["run"].encode())
+
+    def kind_of(point: int) -> int:
+        if not regex.fullmatch(character := chr(point).encode()):
+            return OTHER
+        return RUN if run and run.fullmatch(character) else SINGLE
+
+    return CharacterTable(kind_of)
 
 
 @kernel("StaticRegexFullMatch", shaped_by="")
@@ -52,6 +80,8 @@ def static_regex_replace(
     items = listed(input)
     if len(rewrite) > 1:
         check_bytes(len(rewrite) * (sum(map(len, items)) * replace_global + len(items)))
+    if replace_global and b"\\" not in rewrite and classes_of(pattern):
+        return _replace_classes(items, pattern, rewrite).reshape(input.shape)
     return strings(map(_replacer(pattern, rewrite, replace_global), items), input.shape)
 
 
@@ -80,17 +110,37 @@ def _replacer(pattern: bytes, rewrite: bytes, everywhere: bool) -> Callable[[byt
     parts, is_whole = _template(rewrite)
     if not is_whole and not everywhere:
         return bytes
-    general = partial(_replace, regex, parts, everywhere)
-    if not everywhere or b"\\" in rewrite or not (form := _CLASS.fullmatch(pattern)):
-        return general
-    # Text models mostly strip a class of characters, and a call of RE2 for each match is slow.
-    members = bytes(byte for byte in range(128) if regex.fullmatch(bytes([byte])))
-    quick: Callable[[bytes], bytes] = methodcaller("translate", None, members)
-    if rewrite and members:
-        quick = partial(re.compile(b"[%b]%b" % (re.escape(members), form[1])).sub, rewrite)
-    if _BEYOND_ASCII.search(pattern):
-        return lambda string: quick(string) if string.isascii() else general(string)
-    return quick
+    return partial(_replace, regex, parts, everywhere)
+
+
+def _replace_classes(items: list[bytes], pattern: bytes, rewrite: bytes) -> Any:
+    if all(map(bytes.isascii, items)):
+        return strings(map(_ascii_replacer(pattern, rewrite), items))
+    characters, classes = Characters(items), classes_of(pattern)
+    if not classes or not characters.is_valid:
+        return strings(map(_replacer(pattern, rewrite, True), items))
+    kinds = classes[characters.points]
+    edges = run_edges(kinds, characters.splits, SINGLE)
+    matches = (kinds[edges[:-1]] != OTHER).nonzero()[0]
+    if not len(matches):
+        return strings(items)
+    starts, ends = characters.offsets[edges[matches]], characters.offsets[edges[matches + 1]]
+    return characters.replaced(starts, ends, [rewrite] * len(matches))
+
+
+@lru_cache(256)
+def _ascii_replacer(pattern: bytes, rewrite: bytes) -> Callable[[bytes], bytes]:
+    classes, points = classes_of(pattern), np.arange(128, dtype=UINT8)
+    assert classes
+    single, run = (points[classes[points] == kind].tobytes() for kind in (SINGLE, RUN))
+    if not rewrite or not single + run:
+        return methodcaller("translate", None, single + run)
+    if len(rewrite) == 1 and not run:
+        return methodcaller("translate", bytes.maketrans(single, rewrite * len(single)))
+    forms = [
+        b"[%b]%b" % (re.escape(some), end) for some, end in ((run, b"+"), (single, b"")) if some
+    ]
+    return partial(re.compile(b"|".join(forms)).sub, rewrite)
 
 
 def _template(rewrite: bytes) -> tuple[list[bytes | int], bool]:

@@ -83,6 +83,14 @@ FAMILIES = (
     "recurrent",
     "images",
     "xla",
+    "text.normalizing",
+    "text.splitting",
+    "text.wordpiece",
+    "text.fast_wordpiece",
+    "text.fast_normalizing",
+    "text.sentencepiece",
+    "text.fast_sentencepiece",
+    "text.sequences",
 )
 
 _modules = [f"devices.kernels.{family}" for family in FAMILIES]

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from devices.dtypes import ARRAYS, COMPLEX, INDICES
+from devices.dtypes import ARRAYS, COMPLEX, INDICES, VARIANT
 from devices.errors import invalid
 from devices.kernels import T, Tensor, Trait, kernel
 from devices.kernels.operands import (
@@ -27,7 +27,7 @@ Tdim = TypeVar("Tdim")
 Tperm = TypeVar("Tperm")
 
 
-@kernel("Reshape", Trait.VIEW, shaped_by="shape", T=ARRAYS, Tshape=INDICES, gpu=ARRAYS)
+@kernel("Reshape", Trait.VIEW, shaped_by="shape", T=ARRAYS | {VARIANT}, Tshape=INDICES, gpu=ARRAYS)
 def reshape(tensor: Tensor[T], shape: Tensor[Tshape], /) -> Tensor[T]:
     # Old graphs give a scalar for a shape of rank one.
     sizes = per_axis(shape, "shape") if shape.ndim else (int(shape),)

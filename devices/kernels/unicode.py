@@ -9,9 +9,10 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 
-from devices.dtypes import INDICES, INT32, INT64, UINT32, DType
+from devices.dtypes import INDICES, INT64, DType
 from devices.errors import invalid
 from devices.kernels import Tensor, kernel
+from devices.kernels.characters import SURROGATES, decode, is_malformed, utf8_widths
 from devices.kernels.operands import check_rank
 from devices.kernels.texts import checked_splits, lengths, listed, splits_of, strings
 from devices.kernels.type_attrs import Tsplits
@@ -21,15 +22,6 @@ Encoding: TypeAlias = Literal["UTF-8", "UTF-16-BE", "UTF-32-BE"]
 
 # Python's codecs for sets of characters, and not those for escapes, domain names and the like.
 _CHARSETS = re.compile(r"utf-(8|(16|32)(-[bl]e)?)|ascii|(iso8859|cp|koi8|mac|euc|gb|big5|shift).*")
-_SURROGATES = 0xD800  # No decoder gives one, so this plus n can stand for n malformed bytes.
-_MARK = "trioflow.mark"
-
-
-def _mark(error: Any) -> tuple[str, int]:
-    return chr(_SURROGATES + error.end - error.start), error.end
-
-
-codecs.register_error(_MARK, _mark)
 
 
 @lru_cache(64)
@@ -45,13 +37,7 @@ def _decode(items: list[bytes], codec: str) -> tuple[Any, Any]:
     if codec in ("utf-16", "utf-32"):  # Without a byte order mark, ICU reads these as big-endian.
         marks = "\ufeff".encode(f"{codec}-be"), "\ufeff".encode(f"{codec}-le")
         items = [item if item.startswith(marks) else marks[0] + item for item in items]
-    decoded = [item.decode(codec, _MARK) for item in items]
-    points = np.frombuffer("".join(decoded).encode("utf-32-le", "surrogatepass"), INT32)
-    return points, splits_of(lengths(decoded))
-
-
-def _is_malformed(points: Any) -> Any:
-    return (points >> 11 == _SURROGATES >> 11) | (points.view(UINT32) > 0x10FFFF)
+    return decode(items, codec)
 
 
 def _mend(points: Any, splits: Any, bad: Any, errors: Errors, replacement: int) -> tuple[Any, Any]:
@@ -63,14 +49,14 @@ def _mend(points: Any, splits: Any, bad: Any, errors: Errors, replacement: int) 
     if errors == "ignore":
         return points[~bad], splits_of(~bad)[splits]
     # A control character is replaced even so.
-    if errors == "strict" and (malformed := _is_malformed(points)).any():
+    if errors == "strict" and (malformed := is_malformed(points)).any():
         row = splits.searchsorted(malformed.argmax(), "right") - 1
         raise invalid(f"String {row} is not valid Unicode, and attr 'errors' is 'strict'.")
     return np.where(bad, replacement, points), splits
 
 
 def _unwanted(points: Any, controls_too: bool) -> Any:
-    return _is_malformed(points) | (points < 0x20) if controls_too else _is_malformed(points)
+    return is_malformed(points) | (points < 0x20) if controls_too else is_malformed(points)
 
 
 def _encode(points: Any, splits: Any, encoding: Encoding) -> Any:
@@ -120,12 +106,11 @@ def unicode_decode_with_offsets(
 def _widths(points: Any, codec: str) -> Any:
     """How many bytes each code point was decoded from."""
     if codec == "utf-8":
-        widths = 1 + (points > 0x7F) + (points > 0x7FF) + (points > 0xFFFF)
-    else:
-        distinct, places = np.unique(points, return_inverse=True)
-        encoded = [chr(point).encode(codec, "replace") for point in distinct.tolist()]
-        widths = lengths(encoded)[places] - len("".encode(codec))
-    return np.where(_is_malformed(points), points - _SURROGATES, widths)
+        return utf8_widths(points)
+    distinct, places = np.unique(points, return_inverse=True)
+    encoded = [chr(point).encode(codec, "replace") for point in distinct.tolist()]
+    widths = lengths(encoded)[places] - len("".encode(codec))
+    return np.where(is_malformed(points), points - SURROGATES, widths)
 
 
 @kernel("UnicodeEncode", shaped_by="", Tsplits=INDICES)
@@ -140,7 +125,7 @@ def unicode_encode(
 ) -> Tensor[bytes]:
     check_rank(input_values, 1, "input_values")
     checked_splits(input_splits, input_values.size, "input_splits")
-    bad = _is_malformed(input_values)
+    bad = is_malformed(input_values)
     return _encode(
         *_mend(input_values, input_splits, bad, errors, replacement_char), output_encoding
     )
@@ -160,6 +145,6 @@ def unicode_transcode(
     points, splits = _decode(listed(input), _codec(input_encoding))
     bad = _unwanted(points, replace_control_characters)
     if errors == "strict":  # Here, unlike in decoding, a control character is then an error.
-        points = np.where(bad, _SURROGATES, points)
+        points = np.where(bad, SURROGATES, points)
     mended = _mend(points, splits, bad, errors, replacement_char)
     return _encode(*mended, output_encoding).reshape(input.shape)

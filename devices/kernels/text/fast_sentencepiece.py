@@ -1,0 +1,135 @@
+"""The fast SentencePiece tokenizer, whose model is a FlatBuffer.
+
+It always splits as a unigram model does, and has its own rules for white space. So its pieces and
+its map of characters are put back into two models, which SentencePiece's library runs.
+"""
+
+import re
+import struct
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from devices.dtypes import FLOAT32, INDICES, INT32, INT64, UINT32, DType
+from devices.kernels import Tensor, kernel
+from devices.kernels.operands import scalar
+from devices.kernels.text.models import Table, model_reader, trie_entries
+from devices.kernels.text.sentencepiece import SentencePiece, flattened, model_proto
+from devices.kernels.text.sequences import spelled
+from devices.kernels.text.unigram import Unigram
+from devices.kernels.texts import lengths, listed, splits_of, strings
+from devices.kernels.type_attrs import Tsplits, out_type
+
+_SPACES = re.compile(rb"[ \t\r\n]{2,}")
+_TO_SPACE = bytes.maketrans(b"\t\r\n", b"   ")
+_ESCAPED_SPACE = "▁".encode()
+_UNKNOWN = "\x01unknown piece\x01"
+
+
+class _Encoder(NamedTuple):
+    normalizer: Any
+    splitter: Any
+    unigram: Unigram
+    ids: Any  # For each of the splitter's own, and then for the start and the end of a row.
+    prefix: bytes
+    squeezes: bool
+    escapes: bool
+
+    def encode(self, items: list[bytes]) -> list[list[int]]:
+        items = [item and self._normalized(item) for item in items]
+        rows = list(map(self.splitter.encode, items))
+        flat = np.fromiter(chain.from_iterable(rows), INT64)
+        for row in self.unigram.tied(flat, splits_of(lengths(rows))):
+            rows[row] = [max(id, 0) for id, _, _ in self.unigram.split(items[row])]
+        return rows
+
+    def _normalized(self, string: bytes) -> bytes:
+        string = self.normalizer.normalize(self.prefix + string)
+        if self.squeezes:
+            string = _SPACES.sub(b" ", string).rstrip(b" \t\r\n")
+        if self.escapes:
+            string = string.translate(_TO_SPACE).replace(b" ", _ESCAPED_SPACE)
+        return string
+
+
+@model_reader("fast SentencePiece")
+def _encoder(config: Table) -> _Encoder:
+    _check_version(config)
+    pieces = trie_entries(config.table(6).vector(0, UINT32))
+    numbers = np.array(list(pieces.values()), INT64)
+    scores = dict(zip(pieces, config.vector(7, FLOAT32)[numbers].tolist(), strict=True))
+    numbered = {piece: (id, scores[piece]) for id, piece in enumerate(scores, 1)}
+    trie = config.table(11).vector(0, UINT32).tobytes()
+    characters = trie and struct.pack("<I", len(trie)) + trie + config.string(12)
+    unknown, start, end = config.number(3, "i", -1), config.number(1, "i"), config.number(2, "i")
+    return _Encoder(
+        _processor({b" ": 0}, characters),
+        _processor(scores, b""),
+        Unigram(numbered, len(scores) + 1, config.number(4, "f"), is_fast=True),
+        np.concatenate([[unknown], numbers + config.number(5, "i"), [start, end]]).astype(INT32),
+        b" " * config.number(9, "?"),
+        config.number(8, "?"),
+        config.number(10, "?"),
+    )
+
+
+def _processor(scores: dict[bytes, float], characters: bytes) -> Any:
+    """A unigram model that leaves white space alone. Its first piece is the unknown one."""
+    model = model_proto()
+    model.pieces.add(piece=_UNKNOWN, type="UNKNOWN")
+    for piece, score in scores.items():
+        model.pieces.add(piece=piece.decode(), score=score)
+    rules = model.normalizer_spec
+    rules.add_dummy_prefix = rules.remove_extra_whitespaces = rules.escape_whitespaces = False
+    rules.precompiled_charsmap = characters
+    return SentencePiece(model.SerializeToString()).processor
+
+
+def _check_version(config: Table) -> None:
+    if version := config.number(0, "b"):
+        raise ValueError(f"its version is {version}")
+
+
+@kernel(
+    "TFText>FastSentencepieceTokenize",
+    outputs="output_values output_splits",
+    out_type={INT32},
+    Tsplits={INT32},
+)
+def fast_tokenize(
+    sp_model: Tensor[np.uint8],
+    input: Tensor[bytes],
+    nbest_size: Tensor[np.int32],
+    alpha: Tensor[np.float32],
+    add_bos: Tensor[np.bool_],
+    add_eos: Tensor[np.bool_],
+    reverse: Tensor[np.bool_],
+    /,
+    *,
+    out_type: DType = INT32,
+    Tsplits: DType = INT32,
+) -> tuple[Tensor[out_type], Tensor[Tsplits]]:
+    """As in TensorFlow, it never samples."""
+    encoder = _encoder(sp_model)
+    rows = encoder.encode(listed(input))
+    before, after = [-2] * bool(scalar(add_bos, "add_bos")), [-1] * bool(scalar(add_eos, "add_eos"))
+    ids = encoder.ids[flattened(rows, before, after, reverse, INT64)]
+    return ids, splits_of(lengths(rows) + len(before + after), Tsplits)
+
+
+@model_reader("fast SentencePiece")
+def _decoder(config: Table) -> tuple[int, Any, Any]:
+    """The first id, and what each piece adds at the start of a row and after it."""
+    _check_version(config)
+    later = config.strings(2)
+    first = [piece.removeprefix(b" ") for piece in later] if config.number(5, "?") else later
+    return config.number(1, "i"), strings(first), strings(later)
+
+
+@kernel("TFText>FastSentencepieceDetokenize", Tsplits=INDICES)
+def fast_detokenize(
+    sp_model: Tensor[np.uint8], input_values: Tensor[np.int32], input_splits: Tensor[Tsplits], /
+) -> Tensor[bytes]:
+    offset, first, later = _decoder(sp_model)
+    return spelled(input_values - offset, input_splits, first, later)

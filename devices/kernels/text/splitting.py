@@ -1,0 +1,178 @@
+"""Splitting strings at white space, at the matches of a pattern, and where the script changes."""
+
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from devices.dtypes import BOOL, INDICES, INT16, INT32, INT64
+from devices.errors import invalid
+from devices.kernels import Tensor, kernel
+from devices.kernels.characters import MAX_POINT, Characters, CharacterTable, run_edges
+from devices.kernels.operands import check_rank
+from devices.kernels.patterns import OTHER, SINGLE, classes_of, compiled
+from devices.kernels.text import library
+from devices.kernels.text.memo import Memo
+from devices.kernels.texts import checked_splits, listed, shown, strings, text
+from devices.kernels.type_attrs import Tsplits
+
+LETTER, SPACE = 1, 2
+
+_OF_POINTS = (
+    "output_values output_values_inner_splits output_offset_starts output_offset_limits "
+    "output_outer_splits"
+)
+
+
+@kernel("RegexSplitWithOffsets", outputs="tokens begin_offsets end_offsets row_splits")
+def regex_split(
+    input: Tensor[bytes],
+    delim_regex_pattern: Tensor[bytes],
+    keep_delim_regex_pattern: Tensor[bytes],
+    /,
+) -> tuple[Tensor[bytes], Tensor[np.int64], Tensor[np.int64], Tensor[np.int64]]:
+    """The delimiter is what the pattern's first group matches."""
+    pattern = text(delim_regex_pattern, "delim_regex_pattern")
+    is_kept = _keeper(text(keep_delim_regex_pattern, "keep_delim_regex_pattern"))
+    items = listed(input)
+    # TensorFlow hands each string to RE2 as a C string, which ends at a NUL.
+    characters = Characters([item.partition(b"\0")[0] for item in items])
+    classes = classes_of(pattern)
+    if classes and characters.is_valid and compiled(pattern).groups:
+        starts, ends = _between_classes(characters, classes, is_kept)
+    else:
+        starts, ends = _between_matches(characters, pattern, is_kept)
+    splits, bases = characters.rows(starts)
+    return strings(characters.cut(starts, ends)), starts - bases, ends - bases, splits
+
+
+@lru_cache(64)
+def _keeper(pattern: bytes) -> Callable[[bytes], bool]:
+    regex = compiled(pattern)
+    return Memo(lambda delimiter: bool(pattern and regex.fullmatch(delimiter))).__getitem__
+
+
+def _between_classes(
+    characters: Characters, classes: CharacterTable, is_kept: Callable[[bytes], bool]
+) -> tuple[Any, Any]:
+    kinds = classes[characters.points]
+    edges = run_edges(kinds, characters.splits, SINGLE)
+    is_token = kinds[edges[:-1]] == OTHER
+    edges = characters.offsets[edges]
+    starts, ends = edges[:-1], edges[1:]
+    matches = (~is_token).nonzero()[0]
+    delimiters = characters.cut(starts[matches], ends[matches])
+    is_token[matches] = np.fromiter(map(is_kept, delimiters), BOOL, len(matches))
+    return starts[is_token], ends[is_token]
+
+
+def _between_matches(
+    characters: Characters, pattern: bytes, is_kept: Callable[[bytes], bool]
+) -> tuple[Any, Any]:
+    regex, whole = compiled(pattern), characters.whole
+    has_group, view = regex.groups > 0, memoryview(whole)
+    edges: list[int] = []
+    position = 0
+    for stop in characters.byte_splits[1:].tolist():
+        # The rest is searched as a string of its own, so `^` matches after each delimiter.
+        while has_group and position < stop and (match := regex.search(view[position:stop])):
+            (start, end), consumed = match.span(1), match.end()
+            if start < 0 or not consumed:
+                raise invalid(
+                    f"The pattern {shown(pattern)} matches without a delimiter, so the string "
+                    f"can't be split at {shown(whole[position:stop])}."
+                )
+            start, end = position + start, position + end
+            if start > position:
+                edges += position, start
+            if is_kept(whole[start:end]):
+                edges += start, end
+            position += consumed
+        if position < stop:
+            edges += position, stop
+        position = stop
+    pairs = np.array(edges, INT64)
+    return pairs[::2], pairs[1::2]
+
+
+@kernel(
+    "TFText>WhitespaceTokenizeWithOffsetsV2",
+    outputs="output_tokens output_row_splits output_start_offsets output_end_offsets",
+)
+def whitespace_tokenize_v2(
+    input_values: Tensor[bytes], input_config: Tensor[bytes], /
+) -> tuple[Tensor[bytes], Tensor[np.int64], Tensor[np.int32], Tensor[np.int32]]:
+    """The configuration has a bit for each code point, which is set for white space."""
+    check_rank(input_values, 1, "input_values")
+    characters = Characters(input_values.tolist())
+    kinds = _configured_spaces(text(input_config, "input_config"))[characters.points]
+    edges = run_edges(kinds, characters.splits)
+    words = (kinds[edges[:-1]] == LETTER).nonzero()[0]
+    starts, after = characters.offsets[edges[words]], edges[words + 1]
+    splits, bases = characters.rows(starts)
+    # As in TensorFlow, a token takes all but the last byte of the space that follows it.
+    limits = characters.byte_splits[1:].repeat(splits[1:] - splits[:-1])
+    ends = np.minimum(characters.offsets.take(after + 1, mode="clip") - 1, limits)
+    ends = np.maximum(ends, characters.offsets[after])
+    tokens = strings(characters.cut(starts, ends))
+    return tokens, splits, (starts - bases).astype(INT32), (ends - bases).astype(INT32)
+
+
+@lru_cache(8)
+def _configured_spaces(bits: bytes) -> CharacterTable:
+    number = int.from_bytes(bits[: MAX_POINT // 8], "little")
+    return CharacterTable(lambda point: SPACE if number >> point & 1 else LETTER)
+
+
+@kernel("WhitespaceTokenizeWithOffsets", outputs=_OF_POINTS, Tsplits=INDICES)
+def whitespace_tokenize(
+    input_values: Tensor[np.int32], input_splits: Tensor[Tsplits], /
+) -> tuple[Tensor[np.int32], Tensor[Tsplits], Tensor[np.int64], Tensor[np.int64], Tensor[Tsplits]]:
+    kinds = _spaces()[input_values.ravel()]
+    return _runs_of_points(input_values.ravel(), input_splits, kinds, kinds == LETTER)
+
+
+@kernel("UnicodeScriptTokenizeWithOffsets", outputs=_OF_POINTS, Tsplits=INDICES)
+def script_tokenize(
+    input_values: Tensor[np.int32],
+    input_splits: Tensor[Tsplits],
+    /,
+    *,
+    keep_whitespace: bool = False,
+) -> tuple[Tensor[np.int32], Tensor[Tsplits], Tensor[np.int64], Tensor[np.int64], Tensor[Tsplits]]:
+    points = input_values.ravel()
+    scripts, is_letter = _scripts()[points], _spaces()[points] == LETTER
+    if keep_whitespace:
+        return _runs_of_points(points, input_splits, 2 * scripts + is_letter, scripts > 0)
+    return _runs_of_points(points, input_splits, scripts, is_letter)
+
+
+def _runs_of_points(
+    points: Any, splits: Any, kinds: Any, is_kept: Any
+) -> tuple[Any, Any, Any, Any, Any]:
+    """A token is what is kept of a run of one kind, if anything is."""
+    checked_splits(splits, len(points), "input_splits")
+    kept = is_kept.nonzero()[0]
+    edges = kept.searchsorted(run_edges(kinds, splits))
+    inner = np.append(edges[:-1][edges[1:] > edges[:-1]], len(kept))
+    starts, limits = kept[inner[:-1]], kept[inner[1:] - 1] + 1
+    outer = starts.searchsorted(splits)
+    bases = splits[:-1].repeat(outer[1:] - outer[:-1])
+    dtype = splits.dtype
+    return points[kept], inner.astype(dtype), starts - bases, limits - bases, outer.astype(dtype)
+
+
+@cache
+def _spaces() -> CharacterTable:
+    is_space = library("icu").Char.isUWhiteSpace
+    return CharacterTable(lambda point: SPACE if is_space(point) else LETTER)
+
+
+@cache
+def _scripts() -> CharacterTable:
+    """A number for each script, and 1 for what is no code point."""
+    script_of = library("icu").Script.getScript
+    return CharacterTable(
+        lambda point: 1 if point > MAX_POINT else 2 + script_of(point).getScriptCode(), INT16
+    )
