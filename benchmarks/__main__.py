@@ -65,6 +65,12 @@ _SECTIONS_HELP = "\n".join(f"  {name:<9} {module.__doc__}" for name, module in S
     "command makes in benchmarks/.peers.",
 )
 @click.option(
+    "--text-peers",
+    metavar="PYTHON",
+    callback=_find_python,
+    help="The same for the text section, with benchmarks/text/peers.txt.",
+)
+@click.option(
     "--models",
     type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
     help="A suite for the models section, in the format that benchmarks/suite describes.",
@@ -87,6 +93,7 @@ def main(
     sections: list[str],
     rounds: int,
     peers: str | None,
+    text_peers: str | None,
     models: Path | None,
     cache: Path,
     json_file: TextIO | None,
@@ -106,7 +113,9 @@ def main(
     """
     if "models" in sections and not models:
         raise click.UsageError("The models section needs --models FILE.")
-    bench = Bench(only or [*WORKLOADS], engines or [*ENGINES], rounds, cache, peers, models)
+    bench = Bench(
+        only or [*WORKLOADS], engines or [*ENGINES], rounds, cache, peers, models, text_peers
+    )
     cpu, cores, versions = cpu_model(), len(os.sched_getaffinity(0)), bench.versions()
     click.echo(f"- Machine: {cpu}, {cores} cores")
     for side, packages in versions.items():

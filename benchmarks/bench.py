@@ -16,6 +16,8 @@ from benchmarks.rounds import Reading
 
 PEERS_VENV = ROOT / "benchmarks" / ".peers"
 PEERS_REQUIREMENTS = ROOT / "benchmarks" / "peers.txt"
+TEXT_VENV = ROOT / "benchmarks" / ".text_peers"
+TEXT_REQUIREMENTS = ROOT / "benchmarks" / "text" / "peers.txt"
 OPENVINO = "openvino==2026.5.0"
 
 OUR_PACKAGES = ("trioflow", "numpy", "scipy", "trio", "llvmlite")
@@ -36,6 +38,7 @@ class Bench:
     cache: Path
     given_peers: str | None
     models: Path | None
+    given_text_peers: str | None = None
 
     def picked(self, engines: Iterable[str]) -> list[str]:
         return [engine for engine in engines if engine in self.engines]
@@ -44,7 +47,7 @@ class Bench:
         """The workloads' folders. Those that the cache lacks are built first."""
         if missing := [name for name in workloads if not (self.cache / name).exists()]:
             self.cache.mkdir(parents=True, exist_ok=True)
-            _run(self.peers, "-m", "benchmarks.workloads", self.cache, *missing)
+            run(self.peers, "-m", "benchmarks.workloads", self.cache, *missing)
         return [self.cache / name for name in workloads]
 
     def process(
@@ -69,31 +72,34 @@ class Bench:
     @cached_property
     def peers(self) -> str:
         """The peers' Python, which is installed only once something needs it."""
-        return self.given_peers or _install_peers()
+        # OpenVINO comes without its dependencies, which leaves its telemetry out.
+        return self.given_peers or _install(PEERS_VENV, PEERS_REQUIREMENTS, OPENVINO)
+
+    @cached_property
+    def text_peers(self) -> str:
+        """The Python that has TensorFlow Text and KerasHub."""
+        return self.given_text_peers or _install(TEXT_VENV, TEXT_REQUIREMENTS)
 
 
-def _install_peers() -> str:
-    python = PEERS_VENV / "bin" / "python"
-    installed, wanted = (
-        PEERS_VENV / PEERS_REQUIREMENTS.name,
-        PEERS_REQUIREMENTS.read_text() + OPENVINO,
-    )
+def _install(venv: Path, requirements: Path, without_dependencies: str = "") -> str:
+    python = venv / "bin" / "python"
+    installed, wanted = venv / requirements.name, requirements.read_text() + without_dependencies
     if not installed.exists() or installed.read_text() != wanted:
-        click.echo(f"Installing the peers in {PEERS_VENV}", err=True)
-        _run(sys.executable, "-m", "venv", PEERS_VENV)
-        _run(python, "-m", "pip", "install", "--quiet", "--requirement", PEERS_REQUIREMENTS)
-        # Without its dependencies, which leaves its telemetry out.
-        _run(python, "-m", "pip", "install", "--quiet", "--no-deps", OPENVINO)
+        click.echo(f"Installing the peers in {venv}", err=True)
+        run(sys.executable, "-m", "venv", venv)
+        run(python, "-m", "pip", "install", "--quiet", "--requirement", requirements)
+        if without_dependencies:
+            run(python, "-m", "pip", "install", "--quiet", "--no-deps", without_dependencies)
         installed.write_text(wanted)
     return str(python)
 
 
 def _versions(python: str, packages: Iterable[str]) -> dict[str, str]:
-    found = json.loads(_run(python, "-c", _PRINT_VERSIONS))
+    found = json.loads(run(python, "-c", _PRINT_VERSIONS))
     return {name: found[name] for name in ("Python", *packages) if name in found}
 
 
-def _run(*command: str | Path) -> str:
+def run(*command: str | Path) -> str:
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True, cwd=ROOT, env=environment())
     if done.returncode:
         raise click.ClickException(f"This failed: {' '.join(map(str, command))}")

@@ -25,6 +25,7 @@ TARGETS: dict[str, dict[str, float]] = {
     "1,000 gradient nodes / 100": {"trioflow": 12},
     "trioflow / session": {"models": 2},
     "cost per row, 10,000 / 1,000": {"trioflow": 1},
+    "text": {"tokenizer / tf.function": 2, "embeddings, ppm": 20},
     "startup time / tf.function": {"warm": 0.15, "cold": 0.4},
     "shapes": {"new shape, ms": 5, "growth, MiB": 50},
     "resnet memory / tf.function": {"trioflow": 1.0, "numpy": 1.0},

@@ -5,7 +5,7 @@ Each is a module with a one-line docstring, for the help, and `measure(bench) ->
 
 from importlib import import_module
 
-_NAMES = """speed nursery tracing functions waiting stages gradients models startup load burst
+_NAMES = """speed nursery tracing functions waiting stages gradients models text startup load burst
     streams threads placement timeline serving cluster neighbours memory shapes leaks scaling
     deadline
     batching"""

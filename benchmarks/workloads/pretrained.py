@@ -28,6 +28,24 @@ def minilm() -> Export:
     return _sentence_encoder("sentence-transformers/all-MiniLM-L6-v2")
 
 
+def minilm_text() -> Export:
+    """MiniLM with its tokenizer in the graph. This needs the text section's environment."""
+    import tensorflow_text as text
+
+    from sweep.vocabularies import wordpieces
+
+    model, embed, _ = minilm()
+    vocabulary = wordpieces()
+    tokenizer = text.FastBertTokenizer(vocabulary, lower_case_nfd_strip_accents=True)
+    marks = vocabulary.index("[CLS]"), vocabulary.index("[SEP]")
+
+    def embed_text(x: tf.Tensor) -> tf.Tensor:
+        ids, _ = text.combine_segments([tokenizer.tokenize(x)[:, :254]], *marks)
+        return embed(tf.cast(ids.to_tensor(), tf.int32))
+
+    return model, embed_text, tf.TensorSpec([None], tf.string, INPUT)
+
+
 def mpnet() -> Export:
     return _sentence_encoder("sentence-transformers/all-mpnet-base-v2")
 
