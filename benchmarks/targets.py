@@ -34,6 +34,7 @@ TARGETS: dict[str, dict[str, float]] = {
     "under load": {"calls": 3, "call, ms": 5, "timer, ms": 10, "share of a burst lost": 0.2},
     "a streamed value / a memory channel's": {"a stream": 2},
     "batched / alone": {"searches": 0.2, "a lone search": 1.1},
+    "predict": {"time / a loop by hand": 1.25, "peak, all rows / a quarter": 1.1},
     "memory": {"late / early": 1.05},
     "two threads / one": {"trioflow": 0.625},
     "auto placement": {"over the bound": 1.3, "over one device": 1.0},

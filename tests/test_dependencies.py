@@ -16,6 +16,7 @@ PACKAGES = ("devices", "rendezvous", "scheduler")
 
 # The code that may import each extra's distributions, by how its path begins.
 USERS = {
+    "data": ("scheduler/cli/scoring/", "scheduler/cli/tables/"),
     "gpu": "devices/gpu/",
     "image": "devices/kernels/image",
     "ray": "scheduler/cluster/",

@@ -8,6 +8,6 @@ from importlib import import_module
 _NAMES = """speed nursery tracing functions waiting stages gradients models text startup load burst
     streams threads placement timeline serving cluster neighbours memory shapes leaks scaling
     deadline
-    batching"""
+    batching predict"""
 
 SECTIONS = {name: import_module(f"benchmarks.sections.{name}") for name in _NAMES.split()}

@@ -3,16 +3,18 @@
 import io
 import math
 import re
+import shutil
 import warnings
 import zipfile
 from collections.abc import Mapping
-from typing import IO, Any
+from typing import IO, Any, Literal
 from urllib.parse import quote, unquote
 
 import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from devices.dtypes import DType
 from devices.errors import invalid
 from devices.shapes import max_tensor_bytes
 
@@ -27,7 +29,14 @@ _UNSAFE_KEY = re.compile(r"(^|/)\.\./|(^|:)/|[\\%]|\.npy\Z")
 
 def read_npy(data: bytes) -> NDArray[Any]:
     """Read an array as a view of `data`. np.load would allocate whatever a header states."""
-    stream = io.BytesIO(data)
+    dtype, shape, order = read_npy_header(stream := io.BytesIO(data), len(data))
+    return np.frombuffer(memoryview(data)[stream.tell() :], dtype).reshape(shape, order=order)
+
+
+def read_npy_header(
+    stream: IO[bytes], size: int
+) -> tuple[DType, tuple[int, ...], Literal["C", "F"]]:
+    """Read and check the header of a file of so many bytes. The array's contents come next."""
     try:
         major, _ = npy.read_magic(stream)
         read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
@@ -42,21 +51,21 @@ def read_npy(data: bytes) -> NDArray[Any]:
         )
     if dtype.kind not in "biufcSU" or not dtype.itemsize:
         raise ValueError(f"no tensor has its dtype, {dtype!s:.80}. Save bfloat16 as float32")
-    content = memoryview(data)[stream.tell() :]
-    if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != len(content):
+    content = size - stream.tell()
+    if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != content:
         raise ValueError(
             f"it is truncated or damaged: its header states {dtype}{list(shape)!s:.200}, "
-            f"but {len(content)} bytes follow"
+            f"but {content} bytes follow"
         )
-    return np.frombuffer(content, dtype).reshape(shape, order="F" if is_fortran else "C")
+    return dtype, shape, "F" if is_fortran else "C"
 
 
 class Npz:
     """A .npz archive. An array is unpacked only when it is asked for."""
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, stream: IO[bytes]) -> None:
         try:
-            self._archive = zipfile.ZipFile(io.BytesIO(data))
+            self._archive = zipfile.ZipFile(stream)
         except Exception:
             raise ValueError("it is a truncated or damaged .npz file") from None
         self.members = {
@@ -68,12 +77,15 @@ class Npz:
         member = self.members[key]
         if member.file_size > max_tensor_bytes.get():
             raise ValueError(f"{key!r} states {member.file_size} bytes, too many for one tensor")
+        self.unpack(key, data := io.BytesIO())
+        return read_npy(data.getvalue())
+
+    def unpack(self, key: str, destination: IO[bytes]) -> None:
         try:
-            with self._archive.open(member) as stream:
-                data = stream.read(member.file_size)
+            with self._archive.open(self.members[key]) as stream:
+                shutil.copyfileobj(stream, destination)
         except Exception as why:  # Each kind of compression has its own exceptions.
             raise ValueError(f"{key!r} can't be unpacked: {why!r:.200}") from None
-        return read_npy(data)
 
 
 def write_npz(stream: IO[bytes], arrays: Mapping[str, NDArray[Any]]) -> None:

@@ -1,9 +1,9 @@
-"""The one call that `trioflow run` makes: on which devices, what it is doing, and its trace."""
+"""A command's use of a model: on which devices, what it is doing, and its trace."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -43,6 +43,7 @@ class ModelCall:
         self._runtime: scheduler.Runtime | None = None
         self._trace: Trace | None = None
         self._cancel: Callable[[], None] | None = None
+        self._progress = ""
         self._closed = threading.Event()
 
     def run(
@@ -52,6 +53,16 @@ class ModelCall:
         kwargs: Mapping[str, Any],
         announce: Callable[[str], None],
     ) -> Any:
+        return self.use(function, lambda call: call(*args, **kwargs), announce)
+
+    def use(
+        self,
+        function: scheduler.Function,
+        work: Callable[[scheduler.Instance], Awaitable[Any]],
+        announce: Callable[[str], None],
+    ) -> Any:
+        """Instantiate the function, and do some work with it."""
+
         async def main() -> Any:
             self._cancel = partial(trio.lowlevel.current_trio_token().run_sync_soon, scope.cancel)
             announce("starting the workers" if self.cluster else "opening the devices")
@@ -62,7 +73,7 @@ class ModelCall:
                     call = await runtime.instantiate(function, **self._options)
                     announce("running the model")
                     with self._tracing() as self._trace:
-                        results = await call(*args, **kwargs)
+                        results = await work(call)
                     announce("closing the devices")
                 return results
             raise click.Abort  # Nobody sees it: the supervisor is about to end this process.
@@ -80,8 +91,14 @@ class ModelCall:
 
         return trace()
 
+    def show(self, progress: str) -> None:
+        """Say how far work of many calls has got, which tells more than any one call does."""
+        self._progress = progress
+
     def detail(self) -> str:
         """What the run is doing or waiting for at this moment."""
+        if self._progress:
+            return self._progress
         runs = self._runtime.statistics().runs if self._runtime else ()
         activities = [activity for run in runs for activity in run.activities]
         # While anything else goes on, Recvs only wait for that.

@@ -8,6 +8,7 @@ import click
 
 from scheduler.cli.inspect import inspect
 from scheduler.cli.partition import partition
+from scheduler.cli.predict import predict
 from scheduler.cli.run import run
 from scheduler.cli.serve import serve
 from scheduler.text import printable
@@ -15,7 +16,7 @@ from scheduler.text import printable
 _STDOUT = 1
 
 
-@click.group(commands=[inspect, partition, run, serve], no_args_is_help=False)
+@click.group(commands=[inspect, partition, predict, run, serve], no_args_is_help=False)
 @click.version_option(package_name="trioflow", message="%(prog)s %(version)s")
 def trioflow() -> None:
     """Run TensorFlow models across devices, without TensorFlow."""

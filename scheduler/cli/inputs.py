@@ -1,8 +1,10 @@
 """From what `--input` gives, literal JSON or a file, to a value that a call takes."""
 
+import io
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -95,7 +97,7 @@ def _read_file(source: str, name: str, parts: Collection[str]) -> Any:
     if data.startswith(_PICKLE_MAGIC):
         raise ValueError("it is a pickle, which is never read. Save the array with np.save")
     if data.startswith(NPZ_MAGIC):
-        archive = Npz(data)
+        archive = Npz(io.BytesIO(data))
         if not parts:
             return archive.read(_choose_key(archive.members, key, name))
         wholes = {member.rpartition(".")[0] for member in archive.members} - {""}
@@ -129,13 +131,15 @@ def _parse_json(text: str | bytes) -> Any:
         raise ValueError("its JSON is nested too deeply") from None
 
 
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"it has the key {key!r:.80} twice")
+    return fields
+
+
 def _object(pairs: list[tuple[str, Any]]) -> Any:
-    fields: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in fields:
-            raise ValueError(f"it has the key {key!r:.80} twice")
-        fields[key] = value
-    match fields:
+    match fields := unique_keys(pairs):
         case {"real": int() | float() as real, "imag": int() | float() as imag, **rest} if not rest:
             return complex(real, imag)
     return fields

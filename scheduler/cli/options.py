@@ -11,11 +11,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 def names_option(*declarations: str, metavar: str, help: str) -> Callable[[F], F]:
     """An option whose names may be separated by commas, or given by repeating it."""
     return click.option(
-        *declarations, metavar=f"{metavar},...", multiple=True, callback=_split, help=help
+        *declarations, metavar=f"{metavar},...", multiple=True, callback=split_names, help=help
     )
 
 
-def _split(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> list[str]:
+def split_names(
+    context: click.Context, option: click.Parameter, given: tuple[str, ...]
+) -> list[str]:
     names = [name.strip() for text in given for name in text.split(",")]
     if "" in names:
         raise click.BadParameter("a name is empty.")
@@ -24,7 +26,7 @@ def _split(context: click.Context, option: click.Parameter, given: tuple[str, ..
 
 def _cluster(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Any:
     jobs: dict[str, int] = {}
-    for text in _split(context, option, given):
+    for text in split_names(context, option, given):
         name, _, count = map(str.strip, text.partition("="))
         if not (count.isascii() and count.isdigit() and len(count) < 10):
             raise click.BadParameter(f"{text!r:.80} is not JOB=TASKS, such as worker=2.")

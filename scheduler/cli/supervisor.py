@@ -87,7 +87,9 @@ class _Supervisor:
         if "timeline" in self._answers:
             self._call.save(self._answers["timeline"])
         if self._signals or -status in TERMINATION_SIGNALS:
-            die_of(self._signals[0] if self._signals else -status)
+            number = self._signals[0] if self._signals else -status
+            signal.raise_signal(number)  # A handler from before the fork may have a file to remove.
+            die_of(number)
         if timed_out:
             raise TimedOut(timed_out)
         if status < 0:

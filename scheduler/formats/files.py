@@ -2,11 +2,11 @@
 
 import errno
 import hashlib
-import io
 import os
 import secrets
 import shutil
 import stat
+import tempfile
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -114,8 +114,11 @@ def writing(path: Path, cleaning_up: CleaningUp = nullcontext) -> Iterator[IO[by
     """
     with accessing(path, "write"):
         if is_stream(path):  # zipfile seeks, which a device such as /dev/null only pretends to do.
-            yield (buffer := io.BytesIO())
-            path.write_bytes(buffer.getbuffer())
+            with tempfile.TemporaryFile() as whole:
+                yield whole
+                whole.seek(0)
+                with path.open("wb") as stream:
+                    shutil.copyfileobj(whole, stream)
             return
         target = Path(os.path.realpath(path))  # A link is kept, and its target is replaced.
         draft = target.with_name(f".trioflow-{secrets.token_hex(8)}")

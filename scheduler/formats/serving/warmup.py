@@ -1,23 +1,20 @@
 """A SavedModel's warm-up requests: a TFRecord file of PredictionLogs."""
 
 import os
-import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
 from devices.errors import invalid
 from devices.kernels.context import confined
-from scheduler.formats.files import File, parsing
+from scheduler.formats.files import File, accessing, parsing
+from scheduler.formats.records import read_records
 from scheduler.formats.serving.messages import PredictionLog
-from scheduler.formats.wire import Malformed, checksum
 
 WarmUpRequests = Sequence[tuple[str, bytes]]  # Each is a gRPC method's name, and its message.
 
 MAX_RECORDS = 1000
 
-_HEADER = struct.Struct("<QI")  # The record's length, and that number's checksum.
-_FOOTER = struct.Struct("<I")  # The record's checksum.
 _METHODS = {
     "classify_log": "Classify",
     "regress_log": "Regress",
@@ -32,8 +29,8 @@ def read_warmup(folder: Path) -> WarmUpRequests:
     if not os.path.lexists(path):
         return []
     file = File(confined(path, folder))
-    with parsing(str(file)):
-        logs = [*map(PredictionLog.FromString, islice(_records(file), MAX_RECORDS + 1))]
+    with parsing(str(file)), accessing(file.path), file.path.open("rb") as stream:
+        logs = [*map(PredictionLog.FromString, islice(read_records(stream), MAX_RECORDS + 1))]
     if len(logs) > MAX_RECORDS:
         raise invalid(f"{file} has more than {MAX_RECORDS:,} records.")
     requests = []
@@ -42,16 +39,3 @@ def read_warmup(folder: Path) -> WarmUpRequests:
             raise invalid(f"Record {number} of {file} is none of: {', '.join(_METHODS)}.")
         requests.append((_METHODS[kind], getattr(log, kind).request))
     return requests
-
-
-def _records(file: File) -> Iterator[bytes]:
-    offset = 0
-    while header := file.read(offset, _HEADER.size):
-        if header[8:] != _FOOTER.pack(checksum(header[:8])):
-            raise Malformed("it is not an uncompressed TFRecord file")
-        length, _ = _HEADER.unpack(header)
-        data = file.read(offset + _HEADER.size, length + _FOOTER.size)
-        if data[length:] != _FOOTER.pack(checksum(data[:length])):
-            raise Malformed("a record's checksum is wrong")
-        yield data[:length]
-        offset += _HEADER.size + len(data)

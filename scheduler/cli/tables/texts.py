@@ -1,0 +1,44 @@
+"""Columns as JSON, spelled as `trioflow run` prints it."""
+
+import json
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from devices.dtypes import INT32
+from devices.kernels.texts import splits_of
+from scheduler.cli.strings import to_text
+from scheduler.cli.tables.source import Array
+
+
+def json_texts(column: Array) -> Array:
+    """The JSON of each cell, in ASCII."""
+    kind = column.type
+    if kind == pa.json_():
+        texts = column.storage
+    elif isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+        splits = splits_of(pc.list_value_length(column).fill_null(0).to_numpy(), INT32)
+        lists = pa.ListArray.from_arrays(
+            splits, json_texts(column.flatten()), mask=column.is_null()
+        )
+        texts = joined("[", pc.binary_join(lists, ", "), "]")
+    elif pa.types.is_floating(kind):
+        texts = column.cast(pa.string())
+        if pc.is_finite(column).false_count:
+            texts = pc.replace_substring(
+                pc.replace_substring(texts, "nan", "NaN"), "inf", "Infinity"
+            )
+    elif pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_decimal(kind):
+        texts = column.cast(pa.string())
+    else:
+        values = column.cast(pa.string()) if pa.types.is_temporal(kind) else column
+        texts = pa.array(map(_ENCODER.encode, values.to_pylist()), pa.string(), size=len(column))
+    return texts.fill_null("null")
+
+
+def joined(*parts: Any) -> Array:
+    return pc.binary_join_element_wise(*parts, "")
+
+
+_ENCODER = json.JSONEncoder(default=lambda x: to_text(x) if isinstance(x, bytes) else str(x))
