@@ -10,7 +10,7 @@ import click
 import scheduler
 from scheduler.cli.functions import (
     check_function_options,
-    choose_function,
+    choose_signature,
     feed_option,
     fetch_option,
     signature_option,
@@ -144,7 +144,7 @@ def predict(
             raise missing_extra("trioflow predict needs", "data", missing) from None
         import_ops(ops)
         model = scheduler.load(path, tags=tags or None)
-        function = choose_function(model, signature, feeds, fetches, [])
+        function = model.subgraph(feeds, fetches) if fetches else choose_signature(model, signature)
         reading = Reading(Path(source), input_format, encoding, decimal, chosen)
         results = Writing(stream, output_format, kept, selected, formulas)
         job = Job(function, fetches, reading, results, batch_size, call.show)

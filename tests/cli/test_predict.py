@@ -50,6 +50,17 @@ def test_a_graph_takes_feeds_and_fetches(succeeds, counting):
     assert column(read_lines()) == [-n for n in range(10)]
 
 
+def test_a_saved_function_stands_in_for_a_signature(succeeds, fails):
+    data = ROOT / "tests" / "objects" / "data"
+    source = write("t.csv", "x_0,x_1,x_2\n0,1,2\n3,4,5")
+    command = "predict", data / "tree.tar.gz", "--input", source, "--output", "out.jsonl"
+    succeeds(*command, "--no-jit")
+    expected = json.loads((data / "answers.json").read_text())["tree"]
+    np.testing.assert_allclose(column(read_lines(), "output_0"), expected, 1e-5)
+    write("t.csv", "a,b\n1,2\n")
+    assert "The model takes 'x'" in fails(*command, "--function", "head.embed")
+
+
 @pytest.mark.parametrize("shape", [(), (1,), (4,), (16,), None])
 def test_a_model_may_fix_its_batch_size(predicts, counting, shape):
     model = model_of(lambda g, x: {"y": g.Neg(x)}, x=("float32", shape))

@@ -13,14 +13,12 @@ from devices.errors import invalid
 from scheduler.api.instance import Instance
 from scheduler.cli.scoring.batches import Batches, Rows
 from scheduler.cli.scoring.checks import Checks
-from scheduler.cli.scoring.rowwise import RowwiseFunction
+from scheduler.cli.scoring.rowwise import RowwiseFunction, Scored
 from scheduler.cli.tables.cells import BadCell
 from scheduler.cli.tables.feeding import Wants, require_columns
 from scheduler.cli.tables.reading import open_table
 from scheduler.cli.tables.source import Array, Source
 from scheduler.cli.tables.writing import CsvSink, JsonLinesSink, ParquetSink, Sink
-from scheduler.functions.signature import Signature
-from scheduler.functions.subgraph import Subgraph
 from scheduler.text import counted, listed
 
 CALLS_IN_FLIGHT = 4
@@ -49,7 +47,7 @@ class Writing:
 
 @frozen
 class Job:
-    function: Signature | Subgraph
+    function: Scored
     fetches: Sequence[str]
     reading: Reading
     writing: Writing

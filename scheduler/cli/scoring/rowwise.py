@@ -13,6 +13,7 @@ from scheduler.cli.tables.source import Array
 from scheduler.formats.examples.declared import PARSERS, Feature, declared_features
 from scheduler.functions.composite_specs import CompositeSpec
 from scheduler.functions.composites import Ragged, Sparse
+from scheduler.functions.saved_function import FunctionAsSignature
 from scheduler.functions.signature import Signature
 from scheduler.functions.subgraph import Subgraph
 from scheduler.functions.values import Spec
@@ -23,6 +24,8 @@ from scheduler.passes.rows.analysis import Cut, find_cuts
 from scheduler.passes.shapes.abstract_values import AbstractValue
 from scheduler.text import counted, listed
 
+Scored = Signature | FunctionAsSignature | Subgraph
+
 USUAL_BATCH_SIZE, DEEP_BATCH_SIZE = 1024, 32
 
 # With these ops, what a row takes while it is computed dwarfs its inputs.
@@ -30,10 +33,10 @@ _DEEP_OPS = ("Conv", "DepthwiseConv", "_FusedConv", "BatchMatMul", "Einsum", "De
 
 
 class RowwiseFunction:
-    def __init__(
-        self, function: Signature | Subgraph, fetches: Sequence[str], selected: Collection[str]
-    ) -> None:
-        self._function, self._concrete = function, function.concrete({})
+    def __init__(self, function: Scored, fetches: Sequence[str], selected: Collection[str]) -> None:
+        traces = function.traces if isinstance(function, FunctionAsSignature) else [function]
+        self._function, self._concrete = function, traces[0].concrete({})
+        self._has_one_graph = len(traces) == 1
         self._nodes = list(all_nodes(self._concrete.body.graph))
         self.inputs: Mapping[str, Spec]
         self.optional: Collection[str] = ()
@@ -41,6 +44,9 @@ class RowwiseFunction:
             self.optional, declared = function.defaults, dict(function.outputs)
             fed, self._flat_outputs = function.fed_inputs, list(function.flat_outputs)
             self.inputs = {name: fed.get(name, spec) for name, spec in function.inputs.items()}
+        elif isinstance(function, FunctionAsSignature):
+            self.optional, declared = function.defaults, dict(function.outputs)
+            self.inputs, self._flat_outputs = function.inputs, list(declared)
         else:
             dtypes, self._flat_outputs = self._concrete.body.output_dtypes, list(fetches)
             declared = dict(zip(fetches, map(Spec, dtypes), strict=True))
@@ -81,17 +87,21 @@ class RowwiseFunction:
 
     def item(self, inputs: dict[str, Any]) -> Any:
         """The arguments of a call, as `map` takes them."""
-        if isinstance(self._function, Signature):
-            return inputs
+        return self._in_order(inputs) if isinstance(self._function, Subgraph) else inputs
+
+    def _in_order(self, inputs: dict[str, Any]) -> tuple[Any, ...]:
         return tuple(inputs[name] for name in self.inputs)
 
     def keeps_rows_apart(self, inputs: dict[str, Any]) -> bool:
         """Whether the graph shows that each row's results depend on that row alone."""
         specs = (*self.inputs.values(), *self.outputs.values())
-        if inputs.keys() != self.inputs.keys() or CompositeSpec in map(type, specs):
+        is_plain = self._has_one_graph and CompositeSpec not in map(type, specs)
+        if not is_plain or inputs.keys() != self.inputs.keys():
             return False
-        item = self.item(inputs)
-        tensors = self._concrete.flatten(*(((), item) if isinstance(item, dict) else (item, {})))
+        if isinstance(self._function, Signature):
+            tensors = self._concrete.flatten((), inputs)
+        else:
+            tensors = self._concrete.flatten(self._in_order(inputs), {})
         shapes = [AbstractValue((1, *tensor.shape[1:])) for tensor in tensors]
         try:
             found = find_cuts(self._concrete.body.graph, shapes, range(len(tensors)))
