@@ -33,19 +33,32 @@ UNSIGNED = frozenset({UINT8, UINT16, UINT32, UINT64})
 INTEGERS = SIGNED | UNSIGNED
 HALVES = frozenset({FLOAT16, BFLOAT16})
 FLOATS = HALVES | {FLOAT32, FLOAT64}
+# These only store values: a graph moves them, and casts them to compute.
+FLOAT8S: frozenset[DType] = frozenset(
+    np.dtype(getattr(ml_dtypes, f"float8_{form}"))
+    for form in ("e4m3fn", "e4m3fnuz", "e4m3b11fnuz", "e5m2", "e5m2fnuz")
+)
+# TensorFlow's quantized types are read as the integers that hold them, as a Session returns them.
+QUANTIZED = frozenset({INT8, INT16, INT32, UINT8, UINT16})
 COMPLEX = frozenset({COMPLEX64, COMPLEX128})
 INEXACT = FLOATS | COMPLEX
 REALS = INTEGERS | FLOATS
 NUMBERS = REALS | COMPLEX
-ARRAYS = NUMBERS | {BOOL, STRING}
+ARRAYS = NUMBERS | FLOAT8S | {BOOL, STRING}
 OPAQUE = frozenset({RESOURCE, VARIANT, OBJECT})
 ANY = ARRAYS | OPAQUE
+NOT_IN_NUMPY = FLOAT8S | {BFLOAT16}  # The floats that ml_dtypes adds. Each fits in a float32.
 
 
 def name_of(dtype: DType) -> str:
     if dtype.names:
         return dtype.names[0]
     return "string" if dtype == STRING else dtype.name
+
+
+def quantized(dtype: DType) -> DType:
+    """The label under which a file has the quantized type that these integers hold."""
+    return named(f"q{dtype.name}")
 
 
 class Opaque:

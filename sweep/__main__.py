@@ -19,7 +19,7 @@ from sweep.checking import check
 if TYPE_CHECKING:
     from sweep.recording import Cases
 
-GROUPS = ("layers", "optimizers", "applications", "text")
+GROUPS = ("layers", "optimizers", "applications", "text", "ops", "fusions")
 
 # The reference is TensorFlow's own CPU kernels: oneDNN and GPUs round differently.
 ENVIRONMENT = {
@@ -47,7 +47,7 @@ ENVIRONMENT = {
     help="Where the exports and TensorFlow's answers are kept.",
 )
 def main(groups: tuple[str, ...], pattern: str, jit: bool, renew: bool, folder: Path) -> None:
-    """Export Keras's layers, optimizers, applications and tokenizers, and run each beside TensorFlow.
+    """Export Keras's layers and models, tokenizers and other ops, and run each beside TensorFlow.
 
     The exit status is 1 if a case fails or has no recipe.
     """

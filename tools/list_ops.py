@@ -21,6 +21,7 @@ GROUPS = {
     "reals": dtypes.REALS,
     "integers": dtypes.INTEGERS,
     "floats": dtypes.FLOATS,
+    "float8": dtypes.FLOAT8S,
     "signed": dtypes.SIGNED,
     "unsigned": dtypes.UNSIGNED,
     "indices": dtypes.INDICES,

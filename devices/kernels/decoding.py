@@ -1,9 +1,11 @@
 """Tensors read from strings: numbers, raw bytes and CSV."""
 
 import re
+import zlib
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -21,7 +23,7 @@ from devices.dtypes import (
     DType,
     name_of,
 )
-from devices.errors import invalid
+from devices.errors import Code, Error, invalid
 from devices.kernels import Mixed, Tensor, kernel
 from devices.kernels.operands import integer
 from devices.kernels.texts import listed, numbers, shown, strings
@@ -66,6 +68,44 @@ def decode_padded_raw(
     shape = _raw_shape(input_bytes.shape, size, out_type)
     data = b"".join([item[:size].ljust(size, b"\0") for item in listed(input_bytes)])
     return _from_raw(data, out_type, little_endian).reshape(shape)
+
+
+@kernel("DecodeCompressed", shaped_by="")
+def decode_compressed(
+    bytes: Tensor[bytes], /, *, compression_type: Literal["", "ZLIB", "GZIP"] = ""
+) -> Tensor[bytes]:
+    if not compression_type:
+        return bytes
+    items = []
+    total = 0
+    for index, item in enumerate(listed(bytes)):
+        pieces = []
+        try:
+            for piece in _inflated(item, _WINDOW_BITS[compression_type]):
+                checked_shape([total := total + len(piece)], UINT8)
+                pieces.append(piece)
+        except zlib.error as why:
+            raise Error(Code.DATA_LOSS, f"Item {index} is not {compression_type}: {why}.") from None
+        items.append(b"".join(pieces))
+    return strings(items, bytes.shape)
+
+
+_WINDOW_BITS = {"ZLIB": zlib.MAX_WBITS, "GZIP": zlib.MAX_WBITS + 16}
+_INFLATED_AT_ONCE = 1 << 14  # These stand for at most 17 MB.
+
+
+def _inflated(data: bytes, window: int) -> Iterator[bytes]:
+    """Decompress a little at a time, since a few bytes can stand for very many."""
+    stream = zlib.decompressobj(window)
+    for start in range(0, len(data), _INFLATED_AT_ONCE):
+        rest = data[start : start + _INFLATED_AT_ONCE]
+        while rest:
+            if stream.eof:  # A file may have several members.
+                stream = zlib.decompressobj(window)
+            yield stream.decompress(rest)
+            rest = stream.unused_data
+    if data and not stream.eof:
+        raise zlib.error("it is cut short")
 
 
 def _raw_shape(outer: tuple[int, ...], size: int, dtype: DType) -> tuple[int, ...]:

@@ -1,8 +1,9 @@
 """What lists, optionals and TensorArrays do with the tensors that they hold."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, ClassVar, Self, cast
+from typing import Any, Self, cast
 
 import numpy as np
 from attrs import frozen
@@ -31,18 +32,21 @@ class Container(Variant):
 
 @frozen(eq=False)
 class Variants(Container):
-    """A vector of variants, such as a ragged tensor's rows. It only goes in and out of lists."""
+    """A tensor of variants, such as a ragged tensor's rows. Few ops but those of lists take one."""
 
-    items: tuple[Any, ...]
-    ndim: ClassVar[int] = 1
+    items: tuple[Any, ...]  # Its slices along the first axis.
 
     @property
     def shape(self) -> Ints:  # type: ignore[override]
-        return (len(self.items),)
+        return (len(self.items), *(self.items[0].shape if self.items else ()))
+
+    @property
+    def ndim(self) -> int:  # type: ignore[override]
+        return len(self.shape)
 
     @property
     def size(self) -> int:  # type: ignore[override]
-        return len(self.items)
+        return math.prod(self.shape)
 
     def map(self, function: Callable[[Any], Any]) -> "Variants":
         return Variants(tuple(map(function, self.items)))
@@ -156,8 +160,6 @@ def stack(elements: Sequence[Any]) -> Any:
     if len(shapes := {element.shape for element in elements}) > 1:
         raise invalid(f"Cannot stack elements of the shapes {sorted(map(list, shapes))!r:.80}.")
     if isinstance(first, Variant):
-        if first.ndim:
-            raise Error(Code.UNIMPLEMENTED, "A tensor of variants can have at most one axis.")
         return Variants(tuple(elements))
     shape = checked_shape((len(elements), *first.shape), first.dtype)
     return np.concatenate(elements, axis=0 if first.ndim else None).reshape(shape)

@@ -9,6 +9,8 @@ from devices.dtypes import (
     ANY,
     ARRAYS,
     BOOL,
+    FLOAT8S,
+    FLOAT32,
     FLOATS,
     INEXACT,
     INTEGERS,
@@ -27,7 +29,7 @@ SrcT = TypeVar("SrcT")
 DstT = TypeVar("DstT")
 
 
-CASTABLE = NUMBERS | {BOOL}
+CASTABLE = NUMBERS | FLOAT8S | {BOOL}
 
 # TensorFlow leaves a float that is out of range undefined, but for these its vector code gives
 # the nearest integer, and models that make images rely on that.
@@ -129,7 +131,9 @@ def cast(x: Tensor[SrcT], /, *, DstT: DType, Truncate: bool = False) -> Tensor[D
         raise Error(Code.UNIMPLEMENTED, f"Cannot cast {name_of(source)} to {name_of(DstT)}.")
     if source.kind == "c" and DstT.kind != "c":
         x = x.real
-    if Truncate and source in INEXACT and DstT in INEXACT:
+    if source in FLOAT8S:
+        x, source = x.astype(FLOAT32), FLOAT32
+    if Truncate and source in INEXACT and DstT in MANTISSA_BITS:
         x = _drop_mantissa_bits(x, MANTISSA_BITS[source] - MANTISSA_BITS[DstT])
     if source in INEXACT and DstT in _SATURATING:
         x = widened(x).clip(*_SATURATING[DstT])

@@ -7,12 +7,18 @@ from typing import Any, TypeVar, cast
 import ml_dtypes
 import numpy as np
 
-from devices.dtypes import BFLOAT16, COMPLEX64, COMPLEX128, FLOAT16, FLOAT32, FLOAT64, HALVES, DType
+from devices.dtypes import (
+    FLOAT8S,
+    FLOAT32,
+    HALVES,
+    INEXACT,
+    DType,
+)
 
 F = TypeVar("F", bound=Callable[..., Any])
 Binary = Callable[[Any, Any], Any]
 
-MANTISSA_BITS = {BFLOAT16: 7, FLOAT16: 10, FLOAT32: 23, FLOAT64: 52, COMPLEX64: 23, COMPLEX128: 52}
+MANTISSA_BITS = {dtype: ml_dtypes.finfo(dtype).nmant for dtype in INEXACT | FLOAT8S}  # type: ignore[no-untyped-call]
 
 
 @lru_cache(maxsize=1024)
@@ -49,3 +55,9 @@ def halves_in_float32(function: F) -> F:
         return function(*tensors)
 
     return cast(F, compute)
+
+
+def rounded_away(x: Any) -> Any:
+    """Round to whole numbers, with halves going away from zero, as in C."""
+    whole = np.trunc(x)
+    return whole + np.copysign(abs(x - whole) >= 0.5, x)

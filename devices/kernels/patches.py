@@ -3,15 +3,25 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 
 from devices.dtypes import BOOL, INDICES, INT64, NUMBERS, REALS, DType
 from devices.errors import Code, Error
 from devices.kernels import T, Tensor, kernel
-from devices.kernels.operands import ALL, Ints, check_rank, check_shape, filled, zeros
+from devices.kernels.channels import sum_per_channel
+from devices.kernels.operands import (
+    ALL,
+    Ints,
+    check_indices,
+    check_rank,
+    check_shape,
+    filled,
+    zeros,
+)
 from devices.kernels.pooling import lowest
+from devices.kernels.segments import combine_rows
 from devices.kernels.windows import Axis, Line, Padding, Sliding, Windows
 
 Targmax = TypeVar("Targmax")
@@ -40,24 +50,59 @@ def extract_volume_patches(
     return _patches(input, windows, shape)
 
 
-@kernel("Dilation2D", shaped_by="", T=REALS)
-def dilation_2d(
-    input: Tensor[T],
-    filter: Tensor[T],
-    /,
-    *,
-    strides: tuple[int, ...],
-    rates: tuple[int, ...],
-    padding: Padding,
-) -> Tensor[T]:
+def _plan_dilation(
+    input: Any, filter: Any, *, strides: tuple[int, ...], rates: tuple[int, ...], padding: Padding
+) -> tuple[Windows, Ints]:
     check_rank(filter, 3, "filter")
     sliding = Sliding("NHWC", strides, padding, dilations=rates)
     windows, shape = _plan(input, (1, *filter.shape[:2], 1), sliding)
     check_shape(filter, (*filter.shape[:2], shape[-1]), "filter")
+    return windows, shape
+
+
+Dilation = Annotated[Any, _plan_dilation]
+
+
+@kernel("Dilation2D", shaped_by="", T=REALS)
+def dilation_2d(input: Tensor[T], filter: Tensor[T], /, **attrs: Dilation) -> Tensor[T]:
+    windows, shape = _plan_dilation(input, filter, **attrs)
     output = filled(shape, input.dtype.type(lowest(input.dtype)))
     for tap, outputs, inputs in _taps(windows, output):
         np.fmax(output[outputs], input[inputs] + filter[tap], out=output[outputs])
     return output
+
+
+@kernel("Dilation2DBackpropInput", outputs="in_backprop", shaped_by="", T=REALS)
+def dilation_2d_backprop_input(
+    input: Tensor[T], filter: Tensor[T], out_backprop: Tensor[T], /, **attrs: Dilation
+) -> Tensor[T]:
+    dx = np.zeros_like(input)
+    for _, inputs, dy in _gradients_by_tap(input, filter, out_backprop, **attrs):
+        dx[inputs] += dy
+    return dx
+
+
+@kernel("Dilation2DBackpropFilter", outputs="filter_backprop", shaped_by="", T=REALS)
+def dilation_2d_backprop_filter(
+    input: Tensor[T], filter: Tensor[T], out_backprop: Tensor[T], /, **attrs: Dilation
+) -> Tensor[T]:
+    df = np.zeros_like(filter)
+    for tap, _, dy in _gradients_by_tap(input, filter, out_backprop, **attrs):
+        df[tap] = sum_per_channel(dy)
+    return df
+
+
+def _gradients_by_tap(
+    x: Any, filter: Any, dy: Any, **attrs: Any
+) -> Iterator[tuple[Ints, Any, Any]]:
+    """Each tap, the index of its inputs, and the gradient of the windows that it wins first."""
+    windows, shape = _plan_dilation(x, filter, **attrs)
+    check_shape(dy, shape, "out_backprop")
+    maxima, undecided = dilation_2d(x, filter, **attrs), np.ones(shape, BOOL)
+    for tap, outputs, inputs in _taps(windows, dy):
+        wins = undecided[outputs] & (x[inputs] + filter[tap] == maxima[outputs])
+        undecided[outputs] ^= wins
+        yield tap, inputs, np.where(wins, dy[outputs], dy.dtype.type(0))
 
 
 @kernel("MaxPoolWithArgmax", outputs="output argmax", shaped_by="", T=REALS, Targmax=INDICES)
@@ -81,6 +126,28 @@ def max_pool_with_argmax(
         np.copyto(maxima[outputs], input[inputs], where=wins)
         np.copyto(argmax[outputs], places.reshape(counted)[inputs], where=wins)
     return maxima, argmax
+
+
+@kernel("MaxPoolGradWithArgmax", shaped_by="", T=REALS, Targmax=INDICES)
+def max_pool_grad_with_argmax(
+    input: Tensor[T],
+    grad: Tensor[T],
+    argmax: Tensor[Targmax],
+    /,
+    *,
+    ksize: tuple[int, ...],
+    strides: tuple[int, ...],
+    padding: Padding,
+    include_batch_in_index: bool = False,
+) -> Tensor[T]:
+    _, shape = _plan(input, ksize, Sliding("NHWC", strides, padding))
+    check_shape(grad, shape, "grad")
+    check_shape(argmax, shape, "argmax")
+    per_image = math.prod(input.shape[1:])
+    check_indices(argmax, input.size if include_batch_in_index else per_image, "argmax")
+    if not include_batch_in_index:
+        argmax = argmax + np.arange(len(input)).reshape(-1, 1, 1, 1) * per_image
+    return combine_rows(np.add, grad, argmax, input.size).reshape(input.shape)
 
 
 def _patches(x: Any, windows: Windows, shape: Ints) -> Any:

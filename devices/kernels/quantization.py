@@ -1,6 +1,6 @@
 """Rounding floats to the values that a quantized model could hold."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from devices.dtypes import FLOATS
 from devices.errors import invalid
 from devices.kernels import T, Tensor, kernel
 from devices.kernels.numerics import finite_range
-from devices.kernels.operands import check_min_rank, check_shape, integer, scalar
+from devices.kernels.operands import check_min_rank, check_same_shape, check_shape, integer, scalar
 
 
 def _levels(*, num_bits: int = 8, narrow_range: bool = False) -> tuple[int, int]:
@@ -18,33 +18,50 @@ def _levels(*, num_bits: int = 8, narrow_range: bool = False) -> tuple[int, int]
 
 
 Levels = Annotated[Any, _levels]
+Single: TypeAlias = Tensor[np.float32]
+
+_BACKPROPS = "backprops_wrt_input backprop_wrt_min backprop_wrt_max"
 
 
 @kernel("FakeQuantWithMinMaxArgs", outputs="outputs", shaped_by="")
 def fake_quant_with_args(
-    inputs: Tensor[np.float32], /, *, min: float = -6.0, max: float = 6.0, **attrs: Levels
-) -> Tensor[np.float32]:
-    if not min < max:
-        raise invalid(f"Attr 'min' must be less than 'max', but they are {min} and {max}.")
-    return _fake_quant(inputs, np.float32(min), np.float32(max), *_levels(**attrs))
+    inputs: Single, /, *, min: float = -6.0, max: float = 6.0, **attrs: Levels
+) -> Single:
+    return _fake_quant(inputs, *_range_in_attrs(min, max), *_levels(**attrs))
+
+
+@kernel("FakeQuantWithMinMaxArgsGradient", outputs="backprops", shaped_by="")
+def fake_quant_with_args_gradient(
+    gradients: Single, inputs: Single, /, *, min: float = -6.0, max: float = 6.0, **attrs: Levels
+) -> Single:
+    return _fake_quant_gradients(gradients, inputs, *_range_in_attrs(min, max), **attrs)[0]
 
 
 @kernel("FakeQuantWithMinMaxVars", outputs="outputs", shaped_by="")
-def fake_quant_with_vars(
-    inputs: Tensor[np.float32], min: Tensor[np.float32], max: Tensor[np.float32], /, **attrs: Levels
-) -> Tensor[np.float32]:
+def fake_quant_with_vars(inputs: Single, min: Single, max: Single, /, **attrs: Levels) -> Single:
     low, high = scalar(min, "min"), scalar(max, "max")
     return _fake_quant(inputs, low, high, *_levels(**attrs), divides=True)
 
 
 @kernel("FakeQuantWithMinMaxVarsPerChannel", outputs="outputs", shaped_by="")
-def fake_quant_per_channel(
-    inputs: Tensor[np.float32], min: Tensor[np.float32], max: Tensor[np.float32], /, **attrs: Levels
-) -> Tensor[np.float32]:
-    check_min_rank(inputs, 1, "inputs")
-    check_shape(min, inputs.shape[-1:], "min")
-    check_shape(max, inputs.shape[-1:], "max")
+def fake_quant_per_channel(inputs: Single, min: Single, max: Single, /, **attrs: Levels) -> Single:
+    _check_channel_ranges(inputs, min, max)
     return _fake_quant(inputs, min, max, *_levels(**attrs))
+
+
+@kernel("FakeQuantWithMinMaxVarsGradient", outputs=_BACKPROPS, shaped_by="")
+def fake_quant_with_vars_gradient(
+    gradients: Single, inputs: Single, min: Single, max: Single, /, **attrs: Levels
+) -> tuple[Single, Single, Single]:
+    return _fake_quant_gradients(gradients, inputs, scalar(min, "min"), scalar(max, "max"), **attrs)
+
+
+@kernel("FakeQuantWithMinMaxVarsPerChannelGradient", outputs=_BACKPROPS, shaped_by="")
+def fake_quant_per_channel_gradient(
+    gradients: Single, inputs: Single, min: Single, max: Single, /, **attrs: Levels
+) -> tuple[Single, Single, Single]:
+    _check_channel_ranges(inputs, min, max)
+    return _fake_quant_gradients(gradients, inputs, min, max, **attrs)
 
 
 @kernel("QuantizeAndDequantizeV2", shaped_by="", T=FLOATS)
@@ -64,8 +81,7 @@ def quantize_and_dequantize(
 ) -> Tensor[T]:
     if not 0 < num_bits < 63 - signed_input:
         raise invalid(f"Cannot quantize to {num_bits} bits.")
-    if not -1 <= axis < input.ndim:
-        raise invalid(f"Attr 'axis' must be -1 or below the rank, {input.ndim}, not {axis}.")
+    check_axis(input, axis)
     if range_given:
         low, high = _given_range(input, input_min, input_max, axis)
     elif input.size:
@@ -116,16 +132,92 @@ def quantize_and_dequantize_v3(
     )
 
 
+@kernel("QuantizeAndDequantize", shaped_by="", T=FLOATS)
+def quantize_and_dequantize_v1(
+    input: Tensor[T],
+    /,
+    *,
+    signed_input: bool = True,
+    num_bits: int = 8,
+    range_given: bool = False,
+    input_min: float = 0.0,
+    input_max: float = 0.0,
+) -> Tensor[T]:
+    low, high = np.array([input_min, input_max]).astype(input.dtype)
+    return quantize_and_dequantize(
+        input, low, high, signed_input=signed_input, num_bits=num_bits, range_given=range_given
+    )
+
+
+@kernel(
+    "QuantizeAndDequantizeV4Grad",
+    outputs="input_backprop input_min_backprop input_max_backprop",
+    shaped_by="",
+    T=FLOATS,
+)
+def quantize_and_dequantize_grad(
+    gradients: Tensor[T],
+    input: Tensor[T],
+    input_min: Tensor[T],
+    input_max: Tensor[T],
+    /,
+    *,
+    axis: int = -1,
+) -> tuple[Tensor[T], Tensor[T], Tensor[T]]:
+    check_same_shape(gradients, input)
+    low = per_slice(input_min, input, axis, "input_min")
+    high = per_slice(input_max, input, axis, "input_max")
+    unmoved = np.zeros_like(input_min)
+    return gradients * ((input >= low) & (input <= high)), unmoved, unmoved
+
+
+def check_axis(x: Any, axis: int) -> None:
+    if not -1 <= axis < x.ndim:
+        raise invalid(f"The axis must be -1 or below the rank, {x.ndim}, not {axis}.")
+
+
+def per_slice(values: Any, x: Any, axis: int, name: str) -> Any:
+    """Make a value for each slice along an axis broadcast against `x`. With -1, one serves all."""
+    check_axis(x, axis)
+    if axis < 0:
+        return scalar(values, name)
+    check_shape(values, (x.shape[axis],), name)
+    return values.reshape(len(values), *(1,) * (x.ndim - axis - 1))
+
+
 def _given_range(x: Any, low: Any, high: Any, axis: int) -> tuple[Any, Any]:
-    """The bounds, in a shape that broadcasts against `x`."""
-    shape = () if axis < 0 else (x.shape[axis],)
-    check_shape(low, shape, "input_min")
-    check_shape(high, shape, "input_max")
-    if axis >= 0:
-        shape += (1,) * (x.ndim - axis - 1)
-    elif not low <= high:
+    low, high = per_slice(low, x, axis, "input_min"), per_slice(high, x, axis, "input_max")
+    if axis < 0 and not low <= high:
         raise invalid(f"The range from {low} to {high} is empty.")
-    return low.reshape(shape), high.reshape(shape)
+    return low, high
+
+
+def _range_in_attrs(low: float, high: float) -> tuple[Any, Any]:
+    if not low < high:
+        raise invalid(f"Attr 'min' must be less than 'max', but they are {low} and {high}.")
+    return np.float32(low), np.float32(high)
+
+
+def _check_channel_ranges(inputs: Any, low: Any, high: Any) -> None:
+    check_min_rank(inputs, 1, "inputs")
+    check_shape(low, inputs.shape[-1:], "min")
+    check_shape(high, inputs.shape[-1:], "max")
+
+
+def _nudged(low: Any, high: Any, least: int, most: int) -> tuple[Any, Any, Any]:
+    """The start, the end and the step of a range, once it is moved to have a level at zero."""
+    step = (high - low) / (most - least)
+    zero = np.floor(np.minimum(np.maximum(least - low / step, least), most) + 0.5)
+    return (least - zero) * step, (most - zero) * step, step
+
+
+def _fake_quant_gradients(dy: Any, x: Any, low: Any, high: Any, **attrs: Any) -> tuple[Any, ...]:
+    """Each gradient goes to its input, or else to the end of the range that clipped it."""
+    check_same_shape(dy, x)
+    start, end, _ = _nudged(low, high, *_levels(**attrs))
+    passes = ((x >= start) & (x <= end)) | ((low == 0) & (high == 0))
+    axes = tuple(range(x.ndim - low.ndim))
+    return dy * passes, np.sum(dy * (x < start), axes), np.sum(dy * (x > end), axes)
 
 
 def _fake_quant(
@@ -135,9 +227,8 @@ def _fake_quant(
 
     One of TensorFlow's ops `divides` by the step and the others don't, which decides ties.
     """
-    step, scale = (high - low) / (most - least), (most - least) / (high - low)
-    zero = np.floor(np.minimum(np.maximum(least - low / step, least), most) + 0.5)
-    start, end = (least - zero) * step, (most - zero) * step
+    start, end, step = _nudged(low, high, least, most)
+    scale = (most - least) / (high - low)
     shifted = np.maximum(np.minimum(x, end), start) - start
     levels = shifted / step if divides else shifted * scale
     rounded = np.floor(levels - np.floor(0.5 - start * scale) + 0.5) * step

@@ -1,6 +1,6 @@
 """A ragged tensor, or each of its rows, as a variant: how `tf.map_fn` loops over ragged data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,7 +20,7 @@ output_ragged_rank = TypeVar("output_ragged_rank")
 
 @frozen(eq=False)
 class PackedRagged(Container):
-    nested_splits: tuple[Any, ...]
+    nested_splits: Sequence[Any]
     values: Any
 
     def map(self, function: Callable[[Any], Any]) -> "PackedRagged":
@@ -70,7 +70,7 @@ def from_variant(
     Tvalues: DType,
     Tsplits: DType = INT64,
 ) -> tuple[Many[output_ragged_rank, Tsplits], Tensor[Tvalues]]:
-    """A vector of variants gives one more ragged axis than each of them has."""
+    """Each axis of the variants is one more ragged axis."""
     rank = output_ragged_rank - encoded_ragged.ndim
     if rank < 0 or input_ragged_rank not in (-1, rank):
         raise invalid(
@@ -78,6 +78,10 @@ def from_variant(
             f"can't make a tensor of ragged rank {output_ragged_rank}."
         )
     rows: list[Any] = unstack(encoded_ragged) if encoded_ragged.ndim else [encoded_ragged]
+    if encoded_ragged.ndim > 1:
+        attrs: dict[str, Any] = {"input_ragged_rank": rank, "Tvalues": Tvalues, "Tsplits": Tsplits}
+        rank = output_ragged_rank - 1
+        rows = [PackedRagged(*from_variant(r, output_ragged_rank=rank, **attrs)) for r in rows]
     for row in rows:
         if not isinstance(row, PackedRagged) or row.values.dtype != Tvalues:
             raise invalid(f"The variant does not hold a ragged tensor of {name_of(Tvalues)}.")

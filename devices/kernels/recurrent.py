@@ -4,8 +4,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from devices.dtypes import FLOATS, INT64
-from devices.errors import Code, Error, invalid
+from devices.dtypes import FLOATS
+from devices.errors import invalid
 from devices.kernels import T, Tensor, kernel
 from devices.kernels.numerics import widened
 from devices.kernels.operands import check_rank, check_shape, integer, zeros
@@ -102,40 +102,6 @@ def gru_block_cell(
     r, u = gates[:, :cells], gates[:, cells:]
     c = np.tanh(np.concatenate([x, h * r], 1) @ w_c + b_c)
     return tuple(np.array([r, u, c, u * (h - c) + c], x.dtype))
-
-
-@kernel(
-    "CTCGreedyDecoder",
-    outputs="decoded_indices decoded_values decoded_shape log_probability",
-    T=FLOATS,
-)
-def ctc_greedy_decoder(
-    inputs: Tensor[T],
-    sequence_length: Tensor[np.int32],
-    /,
-    *,
-    merge_repeated: bool = False,
-    blank_index: int = -1,
-) -> tuple[Tensor[np.int64], Tensor[np.int64], Tensor[np.int64], Tensor[T]]:
-    check_rank(inputs, 3, "inputs")
-    check_rank(sequence_length, 1, "sequence_length")
-    steps, batch, classes = inputs.shape
-    if not inputs.size or not -classes <= blank_index < classes:
-        raise invalid(f"Cannot decode the shape {list(inputs.shape)} with blank {blank_index}.")
-    if len(sequence_length) != batch or sequence_length.max() > steps:
-        raise Error(
-            Code.FAILED_PRECONDITION,
-            f"Input 'sequence_length' must hold {batch} lengths, of at most {steps}.",
-        )
-    labels, is_within = inputs.argmax(2).T, np.arange(steps) < sequence_length[:, None]
-    emits = is_within & (labels != blank_index % classes)
-    if merge_repeated:
-        emits[:, 1:] &= labels[:, 1:] != labels[:, :-1]
-    counts = emits.cumsum(1)
-    indices = np.stack([emits.nonzero()[0], counts[emits] - 1], 1, dtype=INT64)
-    cost = -widened(inputs.max(2).T).sum(1, where=is_within, keepdims=True)
-    shape = np.array([batch, counts.max()], INT64)
-    return indices, labels[emits].astype(INT64), shape, cost.astype(inputs.dtype)
 
 
 def _sigmoid(x: Any) -> Any:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -57,17 +57,9 @@ def resize_area(
     return _resize(images, size, lambda _, old, new: _areas(old, new, mode))
 
 
-@kernel("ScaleAndTranslate", outputs="resized_images", shaped_by="size", T=REALS)
-def scale_and_translate(
-    images: Tensor[T],
-    size: Tensor[np.int32],
-    scale: Tensor[np.float32],
-    translation: Tensor[np.float32],
-    /,
-    *,
-    kernel_type: str = "lanczos3",
-    antialias: bool = True,
-) -> Tensor[np.float32]:
+def _scaling(
+    scale: Any, translation: Any, *, kernel_type: str = "lanczos3", antialias: bool = True
+) -> Callable[[int, int, int], Any]:
     if (name := kernel_type.lower()) not in _FILTERS:
         raise invalid(f"Attr 'kernel_type' must be one of {', '.join(_FILTERS)}, not {name!r:.80}.")
     if scale.shape != (2,) or translation.shape != (2,) or not (scale > 0).all():
@@ -76,7 +68,37 @@ def scale_and_translate(
     def matrix(dim: int, old: int, new: int) -> Any:
         return _filtered(old, new, scale[dim - 1], translation[dim - 1], name, antialias)
 
-    return _resize(images, size, matrix)
+    return matrix
+
+
+Filter = Annotated[Any, _scaling]
+
+
+@kernel("ScaleAndTranslate", outputs="resized_images", shaped_by="size", T=REALS)
+def scale_and_translate(
+    images: Tensor[T],
+    size: Tensor[np.int32],
+    scale: Tensor[np.float32],
+    translation: Tensor[np.float32],
+    /,
+    **attrs: Filter,
+) -> Tensor[np.float32]:
+    return _resize(images, size, _scaling(scale, translation, **attrs))
+
+
+@kernel("ScaleAndTranslateGrad", shaped_by="", T={FLOAT32})
+def scale_and_translate_grad(
+    grads: Tensor[T],
+    original_image: Tensor[T],
+    scale: Tensor[np.float32],
+    translation: Tensor[np.float32],
+    /,
+    **attrs: Filter,
+) -> Tensor[T]:
+    check_rank(original_image, 4, "original_image")
+    matrix = _scaling(scale, translation, **attrs)
+    size = np.array(original_image.shape[1:3])
+    return _resize(grads, size, lambda dim, new, old: matrix(dim, old, new).T)
 
 
 def _resize(images: Any, size: Any, matrix: Callable[[int, int, int], Any]) -> Any:

@@ -57,6 +57,8 @@ class Trait(StrEnum):
     BROADCASTS = auto()  # The output's shape is that of all the inputs, broadcast together.
     LOOP = auto()  # It calls its functions again and again.
     MAY_FAIL = auto()  # It fails for some values of its inputs, so a trace keeps it in order.
+    FUSED = auto()  # It stands for several ops, which replace it as soon as its graph is checked.
+    QUANTIZED = auto()  # In a file, the attrs that allow just `dtypes.QUANTIZED` name such types.
     # What it costs, and where it runs.
     INSTANT = auto()  # It is bookkeeping, which takes no time whatever the sizes of its values.
     CONTRACTION = auto()  # It is a matrix product or a convolution, worth native code by itself.

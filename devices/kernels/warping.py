@@ -1,18 +1,23 @@
 """Reading images at positions that tensors give: crops of boxes, and projective warps."""
 
+import itertools
+import math
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 
-from devices.dtypes import FLOAT32, FLOAT64, INT64, REALS
+from devices.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, REALS, DType
 from devices.errors import Code, Error, invalid
 from devices.kernels import T, Tensor, kernel
-from devices.kernels.operands import check_rank, check_shape, scalar
+from devices.kernels.operands import Ints, check_rank, check_shape, scalar
 from devices.kernels.resize import checked_size
+from devices.kernels.segments import combine_rows
 from devices.kernels.type_attrs import dtype
 from devices.shapes import checked_shape
 
 Interpolation: TypeAlias = Literal["NEAREST", "BILINEAR"]
+Method: TypeAlias = Literal["bilinear", "nearest"]
 FillMode: TypeAlias = Literal["CONSTANT", "REFLECT", "WRAP", "NEAREST"]
 
 
@@ -24,34 +29,16 @@ def crop_and_resize(
     crop_size: Tensor[np.int32],
     /,
     *,
-    method: Literal["bilinear", "nearest"] = "bilinear",
+    method: Method = "bilinear",
     extrapolation_value: float = 0.0,
 ) -> Tensor[np.float32]:
     check_rank(image, 4, "image")
-    batch, height, width, channels = image.shape
-    if not height or not width:
-        raise invalid(f"Cannot crop empty images, of shape {list(image.shape)}.")
-    if boxes.size or box_ind.size:
-        check_rank(box_ind, 1, "box_ind")
-        check_shape(boxes, (len(box_ind), 4), "boxes")
+    channels = image.shape[-1]
     shape = checked_shape((box_ind.size, *checked_size(crop_size, "crop_size"), channels), FLOAT32)
+    grid = _Grid(image.shape, boxes, box_ind, shape)
     if not all(shape):
         return np.zeros(shape, FLOAT32)
-    checked_shape(shape[:-1], INT64)
-    if box_ind.min() < 0 or box_ind.max() >= batch:
-        raise Error(Code.OUT_OF_RANGE, f"Input 'box_ind' has values outside [0, {batch}).")
-    if not np.isfinite(boxes).all():
-        raise invalid("Input 'boxes' holds NaN or infinity.")
-
-    y, y_outside = _spaced(boxes[:, 0:1], boxes[:, 2:3], shape[1], height)
-    x, x_outside = _spaced(boxes[:, 1:2], boxes[:, 3:4], shape[2], width)
-    pixels, first_rows = image.reshape(-1, channels), box_ind[:, None].astype(INT64) * height
-
-    def read(rows: Any, columns: Any) -> Any:
-        starts = (first_rows + rows.astype(INT64)) * width
-        places = starts[:, :, None] + columns.astype(INT64)[:, None]
-        return pixels.take(places, 0).astype(FLOAT32, copy=False)
-
+    y, x, read = grid.y, grid.x, grid.reader(image)
     if method == "nearest":
         crops = read(_rounded(y), _rounded(x))
     else:
@@ -61,8 +48,107 @@ def crop_and_resize(
         upper = _blend(read(top, left), read(top, right), across)
         lower = _blend(read(bottom, left), read(bottom, right), across)
         crops = _blend(upper, lower, (y - top)[:, :, None, None])
-    crops[y_outside] = crops.swapaxes(1, 2)[x_outside] = extrapolation_value
-    return crops
+    return grid.fill_outside(crops, extrapolation_value)
+
+
+@kernel("CropAndResizeGradImage", shaped_by="image_size", T=FLOATS)
+def crop_and_resize_grad_image(
+    grads: Tensor[np.float32],
+    boxes: Tensor[np.float32],
+    box_ind: Tensor[np.int32],
+    image_size: Tensor[np.int32],
+    /,
+    *,
+    T: DType,
+    method: Method = "bilinear",
+) -> Tensor[T]:
+    check_shape(image_size, (4,), "image_size")
+    shape = checked_shape(image_size.tolist(), FLOAT32)
+    grid = _Grid(shape, boxes, box_ind, grads.shape)
+    dy, dx = grid.fill_outside(grads.copy(), 0), np.zeros(shape, FLOAT32)
+    rows, columns = _shares(grid.y, method), _shares(grid.x, method)
+    for (y, down), (x, across) in itertools.product(rows, columns):
+        shares = dy * (down[:, :, None] * across[:, None])[..., None]
+        dx += combine_rows(np.add, shares, grid.places(y, x), math.prod(shape[:3])).reshape(shape)
+    return dx.astype(T, copy=False)
+
+
+@kernel("CropAndResizeGradBoxes", shaped_by="", T=REALS)
+def crop_and_resize_grad_boxes(
+    grads: Tensor[np.float32],
+    image: Tensor[T],
+    boxes: Tensor[np.float32],
+    box_ind: Tensor[np.int32],
+    /,
+    *,
+    method: Literal["bilinear"] = "bilinear",
+) -> Tensor[np.float32]:
+    check_rank(image, 4, "image")
+    grid = _Grid(image.shape, boxes, box_ind, grads.shape)
+    dy, read = grid.fill_outside(grads.copy(), 0), grid.reader(image)
+    (top, above), (bottom, below) = _shares(grid.y, "bilinear")
+    (left, before), (right, after) = _shares(grid.x, "bilinear")
+    a, b, c, d = (
+        (read(y, x) * dy).sum(-1) for y, x in itertools.product((top, bottom), (left, right))
+    )
+    by_row = ((c - a) * before[:, None] + (d - b) * after[:, None]).sum(2)
+    by_column = ((b - a) * above[:, :, None] + (d - c) * below[:, :, None]).sum(1)
+    y1, y2 = _to_ends(by_row, image.shape[1])
+    x1, x2 = _to_ends(by_column, image.shape[2])
+    return np.stack([y1, x1, y2, x2], 1, dtype=FLOAT32)
+
+
+class _Grid:
+    """Where the rows and the columns of each crop lie in a batch of images."""
+
+    def __init__(self, images: Ints, boxes: Any, box_ind: Any, crops: Ints) -> None:
+        batch, height, self._width, channels = images
+        if not height or not self._width:
+            raise invalid(f"Cannot crop empty images, of shape {list(images)}.")
+        if boxes.size or box_ind.size:
+            check_rank(box_ind, 1, "box_ind")
+            check_shape(boxes, (len(box_ind), 4), "boxes")
+        if len(crops) != 4 or crops[::3] != (box_ind.size, channels) or 0 in crops[1:3]:
+            raise invalid(
+                f"{box_ind.size} crops of {list(images)} can't have the shape {[*crops]}."
+            )
+        checked_shape(crops[:-1], INT64)
+        if box_ind.size and (box_ind.min() < 0 or box_ind.max() >= batch):
+            raise Error(Code.OUT_OF_RANGE, f"Input 'box_ind' has values outside [0, {batch}).")
+        if not np.isfinite(boxes).all():
+            raise invalid("Input 'boxes' holds NaN or infinity.")
+        boxes = boxes.reshape(-1, 4)
+        self.y, self._y_outside = _spaced(boxes[:, 0:1], boxes[:, 2:3], crops[1], height)
+        self.x, self._x_outside = _spaced(boxes[:, 1:2], boxes[:, 3:4], crops[2], self._width)
+        self._first_rows = box_ind.reshape(-1, 1).astype(INT64) * height
+
+    def places(self, rows: Any, columns: Any) -> Any:
+        """For each pixel of the crops, the number of the images' pixel in its row and column."""
+        starts = (self._first_rows + rows.astype(INT64)) * self._width
+        return starts[:, :, None] + columns.astype(INT64)[:, None]
+
+    def reader(self, images: Any) -> Callable[[Any, Any], Any]:
+        pixels = images.reshape(math.prod(images.shape[:3]), images.shape[3])
+        return lambda y, x: pixels.take(self.places(y, x), 0).astype(FLOAT32, copy=False)
+
+    def fill_outside(self, crops: Any, value: float) -> Any:
+        crops[self._y_outside] = crops.swapaxes(1, 2)[self._x_outside] = value
+        return crops
+
+
+def _shares(positions: Any, method: Method) -> list[tuple[Any, Any]]:
+    """The pixels that each position is read from, with their weights."""
+    if method == "nearest":
+        return [(_rounded(positions), np.ones_like(positions))]
+    floor = np.floor(positions)
+    return [(floor, 1 - (positions - floor)), (np.ceil(positions), positions - floor)]
+
+
+def _to_ends(slopes: Any, size: int) -> tuple[Any, Any]:
+    """From the gradient of each position in a box to those of the box's two ends."""
+    count = slopes.shape[1]
+    along = np.linspace(0, 1, count) if count > 1 else np.array([0.5])
+    return slopes @ (1 - along) * (size - 1), slopes @ along * (size - 1)
 
 
 @kernel(

@@ -11,7 +11,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from devices.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, STRING, Opaque, name_of
+from devices.dtypes import FLOAT16, FLOAT32, FLOAT64, NOT_IN_NUMPY, STRING, Opaque, name_of
 from devices.errors import Code, Error, invalid
 from scheduler.cli.archives import write_npz
 from scheduler.cli.signals import cleaning_up
@@ -89,10 +89,10 @@ _ENCODER = json.JSONEncoder(default=_json_item)
 
 
 def _portable(key: str, array: NDArray[Any]) -> NDArray[Any]:
-    """Refuse a result that has no value, and widen bfloat16, which only pickle could save."""
+    """Refuse a result that has no value, and widen the floats that only pickle could save."""
     if array.size and isinstance(item := array.flat[0], Opaque):
         raise invalid(f"The result {key!r} is a {name_of(item.dtype)}, which has no value to show.")
-    return array.astype(FLOAT32) if array.dtype == BFLOAT16 else array
+    return array.astype(FLOAT32) if array.dtype in NOT_IN_NUMPY else array
 
 
 def check_writable(name: str, option: str = "--output") -> None:

@@ -9,6 +9,7 @@ from attrs import evolve
 
 from devices.kernels import Arg, find_op
 from scheduler.export.edits import legal, refusal
+from scheduler.export.quantized import with_quantized_types
 from scheduler.graph.attributes import FunctionRef
 from scheduler.graph.definitions import FunctionDef, ModelDef, Reference, Statement
 from scheduler.graph.editing import renamed, rewired
@@ -30,7 +31,7 @@ def uncheck(nodes: Sequence[Node], public: Collection[str], function_prefix: str
     The `public` nodes keep their names, and the others do if TensorFlow allows them.
     """
     writer = _FileWriter(function_prefix)
-    nodes = writer.unlifted(nodes)
+    nodes = with_quantized_types(writer.unlifted(nodes))
     names = _legal_names(nodes, Namer(public)) | {name: name for name in public}
     top = tuple(writer.plain(renamed(node, names)) for node in nodes)
     functions = {function.name: function for function in writer.functions()}
@@ -102,7 +103,7 @@ class _FileWriter:
     def _function(self, body: Body) -> FunctionDef:
         graph = body.graph
         outputs = tuple(Arg(_output_name(n), dtype) for n, dtype in enumerate(body.output_dtypes))
-        nodes = self.unlifted(graph.nodes)
+        nodes = with_quantized_types(self.unlifted(graph.nodes))
         namer = Namer(arg.name for arg in outputs)
         names = _legal_names([node for node in nodes if node.schema is not ARG], namer)
         names |= {name: namer.fresh(_argument_name(name)) for name in graph.parameters}

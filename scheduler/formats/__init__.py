@@ -10,6 +10,8 @@ add_families(
     "scheduler.formats.examples.parsing",
     "scheduler.formats.examples.sequences",
     "scheduler.formats.serialization",
+    "scheduler.formats.sparse_serialization",
+    "scheduler.formats.examples.from_json",
 )
 
 __all__ = ["encode_graph", "read_model", "write_bundle"]

@@ -40,6 +40,7 @@ _STORAGE: dict[DType, tuple[str, str, DType]] = {
     dtypes.COMPLEX64: ("DT_COMPLEX64", "scomplex_val", dtypes.FLOAT32),
     dtypes.COMPLEX128: ("DT_COMPLEX128", "dcomplex_val", dtypes.FLOAT64),
     dtypes.STRING: ("DT_STRING", "string_val", dtypes.STRING),
+    **{dtype: (f"DT_{dtype.name.upper()}", "float8_val", dtypes.UINT8) for dtype in dtypes.FLOAT8S},
 }
 _ARRAY_DTYPES = {name: dtype for dtype, (name, _, _) in _STORAGE.items()}
 _DTYPES: dict[int, DType] = {
@@ -48,6 +49,8 @@ _DTYPES: dict[int, DType] = {
     if value.number < _REF_OFFSET
 }
 _NUMBERS = {dtype: number for number, dtype in _DTYPES.items()}
+# A quantized type is read as its integers. Its label remains, for writing the ops that need it.
+_DTYPES |= {_NUMBERS[dtypes.quantized(dtype)]: dtype for dtype in dtypes.QUANTIZED}
 
 
 def decode_dtype(number: int) -> DType:
@@ -153,6 +156,8 @@ def _listed_values(proto: Any, dtype: DType, count: int) -> NDArray[Any]:
     items = listed[:length] or [0] * items_per_value
     # Narrow integers are listed as int32, and wrap.
     listed_dtype = dtypes.INT32 if field in ("int_val", "half_val") else item_dtype
+    if isinstance(items, bytes):
+        return np.frombuffer(items, dtype)
     return np.array(items, listed_dtype).astype(item_dtype, copy=False).view(dtype)
 
 
@@ -177,11 +182,10 @@ def encode_tensor(array: NDArray[Any]) -> Any:
     proto = messages.TensorProto(
         dtype=array_dtype_number(array), tensor_shape=encode_shape(Shape(array.shape))
     )
-    _, field, item_dtype = _STORAGE[array.dtype]
     if array.dtype == dtypes.STRING:
         proto.string_val.extend(strings_of(array))
     elif array.size > 1 and not any(array.strides):  # One value, repeated.
-        getattr(proto, field).extend(array.flat[:1].view(item_dtype).tolist())
+        _list_numbers(proto, array.flat[:1])
     else:
         proto.tensor_content = array.tobytes()
     return proto
@@ -198,7 +202,15 @@ def fill_listed(proto: Any, array: NDArray[Any]) -> None:
     elif array.dtype == dtypes.STRING:
         proto.string_val.extend(strings_of(array))
     else:
-        getattr(proto, field).extend(array.ravel().view(item_dtype).tolist())
+        _list_numbers(proto, array.ravel())
+
+
+def _list_numbers(proto: Any, values: NDArray[Any]) -> None:
+    _, field, item_dtype = _STORAGE[values.dtype]
+    if values.dtype in dtypes.FLOAT8S:
+        proto.float8_val = values.tobytes()
+    else:
+        getattr(proto, field).extend(values.view(item_dtype).tolist())
 
 
 def array_dtype_number(array: NDArray[Any]) -> int:

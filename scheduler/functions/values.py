@@ -120,7 +120,7 @@ def _convert(value: Any, dtype: DType) -> Any:
 
 
 def kind_of(dtype: DType) -> str:
-    return "f" if dtype == dtypes.BFLOAT16 else "i" if dtype.kind == "u" else dtype.kind
+    return "f" if dtype in dtypes.NOT_IN_NUMPY else "i" if dtype.kind == "u" else dtype.kind
 
 
 def _numbers(array: NDArray[Any], dtype: DType) -> NDArray[Any]:

@@ -9,7 +9,7 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from devices.dtypes import BFLOAT16, FLOAT16, FLOAT32, STRING
+from devices.dtypes import FLOAT16, FLOAT32, NOT_IN_NUMPY, STRING
 from devices.errors import invalid
 from scheduler.serving.inference import type_name
 from scheduler.serving.servable import Tensors
@@ -55,7 +55,7 @@ def _named(results: Tensors) -> Any:
 
 
 def _value(key: str, array: NDArray[Any]) -> Any:
-    if array.dtype in (FLOAT16, BFLOAT16):
+    if array.dtype == FLOAT16 or array.dtype in NOT_IN_NUMPY:
         return _numbers(array.astype(FLOAT32))
     if array.dtype.kind in "biuf":
         return _numbers(array)

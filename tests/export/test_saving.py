@@ -11,6 +11,7 @@ import scheduler
 from devices.dtypes import FLOAT32, INT32, RESOURCE, STRING
 from scheduler import Code
 from scheduler.export import saving
+from scheduler.formats import messages
 from scheduler.graph.definitions import SetupStep
 from scheduler.graph.nodes import Output
 from tests.export.samples import (
@@ -251,3 +252,16 @@ def test_from_blocking_code_and_asyncio(tmp_path):
     assert tree(tmp_path / "asyncio") == tree(tmp_path / "blocking")
     with pytest.raises(scheduler.Error, match="closed"):
         runtime.save(counter(1), tmp_path / "late")
+
+
+async def test_a_quantized_op_is_written_with_its_own_type(runtime, tmp_path):
+    g = Graph()
+    x = g.placeholder("x")
+    y = g.Dequantize(*g.QuantizeV2(x, 0.0, 255.0, T=np.dtype("uint8")))
+    g.signature("serving_default", {"x": x}, {"y": y})
+    await runtime.save(g.model().signatures["serving_default"], tmp_path)
+    assert (await runtime.run(served(tmp_path), x=2.4))["y"] == 2
+    saved = messages.SavedModel.FromString((tmp_path / "saved_model.pb").read_bytes())
+    graph = saved.meta_graphs[0].graph_def
+    nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
+    assert [node.attr["T"].type for node in nodes if "uantize" in node.op] == [12, 12]  # DT_QUINT8

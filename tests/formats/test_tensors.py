@@ -80,7 +80,7 @@ def test_a_malformed_or_oversized_tensor_is_unreadable(text, peak_memory):
 
 
 def test_a_type_that_no_array_has_is_unimplemented():
-    assert attr(tensor_text("DT_QINT8", [], "int_val: 1")).code is Code.UNIMPLEMENTED
+    assert attr(tensor_text("DT_INT4", [], "int_val: 1")).code is Code.UNIMPLEMENTED
 
 
 def test_one_repeated_value_takes_no_memory(peak_memory):

@@ -3,13 +3,15 @@
 import numpy as np
 import pytest
 
-from devices.dtypes import BFLOAT16, FLOAT16, FLOAT64, INEXACT, VARIANT
+from devices.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INEXACT, VARIANT
+from devices.errors import Error
+from devices.kernels import Trait
 from devices.kernels.registry import all_ops
 from scheduler.passes.gradients import gradient
 from scheduler.passes.gradients.registry import declared_ops
 from scheduler.passes.gradients.values import body_of, ops
 from tests.gradients import core_cases, other_cases  # noqa: F401 (they add to CASES)
-from tests.gradients.cases import CASES
+from tests.gradients.cases import CASES, real, single
 from tests.gradients.checking import check_gradients, interpret
 
 
@@ -35,6 +37,43 @@ def test_a_segment_product_with_zeros_to_third_order(data, ids):
     check_gradients(body_of("product", [FLOAT64], product), [np.array(data, FLOAT64)], order=3)
 
 
+_DILATION = {"strides": (1, 2, 1, 1), "rates": (1, 1, 2, 1), "padding": "SAME"}
+_BOXES = np.float32([[0.1, 0.2, 0.8, 0.7], [0.9, 0.3, 0.4, 1.4]])
+_MOTION = np.float32([[0.6, 1.5], [0.3, -1]])
+
+
+@pytest.mark.parametrize(
+    ("compute", "args"),
+    [
+        (lambda x, w: ops.Dilation2D(x, w, **_DILATION), [real(2, 4, 5, 2), real(2, 3, 2)]),
+        (lambda x, at: ops.CropAndResize(x, at, [1, 0], [3, 2]), [single(2, 4, 5, 2), _BOXES]),
+        (
+            lambda x: ops.CropAndResize(
+                x, x.tape.literal(_BOXES, FLOAT32), [0, 0], [3, 2], method="nearest"
+            ),
+            [real(1, 4, 5, 1)],
+        ),
+        (
+            lambda x: ops.ScaleAndTranslate(
+                x, [2, 7], *(x.tape.literal(m, FLOAT32) for m in _MOTION)
+            ),
+            [real(1, 4, 5, 2)],
+        ),
+    ],
+)
+def test_image_ops_to_first_order(compute, args):
+    body = body_of("f", [arg.dtype for arg in args], lambda _, *xs: [compute(*xs)])
+    check_gradients(body, args, order=1)
+
+
+def test_a_scale_is_not_taken_for_a_constant():
+    def zoom(scale):
+        return ops.ScaleAndTranslate(scale.tape.literal(single(1, 2, 2, 1)), [2, 2], scale, scale)
+
+    with pytest.raises(Error, match="Only the images"):
+        gradients_of(zoom, [1, 1], dtype=FLOAT32)
+
+
 def test_every_op_between_inexact_tensors_has_a_rule_or_is_declared_to_have_none():
     def may_be_inexact(op, args):
         def dtypes(arg):
@@ -49,7 +88,7 @@ def test_every_op_between_inexact_tensors_has_a_rule_or_is_declared_to_have_none
         name
         for name, op in all_ops().items()
         if may_be_inexact(op, op.inputs) and may_be_inexact(op, op.outputs)
-        if not op.declaration.__module__.startswith("tests.")
+        if not op.declaration.__module__.startswith("tests.") and Trait.FUSED not in op.traits
     }
     assert needy - with_rule - without == {"BatchFunction", "SymbolicGradient"}  # Made calls.
     assert not with_rule & without
@@ -59,7 +98,8 @@ def test_every_rule_has_a_case():
     graphs = [case.body_and_args(constants=False)[0].graph for case in CASES]
     covered = {node.op for graph in graphs for node in graph.nodes}
     elsewhere = """Call Case If PartitionedCall RemoteCall StatefulPartitionedCall StatelessCase
-        StatelessIf StatelessWhile While ReadVariableOp ResourceGather ResourceGatherNd"""
+        StatelessIf StatelessWhile While ReadVariableOp ResourceGather ResourceGatherNd
+        CropAndResize Dilation2D ScaleAndTranslate"""
     assert declared_ops()[0] - covered == set(elsewhere.split())
 
 

@@ -40,3 +40,15 @@ def test_huge_windows():
     assert call("MaxPoolWithArgmax", x, ksize=window, **attrs)[1].ravel().tolist() == [3] * 4
     with refused("limit", Code.RESOURCE_EXHAUSTED):
         call("ExtractImagePatches", x, ksizes=window, rates=ONES, **attrs)
+
+
+@pytest.mark.parametrize("with_batch", [False, True])
+def test_a_gradient_goes_to_the_argmax(with_batch):
+    x = np.float32([1, 5, 2, 7, 3, 4]).reshape(2, 1, 3, 1)
+    attrs = {"ksize": (1, 1, 2, 1), "strides": ONES, "padding": "VALID"}
+    attrs["include_batch_in_index"] = with_batch
+    _, argmax = call("MaxPoolWithArgmax", x, **attrs)
+    dx = call("MaxPoolGradWithArgmax", x, counting(2, 1, 2, 1), argmax, **attrs)
+    assert dx.ravel().tolist() == [0, 3, 0, 3, 0, 4]
+    with refused("is not in"):
+        call("MaxPoolGradWithArgmax", x, counting(2, 1, 2, 1), argmax + 3, **attrs)

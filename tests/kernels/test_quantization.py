@@ -37,3 +37,9 @@ def test_refusals():
         call("FakeQuantWithMinMaxArgs", X, min=1.0, max=1.0)
     with refused("from 2 to 16"):
         call("FakeQuantWithMinMaxArgs", X, num_bits=17)
+
+
+def test_a_clipped_value_passes_its_gradient_to_the_end_of_the_range():
+    dy, x = np.float32([1, 2, 4, 8]), np.float32([-1, 0.5, 2, 3])
+    gradients = call("FakeQuantWithMinMaxVarsGradient", dy, x, *np.float32([0, 1]))
+    assert [each.tolist() for each in gradients] == [[0, 2, 0, 0], 1, 12]

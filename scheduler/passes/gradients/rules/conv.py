@@ -1,6 +1,7 @@
 """Convolutions and resizing. A convolution and its two gradients are each other's."""
 
 from devices.dtypes import FLOAT32
+from devices.errors import invalid
 from scheduler.passes.gradients.registry import Gradients, Step, rule
 from scheduler.passes.gradients.values import Expr, ops
 
@@ -47,6 +48,28 @@ def nearest(step: Step, images: Expr, size: Expr) -> Gradients:
 def resize_grad(step: Step, dy: Expr, original: Expr) -> Gradients:
     op = step.node.op.removesuffix("Grad")
     return step.tape.apply(op, step.dy, dy.shape[1:3], **step.attrs)
+
+
+@rule("ScaleAndTranslate")
+def scale_and_translate(step: Step, images: Expr, size: Expr, *motion: Expr) -> Gradients:
+    if any(step.wanted[2:]):
+        raise step.node.blamed_for(invalid("Only the images have a gradient, not their motion."))
+    original = images.astype(FLOAT32)
+    return ops.ScaleAndTranslateGrad(step.dy, original, *motion, **step.attrs).astype(images.dtype)
+
+
+@rule("CropAndResize")
+def crop_and_resize(step: Step, images: Expr, boxes: Expr, which: Expr, size: Expr) -> Gradients:
+    dy, method = step.dy, step.attrs["method"]
+    dx = ops.CropAndResizeGradImage(dy, boxes, which, images.shape, T=FLOAT32, method=method)
+    # As in TensorFlow, the boxes get the bilinear gradient whatever the method.
+    return dx.astype(images.dtype), ops.CropAndResizeGradBoxes(dy, images, boxes, which)
+
+
+@rule("Dilation2D")
+def dilation(step: Step, x: Expr, filter: Expr) -> Gradients:
+    names = "Dilation2DBackpropInput", "Dilation2DBackpropFilter"
+    return [step.tape.apply(name, x, filter, step.dy, **step.attrs)[0] for name in names]
 
 
 @rule("ResizeArea")

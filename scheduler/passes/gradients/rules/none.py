@@ -59,7 +59,8 @@ refuse(
     "Give it a constant for a default, and put the varying one in afterwards with a Select.",
 )
 refuse(
-    """RaggedFillEmptyRowsGrad RaggedTensorFromVariant RaggedTensorToVariant SparseAdd
+    """DeserializeSparse RaggedFillEmptyRowsGrad RaggedTensorFromVariant RaggedTensorToVariant
+    SerializeManySparse SerializeSparse SparseAdd
     SparseDenseCwiseAdd SparseDenseCwiseDiv SparseDenseCwiseMul SparseFillEmptyRowsGrad
     SparseReduceMax SparseReduceMaxSparse SparseReduceSum SparseReduceSumSparse
     SparseSegmentMeanGrad SparseSegmentMeanGradV2 SparseSegmentSqrtNGrad SparseSegmentSqrtNGradV2
@@ -69,7 +70,8 @@ refuse(
 )
 refuse(
     """FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel
-    QuantizeAndDequantizeV2 QuantizeAndDequantizeV3 QuantizeAndDequantizeV4""",
+    QuantizeAndDequantize QuantizeAndDequantizeV2 QuantizeAndDequantizeV3
+    QuantizeAndDequantizeV4""",
     "For a straight-through one, write x + StopGradient(quantized - x).",
 )
 refuse(
@@ -80,10 +82,12 @@ refuse(
 refuse("BatchNormWithGlobalNormalization", "It is obsolete. Use FusedBatchNormV3.")
 refuse(
     """AdjustContrastv2 AdjustHue AdjustSaturation AudioSpectrogram BatchMatrixSolveLs
-    BatchSelfAdjointEigV2 BatchSvd BlockLSTM BlockLSTMV2 CTCGreedyDecoder CombinedNonMaxSuppression
-    Conv CropAndResize CumulativeLogsumexp Dilation2D GRUBlockCell HSVToRGB
-    ImageProjectiveTransformV2 ImageProjectiveTransformV3 LSTMBlockCell Lu MatrixSolveLs Mfcc
-    NonMaxSuppressionV5 RGBToHSV ScaleAndTranslate""",
+    BatchSelfAdjointEigV2 BatchSvd BlockLSTM BlockLSTMV2 CTCBeamSearchDecoder CTCGreedyDecoder
+    CTCLoss CombinedNonMaxSuppression Conv CumulativeLogsumexp DrawBoundingBoxes DrawBoundingBoxesV2
+    EditDistance Eig ExtractGlimpse ExtractGlimpseV2 GRUBlockCell HSVToRGB
+    ImageProjectiveTransformV2 ImageProjectiveTransformV3 LSTMBlockCell Lu MatrixLogarithm
+    MatrixSolveLs MatrixSquareRoot Mfcc NonMaxSuppressionV5 RGBToHSV TridiagonalMatMul
+    TridiagonalSolve""",
     "Write it with simpler ops, or give it a function in the library's gradient table.",
 )
 refuse(
@@ -91,4 +95,19 @@ refuse(
     XlaSharding XlaSort""",
     "Use TensorFlow's own op for that, such as Slice, Einsum or Pad.",
 )
+refuse(
+    """CropAndResizeGradBoxes CropAndResizeGradImage Dilation2DBackpropFilter
+    Dilation2DBackpropInput FakeQuantWithMinMaxArgsGradient FakeQuantWithMinMaxVarsGradient
+    FakeQuantWithMinMaxVarsPerChannelGradient MaxPoolGradWithArgmax QuantizeAndDequantizeV4Grad
+    ScaleAndTranslateGrad""",
+    "It is itself a gradient, of an op that has only a first derivative.",
+)
+refuse(
+    """Dequantize QuantizeDownAndShrinkRange QuantizeV2 QuantizedAdd QuantizedAvgPool
+    QuantizedBiasAdd QuantizedConcat QuantizedConv2D QuantizedMatMul QuantizedMaxPool QuantizedMul
+    QuantizedRelu QuantizedRelu6 QuantizedReshape RequantizationRange Requantize
+    UniformDequantize""",
+    "Differentiate the model as it was before it was quantized.",
+)
 refuse("RandomShuffle StatelessShuffle", "Shuffle indices instead, and gather by them.")
+refuse("TFText>RoundRobinTrim", "Trim indices instead, and gather by them.")
