@@ -20,6 +20,8 @@ class Cpu(Device):
     kernels leave the loop free and use another core.
     """
 
+    can_be_borrowed = True
+
     def __new__(cls, name: str = "CPU:0", *, threaded: bool = False) -> "Cpu":
         return super().__new__(ThreadedCpu if threaded else cls)
 
@@ -48,6 +50,10 @@ class ThreadedCpu(Cpu):
 
     def __repr__(self) -> str:
         return f"Cpu({str(self.name)!r}, threaded=True)"
+
+    @property
+    def is_idle(self) -> bool:
+        return self._is_asleep
 
     def submit(self, job: Runnable, *, fresh: bool) -> None:
         with self._lock:

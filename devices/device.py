@@ -37,6 +37,7 @@ class Device:
     """A queue of work, and the trio task that drains it. It serves one runtime at a time."""
 
     takes_turns = True  # On the event loop's thread, and so never beside another that does.
+    can_be_borrowed = False  # While it is idle, any thread may run its kernels in its place.
     is_remote = False  # In another process, so that work for it is a message.
     thread: Thread | None = None  # Its own, if it has one and its runtime is open.
     has_virtual_time = False  # Its kernels take time on trio's clock, and not on the wall's.
@@ -55,6 +56,10 @@ class Device:
     def is_a(self, kind: type["Device"]) -> bool:
         """Whether it is of this kind, or stands for one in another process that is."""
         return isinstance(self, kind)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.is_busy or self.queue)
 
     def statistics(self) -> DeviceStatistics:
         return DeviceStatistics(len(self.queue.fresh), len(self.queue.spent), self.is_busy)

@@ -123,6 +123,10 @@ def fork_barrier() -> AbstractContextManager[bool]:
     return _forks.barrier
 
 
+def is_in_a_job() -> bool:
+    return _this_thread.background is not None
+
+
 def checkpoint() -> None:
     """End or pause the current job, if it must. Call this where the thread holds no lock."""
     if background := _this_thread.background:

@@ -59,7 +59,8 @@ class BlockingFunctionRuntime:
 
     def run(self, function: Function[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Instantiate a function if need be, and call it."""
-        result: R = self._bridge(partial(self._inner.run, function, *args, **kwargs))
+        inner = self._inner
+        result: R = self._bridge(inner._run, function, args, kwargs, speculate=inner._speculate)
         return result
 
     def stream(

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Generic
 from weakref import WeakKeyDictionary
 
 from devices.errors import Code, Error
+from rendezvous import NOTHING_YET
 from scheduler.api.streams import BlockingBlocks, BlockingStream, Blocks, Bridge, Stream
 from scheduler.compiler.fallbacks import Fallback
 from scheduler.compiler.program import Program
@@ -97,6 +98,11 @@ class BaseInstance:
             return self._batcher.call(args, kwargs)
         return self._process.executable(self.handle).call(args, kwargs)
 
+    def _speculate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self._batcher:
+            return NOTHING_YET
+        return self._process.executable(self.handle).speculate(args, kwargs)
+
     def _resolve(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Awaitable[Any]:
         return self._process.executable(self.handle).resolve(args, kwargs)
 
@@ -112,7 +118,7 @@ class Instance(BaseInstance, Generic[P, R]):
 
     async def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Run the function. Cancelling this cancels the run, and leaves nothing of it."""
-        result: R = await self._bridge(self._call, args, kwargs)
+        result: R = await self._bridge(self._call, args, kwargs, speculate=self._speculate)
         return result
 
     def stream(
@@ -143,7 +149,7 @@ class BlockingInstance(BaseInstance, Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Run the function. Ctrl-C cancels the run."""
-        result: R = self._bridge(self._call, args, kwargs)
+        result: R = self._bridge(self._call, args, kwargs, speculate=self._speculate)
         return result
 
     def stream(

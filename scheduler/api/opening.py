@@ -1,9 +1,9 @@
 """Open a runtime from trio, from asyncio or from blocking code."""
 
-import operator
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
+from typing import Any
 
 import trio
 
@@ -31,7 +31,7 @@ async def open_runtime(
     opener = partial(open_process_runtime, devices, max_runs, cluster, timeslice)
     if trio.lowlevel.in_trio_task():
         async with opener() as process:
-            yield Runtime(process, operator.call)
+            yield Runtime(process, _directly)
     else:
         from scheduler.runtime.under_asyncio import open_for_asyncio  # asyncio is slow to import.
 
@@ -52,4 +52,9 @@ def open_blocking_runtime(
 
     opener = partial(open_process_runtime, devices, max_runs, cluster, timeslice)
     with open_for_blocking_code(opener) as (process, bridge):
-        yield BlockingRuntime(Runtime(process, operator.call), bridge)
+        yield BlockingRuntime(Runtime(process, _directly), bridge)
+
+
+def _directly(work: Callable[..., Any], *args: Any, speculate: object = None) -> Any:
+    """The bridge from the runtime's own loop, where `work` speculates by itself."""
+    return work(*args)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from devices.device import Device
 from devices.device_set import DeviceSet, spec_of
 from devices.errors import invalid
+from rendezvous import NOTHING_YET
 from scheduler.api.instance import Instance
 from scheduler.api.streams import Blocks, Bridge, Stream
 from scheduler.batching.settings import Batching
@@ -81,7 +82,7 @@ class FunctionRuntime:
 
     async def run(self, function: Function[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Instantiate a function if need be, and call it. The latest handles are kept."""
-        result: R = await self._bridge(self._run, function, args, kwargs)
+        result: R = await self._bridge(self._run, function, args, kwargs, speculate=self._speculate)
         return result
 
     def stream(
@@ -153,14 +154,21 @@ class FunctionRuntime:
         executable, tensors = await self._resolve(function, args, kwargs)
         return await executable.call_flat(tensors)
 
+    def _speculate(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        self._process.runs.require_open()
+        executable = self._process.held_for_run.find(self._request(function, args).key)
+        return executable.speculate(args, kwargs) if executable else NOTHING_YET
+
     async def _resolve(
         self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Executable, list[Any]]:
-        attrs = _as_function(function).checked_attrs(function.implied_attrs(args))
-        request = Request(function, attrs, self._name)
-        held = self._process.held_for_run
+        request, held = self._request(function, args), self._process.held_for_run
         executable = held.find(request.key) or await held.add(request)
         return await executable.resolve(args, kwargs)
+
+    def _request(self, function: Function, args: Sequence[Any]) -> Request:
+        attrs = _as_function(function).checked_attrs(function.implied_attrs(args))
+        return Request(function, attrs, self._name)
 
 
 class Runtime(FunctionRuntime):

@@ -17,7 +17,8 @@ from scheduler.runtime.producer import END, Producer, Resolve, Wait
 from scheduler.runtime.streams import Connection
 
 # It calls `function(*args)` on the runtime's loop, which under trio is the caller's own. It gives
-# async code something to await, and blocking code the result.
+# async code something to await, and blocking code the result. From another thread, it first tries
+# the keyword `speculate(*args)` there, if that is given and the loop is asleep.
 Bridge = Callable[..., Any]
 
 

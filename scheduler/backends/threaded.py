@@ -102,7 +102,7 @@ class ThreadedRun(Run):
             self._driven[thread] = strand
         try:
             # A copy, as a Context can be entered by only one thread.
-            context, advance = self._context.copy(), self._watch if self._watcher else self._advance
+            context, advance = self.context.copy(), self._watch if self._watcher else self._advance
             context.run(advance, strand, start)
             while self._kept and (newest := self._take_kept(thread, start)):
                 strand = newest
@@ -112,7 +112,7 @@ class ThreadedRun(Run):
                 self.abort(explain(failure, strand.steps, strand.device))
         elapsed = self.clock() - start
         with self._lock:
-            self._used += elapsed
+            self.used += elapsed
             self._charge(elapsed)
             self._active -= 1
             for kept in self._kept.pop(thread, ()):

@@ -29,6 +29,7 @@ class LastCall:
     """The records that a program's latest run made, by the time that it ended."""
 
     records: Iterable[Fallbacks] = ()
+    was_quick = False  # So the next may be speculative: see `runtime.speculation`.
 
     @property
     def fallbacks(self) -> list[Fallback]:

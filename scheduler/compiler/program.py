@@ -36,6 +36,7 @@ class Program:
     stream_nodes: tuple[Node, ...] = ()  # Those that send to the caller, or receive from it.
     callers_keys: frozenset[Key] = frozenset()  # The keys of those among them that a file holds.
     threads: int = 1  # At most how many can work on its calls at once.
+    is_repeatable: bool = False  # A run that is dropped midway leaves no trace.
     last_call: LastCall = field(factory=LastCall)
     forecasts: dict[int, Any] = field(factory=dict)  # Of its calls' times; see `runtime.tickets`.
     # On a cluster, this gives a new run its part there.
@@ -50,6 +51,8 @@ class Program:
         nodes = [node for graph in (entry.graph, *called) for node in graph.nodes]
         streaming = stream_nodes(nodes)
         callers_keys = frozenset(key_of(node) for node in streaming if not is_stream_op(node))
+        access = access_of(entry.body.graph)
+        has_effects = any(node.schema.has_effects for node in nodes)
         return Program(
             code.compiled(entry),
             device,
@@ -58,10 +61,11 @@ class Program:
             doomed_recvs(entry.graph, called, callers_keys),
             any(node.schema.name in RECVS for node in nodes),
             bool(called),
-            access_of(entry.body.graph),
+            access,
             streaming,
             callers_keys,
             len({node.device for node in nodes if node.device}) or 1,
+            not (has_effects or streaming or (access and (access.writes or access.references))),
         )
 
     @property

@@ -50,7 +50,8 @@ class NativeRegion:
         stage: Stage | None = self._first
         values: Sequence[Any] = self._first.with_weights(args)
         while stage:
-            plan, binding = stage.bindings.get(stage.key(values)) or (yield from stage.bind(values))
+            bound = stage.bindings.get(stage.key(values))
+            plan, binding = bound or (yield from stage.bind(run, values))
             if plan.fallbacks.items:
                 run.fallbacks[plan.fallbacks] = None
             if program := plan.program:
@@ -58,6 +59,7 @@ class NativeRegion:
                     self._give_up(run, "It makes too large a tensor.")
                     return None
                 while (forms := program.forms(values)) is None:
+                    run.end_speculation()
                     yield from stage.pack(plan, values, args)
                 results = yield from program.run(run, binding, values, forms, self._setting.scratch)
                 if results is None:
@@ -72,6 +74,7 @@ class NativeRegion:
         return values
 
     def _give_up(self, run: RunContext, reason: str) -> None:
+        run.end_speculation()  # Its limit on tensors is lower, and the plain code rounds otherwise.
         run.fallbacks[fallbacks_of(self._first.graph.nodes, lambda _: reason)] = None
 
     @property
@@ -135,9 +138,10 @@ class Stage:
         """What a plan takes for granted, with no guard."""
         return *map(len, call.shapes), *[call.shapes[n] for n in self.weight_positions]
 
-    def bind(self, args: Sequence[Any]) -> Waits[tuple["StagePlan", Any]]:
+    def bind(self, run: RunContext, args: Sequence[Any]) -> Waits[tuple["StagePlan", Any]]:
         call = CallShapes.of(args)
         while not (found := self._find(call)):
+            run.end_speculation()
             if not self._plan_if_small(call):
                 yield from self._off_the_loop(partial(self._plan, call))
         plan, sizes = found

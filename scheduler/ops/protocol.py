@@ -42,6 +42,9 @@ class RunContext(Protocol):
     stream: Any  # The connection to its caller: see `runtime.streams`.
     fallbacks: dict[Any, None]  # Its code adds a record of the nodes that it runs on NumPy.
 
+    def end_speculation(self) -> None:
+        """Raise if this run is only speculative: see `runtime.speculation`."""
+
     def activate(self, edges: int) -> int:
         """Reserve keys for one call's transfers, apart from all others. Return the first."""
 

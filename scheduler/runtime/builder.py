@@ -56,9 +56,12 @@ class Builder:
         if any(self._states.get(model) is not state for model, state in states.items()):
             return await self.for_device(request)  # A model was unloaded meanwhile.
         self._writers.note(request.function, program, states)
-        execute = partial(self._process.runs.execute, program)
+        runs = self._process.runs
+        execute, speculate = partial(runs.execute, program), partial(runs.speculate, program)
         own = None if isinstance(request.function, RemoteFunction) else environment
-        return Executable(request.function, concrete, execute, frozenset(states), program, own)
+        return Executable(
+            request.function, concrete, execute, frozenset(states), program, own, speculate
+        )
 
     async def for_no_device(self, request: Request) -> Executable:
         def build(request: Request) -> Concrete:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from attrs import frozen
 
 from devices.names import DeviceSpec
+from rendezvous import NOTHING_YET
 from scheduler.compiler.program import Program
 from scheduler.functions.function import Concrete, Function
 from scheduler.functions.values import hand_over
@@ -46,6 +47,7 @@ class Executable:
     models: frozenset[ModelDef]  # Unloading any of these removes it.
     program: Program | None = None  # The device-less function runtime compiles none.
     environment: "Environment | None" = None  # A RemoteCall's function has none of its own.
+    execute_at_once: Callable[[Sequence[Any]], Sequence[Any] | None] = lambda _: None
 
     @property
     def latest(self) -> "Executable":
@@ -67,6 +69,21 @@ class Executable:
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Awaitable[Any]:
         return self.call_flat(self.concrete.flatten(args, kwargs))
+
+    @property
+    def was_quick(self) -> bool:
+        return self.program is not None and self.program.last_call.was_quick
+
+    def speculate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Give a quick call's result without trio, or else NOTHING_YET. See `speculation`."""
+        if not self.was_quick:
+            return NOTHING_YET
+        return self.speculate_flat(self.concrete.flatten(args, kwargs))
+
+    def speculate_flat(self, tensors: Sequence[Any]) -> Any:
+        if (results := self.execute_at_once(tensors)) is None:
+            return NOTHING_YET
+        return self.concrete.unflatten(hand_over(results, tensors))
 
     async def call_flat(self, tensors: Sequence[Any]) -> Any:
         results = await self.execute(tensors)

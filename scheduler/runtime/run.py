@@ -66,7 +66,9 @@ class Run:
     stream: Any = None  # Its connection to its caller, if it sends or receives.
     slice_end = 0.0
     has_answered = False  # In this slice, it gave its stream a value or waited for one.
-    _used = 0.0  # Since it last waited for anything outside.
+    used = 0.0  # Since it last waited for anything outside.
+    has_waited = False
+    _is_speculative = False
     _ticket: Ticket | None = None  # A call that ends within its first slice needs none.
     _keys_given = 0
     _active = 0  # Strands that are queued or awaiting; without any, nothing can wake one.
@@ -90,9 +92,9 @@ class Run:
             self._table = WatchedTable(self.rendezvous, watcher)
         self.send: Callable[[Key, Any], None] = self._table.send
         self._take: Callable[[Key, Strand], Any] = self._table.take
-        self._context = contextvars.copy_context()  # A copy, so that kernels can't change it.
+        self.context = contextvars.copy_context()  # A copy, so that kernels can't change it.
         for variable, value in _QUIET_NUMPY:
-            self._context.run(variable.set, value)
+            self.context.run(variable.set, value)
         self.ready: list[Strand] = []  # Runnable, and neither handed off to nor queued yet.
         self.strands: set[Strand] = set()
         self.fallbacks: dict[Any, None] = {}
@@ -106,7 +108,7 @@ class Run:
     def ticket(self) -> Ticket:
         if self._ticket is None:
             self._ticket = Ticket(self.program, self._args, self.timeslice.length)
-            self._ticket.charge(self._used)
+            self._ticket.charge(self.used)
         return self._ticket
 
     def take_ticket(self, ticket: Ticket) -> None:
@@ -135,9 +137,9 @@ class Run:
                 if self._results is None:
                     self._caller_is_waiting, self._ticket = True, self.ticket
                     await self._callers_channel.receive(_RESULTS, on_cancel=self._cancel)
-            if self._ticket or self._used >= self.timeslice.length:
+            if self._ticket or self.used >= self.timeslice.length:
                 self.ticket.finish()
-            if self._used >= self.timeslice.length:  # Its last kernel may have passed a deadline.
+            if self.used >= self.timeslice.length:  # Its last kernel may have passed a deadline.
                 await trio.lowlevel.checkpoint_if_cancelled()
         except BaseExceptionGroup as group:
             failure = sole_exception(group)
@@ -153,6 +155,23 @@ class Run:
             raise failure
         finally:
             del failure
+
+    def speculate(self, args: Sequence[Any]) -> Sequence[Any] | None:
+        """Run for one slice on this thread, without trio. Give the results if that is enough."""
+        self._is_speculative, program, start = True, self.program, self.clock()
+        self.slice_end = start + self.timeslice.length
+        try:
+            self._main = self._new_strand(program.device, program.entry(self, *args))
+            self.context.run(self._advance, self._main, start)
+        except Exception:  # The ordinary run will meet it again, and explain it.
+            return None
+        finally:
+            self._drop_strands()
+        return self._results
+
+    def end_speculation(self) -> None:
+        if self._is_speculative:
+            raise Error(Code.ABORTED, "This call needs an ordinary run.")
 
     def activate(self, edges: int) -> int:
         """Reserve a key for each edge of a function that is being called. Return the first."""
@@ -252,11 +271,11 @@ class Run:
         return timeslice.admits_caller() and (not timeslice.spent.line or self._is_fresh())
 
     def _is_fresh(self) -> bool:
-        return self._used < self.timeslice.length and self.ticket.may_be_fresh
+        return self.used < self.timeslice.length and self.ticket.may_be_fresh
 
     def _wake(self) -> None:
         """Begin a new stint of work, after a wait for something outside the run."""
-        self._used = 0.0
+        self.used = 0.0
         if self._ticket:
             self._ticket.wake()
 
@@ -276,17 +295,17 @@ class Run:
 
     def drive(self, strand: Strand) -> float:
         """Advance a strand, and those that it hands off to, for a slice. Return the time taken."""
-        start, used = self.clock(), self._used
+        start, used = self.clock(), self.used
         self.slice_end = start + self.timeslice.length
         self._active -= 1
         self._is_driven = True
         try:
-            self._context.run(self._watch if self._watcher else self._advance, strand, start)
+            self.context.run(self._watch if self._watcher else self._advance, strand, start)
         except BaseException as failure:
             assert self._current is not None
             self.abort(explain(failure, self._current.steps, self._current.device))
         elapsed = self.clock() - start
-        self._used = used + elapsed
+        self.used = used + elapsed
         if self._ticket:
             self._charge(elapsed)
         self._is_driven, self._current = False, None
@@ -335,7 +354,7 @@ class Run:
                         value = None if request is None else self._serve(strand, request)
                 if clock() > end:
                     if value is not NOTHING_YET:
-                        self._used = self.timeslice.length
+                        self.used = self.timeslice.length
                         strand.wake(value)
                     return
             if not ready:
@@ -345,6 +364,8 @@ class Run:
     def _serve(self, strand: Strand, request: Await | Suspend | Steps) -> Any:
         """Serve a strand's request. Return what to send it next, or NOTHING_YET if it must wait."""
         if isinstance(request, _WAITS):
+            self.end_speculation()
+            self.has_waited = True
             self._active += 1
             self._awaiting += 1
             if isinstance(request, Await):
@@ -390,7 +411,7 @@ class Run:
         self._queue_the_ready()
         if not self._active:
             self.part.stalled() if self.part else self.abort(never_finishes(self.waiting_recvs()))
-        elif self.program.doomed and self._used >= self.timeslice.length:
+        elif self.program.doomed and self.used >= self.timeslice.length:
             self.abort(never_finishes(self.program.doomed))
 
     def waiting_recvs(self) -> list[Node | None]:

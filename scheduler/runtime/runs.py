@@ -16,6 +16,7 @@ from scheduler.runtime import forks
 from scheduler.runtime.backends import run_class_for
 from scheduler.runtime.isolation import Call, Isolation
 from scheduler.runtime.run import Run, enclosing_runs
+from scheduler.runtime.speculation import Speculator
 from scheduler.runtime.statistics import RunStatistics, describe
 from scheduler.runtime.streams import connection_for
 from scheduler.runtime.tickets import HEADROOM, Ticket, forecast_for
@@ -44,6 +45,7 @@ class Runs:
         self._in_flight: dict[Run, float] = {}  # With the time at which each started.
         self._now = trio.lowlevel.current_clock().current_time
         self.isolation = Isolation()
+        self._speculator = Speculator(devices, timeslice, self.isolation)
         self.is_closed = False
         self._fork = forks.current
 
@@ -61,11 +63,23 @@ class Runs:
         runs, now = self._in_flight.copy(), self._now()
         return tuple(describe(run, now - start) for run, start in runs.items())
 
+    def speculate(self, program: Program, args: Sequence[Any]) -> Sequence[Any] | None:
+        """The results of a call that is quick enough to need no run of its own, or else None."""
+        if not self._free_slots or make_watcher.get():
+            return None
+        return self._speculator.run(program, args)
+
     @trio.lowlevel.enable_ki_protection
     async def execute(self, program: Program, args: Sequence[Any]) -> Sequence[Any]:
         """Wait for a slot, and for a turn at the variables, and then run the program."""
         self.require_open()
         await trio.lowlevel.checkpoint_if_cancelled()
+        if program.last_call.was_quick and (timeslice := self._timeslice).admits_caller():
+            start = timeslice.clock()
+            if (answer := self.speculate(program, args)) is not None:
+                timeslice.fresh.charge(timeslice.clock() - start)
+                await trio.lowlevel.cancel_shielded_checkpoint()
+                return answer
         watcher = watch(program) if (watch := make_watcher.get()) else None
         has_slot, is_in_line, run, call, is_kept = False, False, None, None, False
         ticket = None
@@ -119,6 +133,7 @@ class Runs:
                 program.join_cluster(run) if program.join_cluster else run
             ).execute(args)
             is_kept = True
+            self._speculator.learn(run, args)
             return call.with_references_read(results) if call else results
         except Exception as failure:  # As in Python, the writes made before it stand.
             is_kept = not (isinstance(failure, Error) and failure.code is Code.CANCELLED)

@@ -10,6 +10,7 @@ import trio
 from attrs import evolve
 from outcome import Outcome
 
+from rendezvous import NOTHING_YET
 from scheduler.background import SerialJobs, capture
 from scheduler.functions.function import Function, Polymorphic
 from scheduler.graph.definitions import ModelDef
@@ -106,6 +107,16 @@ class Specializations:
         executable, tensors = await self.resolve(args, kwargs)
         return await executable.call_flat(tensors)
 
+    def speculate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self.latest is None or not self.latest.was_quick:
+            return NOTHING_YET
+        if not (found := self.function.find(args, kwargs, exact=self._needs_sizes)):
+            return NOTHING_YET
+        function, tensors = found
+        if self.latest.function is not function and not self._switch_to(function):
+            return NOTHING_YET
+        return self.latest.speculate_flat(tensors)
+
     async def resolve(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Executable, list[Any]]:
@@ -132,9 +143,16 @@ class Specializations:
         return outcomes.pop().unwrap()
 
     async def executable_for(self, function: Function) -> Executable:
-        if (executable := self._cache.find(self._request.key_for(function))) is None:
-            await self._cache.drop_retired()
-            executable = await self._cache.add(evolve(self._request, function=function))
+        if executable := self._switch_to(function):
+            return executable
+        await self._cache.drop_retired()
+        return self._use(await self._cache.add(evolve(self._request, function=function)))
+
+    def _switch_to(self, function: Function) -> Executable | None:
+        executable = self._cache.find(self._request.key_for(function))
+        return self._use(executable) if executable else None
+
+    def _use(self, executable: "Executable | Specializations") -> Executable:
         assert isinstance(executable, Executable)
         self.latest = executable
         self._used |= executable.models

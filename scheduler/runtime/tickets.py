@@ -16,9 +16,12 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import trio
 
+from devices.dtypes import STRING
 from devices.queue import OVERDUE
+from devices.sizes import size_in_bytes
 from devices.timeslice import JOB_OVERHEAD
 from scheduler.compiler.program import Program
 
@@ -41,6 +44,7 @@ class Forecast:
     first_slice = 0.0  # A slice ends only between kernels, so a trial may cost more than one.
     last_trial = last_cancellation = -math.inf
     patience = math.inf  # The age of the last call that was cancelled.
+    runs_before_speculating = 1  # See `speculation`.
 
 
 class Ticket:
@@ -148,6 +152,8 @@ def forecast_for(program: Program, args: Sequence[Any]) -> Forecast:
     size = 0
     for arg in args:
         size += getattr(arg, "size", 1)
+        if type(arg) is np.ndarray and arg.dtype is STRING:
+            size += size_in_bytes(arg)
     size_class = size.bit_length() // 2
     forecast: Forecast = program.forecasts.get(size_class) or Forecast()
     program.forecasts[size_class] = forecast

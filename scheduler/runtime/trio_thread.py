@@ -14,6 +14,7 @@ from devices.errors import Code, Error
 from scheduler.background import closed_runtime
 from scheduler.ops.user import Work, on_callers_loop
 from scheduler.runtime import forks
+from scheduler.runtime.baton import Baton
 from scheduler.runtime.failures import sole_exception
 from scheduler.runtime.process import ProcessRuntime
 
@@ -29,6 +30,7 @@ class TrioThread:
     def __init__(self, opener: Opener) -> None:
         self.opened: futures.Future[ProcessRuntime] = _uncancellable_future()
         self.closed: futures.Future[None] = _uncancellable_future()
+        self.baton = Baton()
         self._lock = threading.Lock()
         self._is_closing = False
         self._fork = forks.current
@@ -45,7 +47,7 @@ class TrioThread:
 
     def _main(self, opener: Opener) -> None:
         try:
-            trio.run(self._serve, opener)
+            trio.run(self._serve, opener, instruments=[self.baton])
         except BaseException as raised:
             failure = sole_exception(raised) if isinstance(raised, BaseExceptionGroup) else raised
             if not self.opened.done():

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent import futures
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
+from time import perf_counter
 from types import FrameType
 from typing import Any
 
@@ -22,6 +23,8 @@ from scheduler.runtime.isolation import Receipt, receipts
 from scheduler.runtime.process import ProcessRuntime
 from scheduler.runtime.trio_thread import TIMEOUT_AFTER_CTRL_C, Opener, TrioThread
 
+SPECULATION_IN_A_PASS = 0.001  # Seconds. Calls past this go to the runtime's thread.
+
 
 @define
 class _Presses:
@@ -34,11 +37,35 @@ async def open_for_asyncio(opener: Opener) -> AsyncIterator[tuple[Any, Callable[
     thread, ctrl_c = TrioThread(opener), _Presses()
     try:
         with _counting(ctrl_c):
-            yield await _result(thread.opened), partial(_wait, thread, ctrl_c)
+            yield await _result(thread.opened), _Bridge(thread, ctrl_c).call
     finally:
         closed = _result(thread.stop())
         with suppress(TimeoutError):
             await asyncio.wait_for(closed, TIMEOUT_AFTER_CTRL_C if ctrl_c.count else None)
+
+
+@define
+class _Bridge:
+    _thread: TrioThread
+    _ctrl_c: _Presses
+    _spent: float = 0.0  # On speculative runs, in this pass of the caller's loop.
+
+    async def call(
+        self, work: Callable[..., Any], *args: Any, speculate: Callable[..., Any] | None = None
+    ) -> Any:
+        if speculate and self._spent < SPECULATION_IN_A_PASS:
+            start = perf_counter()
+            result = self._thread.baton.borrow(speculate, *args)
+            if not self._spent:
+                asyncio.get_running_loop().call_soon(self._begin_pass)
+            self._spent += perf_counter() - start
+            if result is not NOTHING_YET:
+                await asyncio.sleep(0)
+                return result
+        return await _wait(self._thread, self._ctrl_c, work, *args)
+
+    def _begin_pass(self) -> None:
+        self._spent = 0.0
 
 
 @contextmanager

@@ -8,6 +8,8 @@ from threading import current_thread
 from typing import Any
 
 from devices.errors import Code, Error
+from rendezvous import NOTHING_YET
+from scheduler.background import is_in_a_job
 from scheduler.runtime.process import ProcessRuntime
 from scheduler.runtime.trio_thread import TIMEOUT_AFTER_CTRL_C, Opener, TrioThread
 
@@ -27,7 +29,17 @@ def open_for_blocking_code(opener: Opener) -> Iterator[tuple[ProcessRuntime, Cal
             thread.stop().result(timeout)
 
 
-def _block(thread: TrioThread, work: Callable[..., Any], *args: Any) -> Any:
+def _block(
+    thread: TrioThread,
+    work: Callable[..., Any],
+    *args: Any,
+    speculate: Callable[..., Any] | None = None,
+) -> Any:
+    # A job may be tracing, and would take the kernels for the user's code.
+    if speculate and not is_in_a_job():
+        result = thread.baton.borrow(speculate, *args)
+        if result is not NOTHING_YET:
+            return result
     here = current_thread()
     if thread.is_current or any(here is d.thread for d in thread.opened.result().devices):
         raise Error(

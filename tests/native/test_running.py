@@ -19,7 +19,9 @@ X, W = floats(200, 300), floats(300, 300) / np.float32(17)
 
 def hurried():
     """A run whose slice is over whenever it looks."""
-    return SimpleNamespace(clock=itertools.count(1).__next__, slice_end=0, fallbacks={})
+    return SimpleNamespace(
+        clock=itertools.count(1).__next__, slice_end=0, fallbacks={}, end_speculation=lambda: None
+    )
 
 
 def until(g, limit, x):

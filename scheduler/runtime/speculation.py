@@ -1,0 +1,66 @@
+"""Speculative runs: quick calls that start and end in their caller's thread, with no nursery.
+
+A task, a nursery or a hop between threads costs more than a small function does. So a function that
+has no effects, and whose calls of this size have been quick, is first simply run. If it takes a
+whole slice, has to wait, or fails, that run is dropped, which nothing can observe, and the call
+starts again as an ordinary run.
+
+Whoever speculates keeps the event loop from running meanwhile, so no step can begin.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from devices import transactions
+from devices.device_set import DeviceSet
+from devices.shapes import max_tensor_bytes
+from devices.timeslice import Timeslice
+from scheduler.compiler.program import Program
+from scheduler.runtime.isolation import Isolation
+from scheduler.runtime.run import Run
+from scheduler.runtime.tickets import forecast_for
+
+QUICK = 0.5  # Of a slice. It leaves a run room to be slower than the call before it.
+CALLS_AFTER_A_MISS = 4  # This many quick runs must follow a dropped one, before the next.
+# A size that comes from data is in no forecast, and a kernel can't be stopped once it has begun.
+MAX_TENSOR_BYTES = 4 << 20
+
+
+class Speculator:
+    """Decides which of a runtime's calls run speculatively, and learns that from the others."""
+
+    def __init__(self, devices: DeviceSet, timeslice: Timeslice, isolation: Isolation) -> None:
+        self._timeslice, self._isolation = timeslice, isolation
+        self._are_allowed = timeslice.hand_off and all(d.can_be_borrowed for d in devices)
+        self._threaded = [device for device in devices if not device.takes_turns]
+
+    def run(self, program: Program, args: Sequence[Any]) -> Sequence[Any] | None:
+        """The results of a call, or None if it needs an ordinary run."""
+        if not program.last_call.was_quick or (program.access and self._isolation.has_steps):
+            return None
+        for device in self._threaded:
+            if not device.is_idle:
+                return None
+        if (forecast := forecast_for(program, args)).runs_before_speculating:
+            return None
+        run = Run(program, self._timeslice)
+        run.context.run(_confine)
+        if (results := run.speculate(args)) is None:
+            forecast.runs_before_speculating = CALLS_AFTER_A_MISS
+        else:
+            program.last_call.records = run.fallbacks
+        return results
+
+    def learn(self, run: Run, args: Sequence[Any]) -> None:
+        """Note how long an ordinary run took to answer."""
+        program = run.program
+        if self._are_allowed and program.is_repeatable and not program.join_cluster:
+            is_quick = not run.has_waited and run.used < QUICK * self._timeslice.length
+            program.last_call.was_quick = is_quick
+            if is_quick and (forecast := forecast_for(program, args)).runs_before_speculating:
+                forecast.runs_before_speculating -= 1
+
+
+def _confine() -> None:
+    max_tensor_bytes.set(min(max_tensor_bytes.get(), MAX_TENSOR_BYTES))
+    transactions.current.set(None)  # An op's call must not see the past that its own run sees.
