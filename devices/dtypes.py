@@ -75,11 +75,16 @@ class Opaque:
 class Box(Opaque):
     """A Python object on an edge. Nothing but the user's ops and the caller looks inside."""
 
-    __slots__ = ("value",)
+    __slots__ = ("snapshots", "value")
     dtype = OBJECT
 
     def __init__(self, value: Any) -> None:
         self.value = value
+        # Of the traced code's lists and dicts that the object may hold, which no op may change.
+        self.snapshots: dict[Any, Any] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Box, (self.value,)
 
 
 def box(value: Any) -> Box:

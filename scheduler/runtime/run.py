@@ -167,6 +167,7 @@ class Run:
             return None
         finally:
             self._drop_strands()
+            self._current = None
         return self._results
 
     def end_speculation(self) -> None:

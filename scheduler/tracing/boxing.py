@@ -109,4 +109,15 @@ class _Template:
 
 
 def _boxed(inputs: Sequence[Any], made: Any) -> list[Box]:
-    return [Box(made)]
+    box = Box(made)
+    box.snapshots = snapshots_in(inputs)
+    return [box]
+
+
+def snapshots_in(inputs: Sequence[Any]) -> dict[Any, Any]:
+    """The snapshots that go with these values, and so with any object that is made from them."""
+    snapshots: dict[Any, Any] = {}
+    for value in inputs:
+        if type(value) is Box and value.snapshots:
+            snapshots |= value.snapshots
+    return snapshots

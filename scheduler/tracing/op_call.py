@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from devices.simulated import users_ops
 from scheduler.functions.values import OBJECT, Spec, copy_of
 from scheduler.ops.user import UserCode, UserResource
 from scheduler.tracing import trees
+from scheduler.tracing.boxing import snapshots_in
 from scheduler.tracing.forms import ScalarForms
 from scheduler.tracing.function import name_of_callable
 from scheduler.tracing.mutations import Snapshot
@@ -28,6 +29,7 @@ Key = int | str  # An argument's position or keyword.
 
 _COUNT = re.compile("M|N[a-z]*")  # What TensorFlow calls the length of a list of tensors.
 _NAMING = ("container", "shared_name", "use_node_name_sharing")  # A resource's name is in these.
+_READ_AGAIN = "that it was given, and that the traced code would read unchanged"
 _TRIAL_SHAPES = (None, *((1,) * rank for rank in (1, 2, 3, 4, 5, 0)))
 
 
@@ -61,6 +63,13 @@ class OpDefinition:
         if kwargs and not _takes_any_keyword(signature := inspect.signature(self.returns)):
             kwargs = {name: v for name, v in kwargs.items() if name in signature.parameters}
         return self.returns(*args, **kwargs)
+
+
+class _MayHold(NamedTuple):
+    """What an op returned, and a snapshot of the arguments that the traced code reads again."""
+
+    returned: Any
+    lasting: Snapshot
 
 
 class OpCall:
@@ -133,18 +142,34 @@ class OpCall:
     def _refuse_lost_writes(self, copies: Snapshot, lasting: Snapshot, returned: Any) -> Any:
         for changed, why in (
             (copies.changed(returned), "that it was given, which is a copy"),
-            (lasting.changed(), "that it was given, and that the traced code would read unchanged"),
+            (lasting.changed(), _READ_AGAIN),
             (self._made.changed(), "that the traced function made, which every call would share"),
         ):
-            if changed is not None:
-                raise invalid(
-                    f"The op {self._op.name!r} changed a {type(changed).__name__} {why}. Have it "
-                    "return the new value, or close over an object that is made outside."
-                )
-        return returned
+            self._refuse_change(changed, why)
+        is_wrapped = lasting.before and not inspect.iscoroutine(returned)
+        return _MayHold(returned, lasting) if is_wrapped else returned
+
+    def _refuse_change(self, changed: Any, why: str) -> None:
+        if changed is not None:
+            raise invalid(
+                f"The op {self._op.name!r} changed a {type(changed).__name__} {why}. Have it "
+                "return the new value, or close over an object that is made outside."
+            )
 
     def accept(self, inputs: Sequence[Any], returned: Any) -> list[Any]:
         """The node's outputs: what the function returned, checked and copied."""
+        snapshots = snapshots_in(inputs)
+        for snapshot in snapshots.values():
+            self._refuse_change(snapshot.changed(), _READ_AGAIN)
+        if type(returned) is _MayHold:
+            returned, snapshots[self] = returned
+        outputs = self._outputs(inputs, returned)
+        for output in outputs if snapshots else ():
+            if type(output) is Box:
+                output.snapshots = snapshots
+        return outputs
+
+    def _outputs(self, inputs: Sequence[Any], returned: Any) -> list[Any]:
         if self._op.returns is OBJECT:
             return [Box(returned)]
         name = self._op.name

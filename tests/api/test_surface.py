@@ -124,6 +124,7 @@ with scheduler.open_blocking_runtime() as blocking:
 
 def test_a_type_checker_finds_wrong_calls_and_no_others(tmp_path, monkeypatch):
     mypy = pytest.importorskip("mypy.api")
+    monkeypatch.setattr("sys.setrecursionlimit", lambda _: None)  # Later tests go by the limit.
     (program := tmp_path / "program.py").write_text(PROGRAM)
     monkeypatch.chdir(ROOT)
     report = mypy.run(["--follow-imports=silent", str(program)])[0].splitlines()

@@ -480,3 +480,21 @@ def test_no_object_outlives_a_call_from_another_thread(caller, stage):
             assert is_freed()
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("hold", [lambda items: items, lambda items: {"inner": items}])
+async def test_a_change_through_an_earlier_result_to_a_list_read_later_is_refused(runtime, hold):
+    @scheduler.op
+    def add(held, is_changed):
+        if is_changed:
+            (held["inner"] if isinstance(held, dict) else held).append(1)
+
+    @scheduler.function
+    def count(is_changed):
+        items = []
+        add(scheduler.op(hold)(items), is_changed)
+        return len(items)
+
+    assert await runtime.run(count, False) == 0
+    with pytest.raises(scheduler.Error, match=r"'add' changed a list .* would read unchanged"):
+        await runtime.run(count, True)
