@@ -40,7 +40,8 @@ TARGETS: dict[str, dict[str, float]] = {
     "auto placement": {"over the bound": 1.3, "over one device": 1.0},
     "two workers / plain actors": {"1 kB": 1.5, "100 MB": 1.5},
     "serving": {
-        "time a request / peer": 0.5,
+        "mlp: time a request / peer": 1 / 1.5,
+        "minilm: time a request / peer": 1.0,
         "p99 / peer": 1.0,
         "share of peak lost": 0.2,
         "failures": 0,

@@ -12,10 +12,10 @@ from benchmarks.workloads import INPUT, OUTPUT, SIGNATURE
 
 
 def play(turns: Iterable[Turn]) -> None:
-    play_blocking(_load, turns)
+    play_blocking(load, turns)
 
 
-def _load(folder: Path) -> Call:
+def load(folder: Path) -> Call:
     model = folder / "model.onnx"
     if not model.exists():
         _convert(folder, model)

@@ -1,6 +1,7 @@
 """`trioflow serve` beside FastAPI, past its capacity, across swaps, and after deadlines."""
 
 import json
+import math
 import shutil
 import tempfile
 import time
@@ -24,8 +25,9 @@ from benchmarks.system import resident_bytes
 from benchmarks.targets import TARGETS
 from benchmarks.workloads import ANSWERS_FILE, INPUTS_FILE
 
-PEER, DEFAULT = "FastAPI, uvicorn, TensorFlow", "trioflow serve"
-FLAGS = {DEFAULT: [], "with batching": ["--enable_batching"], "on NumPy alone": ["--jit=false"]}
+DEFAULT = "trioflow serve"
+PEERS = {f"FastAPI and ONNX Runtime, {handler} handler": handler for handler in ("plain", "async")}
+FLAGS = {DEFAULT: [], "with batching": ["--enable_batching"]}
 CONNECTIONS, SECONDS, MAX_ROUNDS = 16, 3, 3
 DEADLINE_MS = 100  # At twice the capacity.
 SWAPS = 20
@@ -36,9 +38,10 @@ SAMPLE_SECONDS, IDLE_SHARE = 0.005, 0.1
 def measure(bench: Bench) -> list[Table]:
     if not bench.picked(["trioflow"]):
         return []
-    [folder] = bench.build("mlp")
+    folder, minilm = bench.build("mlp", "minilm")
     rounds = min(bench.rounds, MAX_ROUNDS)
-    return [_speed(bench, folder, rounds), _overload(folder, rounds), _swaps(folder), _idle(rounds)]
+    speeds = [_speed(bench, each, rounds) for each in (folder, minilm)]
+    return [*speeds, _overload(folder, rounds), _swaps(folder), _idle(rounds)]
 
 
 def _target(name: str) -> float:
@@ -82,20 +85,24 @@ def _saturate(server: Server, folder: Path) -> Reading:
 def _speed(bench: Bench, folder: Path, rounds: int) -> Table:
     with ExitStack() as stack:
         servers = {name: trioflow(folder, *flags) for name, flags in FLAGS.items()}
-        servers[PEER] = started(bench.peers, "-m", "benchmarks.serving.peer", folder)
+        for name, handler in PEERS.items():
+            servers[name] = started(bench.peers, "-m", "benchmarks.serving.peer", folder, handler)
         turns = {n: partial(_saturate, stack.enter_context(s), folder) for n, s in servers.items()}
         results = interleave(turns, rounds)
     rows: list[list[Cell]] = []
+    peer = min(PEERS, key=lambda name: results[name].best("interval", "s").value or math.inf)
     for name, result in results.items():
         interval, p99 = result.best("interval", "s"), result.best("p99", "ms")
         ratios = {
-            "time a request / peer": interval.over(results[PEER].best("interval", "s")),
-            "p99 / peer": p99.over(results[PEER].best("p99", "ms")),
+            f"{folder.name}: time a request / peer": interval.over(
+                results[peer].best("interval", "s")
+            ),
+            "p99 / peer": p99.over(results[peer].best("p99", "ms")),
         }
         held = (r.against(_target(key) if name == DEFAULT else None) for key, r in ratios.items())
         rows.append([name, Figure(1).over(interval), p99, *held])
-    header = ["server", "requests a second", "p99", "time a request / peer", "p99 / peer"]
-    return Table(f"Serving mlp over REST, to {CONNECTIONS} connections", header, rows)
+    header = ["server", "requests a second", "p99", "time a request / faster peer", "p99 / its"]
+    return Table(f"Serving {folder.name} over REST, to {CONNECTIONS} connections", header, rows)
 
 
 def _overload(folder: Path, rounds: int) -> Table:

@@ -1,6 +1,8 @@
-"""The peer: FastAPI, which runs a plain `def` on its threads, around a TensorFlow function.
+"""The peer: FastAPI on uvicorn, around ONNX Runtime.
 
-Usage: python -m benchmarks.serving.peer FOLDER PORT
+Usage: python -m benchmarks.serving.peer FOLDER plain|async PORT
+
+FastAPI runs a plain handler on its threads, and an async one on its event loop.
 """
 
 import sys
@@ -11,24 +13,35 @@ import uvicorn
 from fastapi import FastAPI
 from pydantic import BaseModel
 
-from benchmarks.engines.tensorflow import load_function
+from benchmarks.engines.onnxruntime import load
+from benchmarks.workloads import INPUTS_FILE
 
 
-class Query(BaseModel):
+class Floats(BaseModel):
     instances: list[list[float]]
+
+
+class Integers(BaseModel):
+    instances: list[list[int]]
 
 
 class Answer(BaseModel):
     predictions: list[list[float]]
 
 
-def main(folder: str, port: str) -> None:
-    app, call = FastAPI(), load_function(Path(folder))
+def main(folder: str, handler: str, port: str) -> None:
+    app, call = FastAPI(), load(Path(folder))
+    dtype = next(iter(np.load(Path(folder) / INPUTS_FILE).values())).dtype
 
-    @app.post("/v1/models/default:predict")
-    def predict(query: Query) -> Answer:
-        return Answer(predictions=call(np.array(query.instances, np.float32)).tolist())
+    def predict(query: Floats | Integers) -> Answer:
+        return Answer(predictions=call(np.array(query.instances, dtype)).tolist())
 
+    async def predict_on_the_loop(query: Floats | Integers) -> Answer:
+        return predict(query)
+
+    chosen = predict_on_the_loop if handler == "async" else predict
+    chosen.__annotations__["query"] = Floats if dtype.kind == "f" else Integers
+    app.post("/v1/models/default:predict")(chosen)
     uvicorn.run(app, host="127.0.0.1", port=int(port), log_level="error", access_log=False)
 
 
