@@ -148,7 +148,7 @@ def config(text):
         ("", "", "Give MODEL"),
         ("model --model_base_path=model", "", "Give MODEL, or else"),
         ("missing", "", "No such file or directory"),
-        ("file", "", "Not a directory"),
+        ("file", "", "is empty"),
         ("gs://bucket/model", "", "read from folders"),
         (". --file_system_poll_wait_seconds=0", "", "There is no version to serve"),
         ("model --devices=TPU:0", "", "TPU:0"),
