@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from devices.dtypes import BOOL, INT32, INT64, STRING, UINT8, UINT32
-from devices.kernels.texts import check_bytes, lengths, runs, splits_of
+from devices.kernels.texts import check_bytes, lengths, splits_of
 
 MAX_POINT = 0x10FFFF
 SURROGATES = 0xD800  # No decoder gives one, so this plus n can stand for n malformed bytes.
@@ -82,15 +82,18 @@ class Characters:
         self.offsets, self.is_valid = splits_of(utf8_widths(self.points)), False
 
     def cut(self, starts: Any, ends: Any) -> list[bytes]:
-        """The bytes between each pair of offsets."""
+        """The bytes between each pair of offsets. The pairs are in order, and don't overlap."""
         whole = self.whole
         if len(starts) < 200 or not self.is_valid:
             return [whole[a:b] for a, b in zip(starts.tolist(), ends.tolist(), strict=True)]
         # One split is quicker than a slice for each, and valid UTF-8 has no byte 0xFF.
-        sizes = ends - starts + 1
-        gathered = np.frombuffer(whole, UINT8).take(runs(starts, sizes), mode="clip")
-        gathered[sizes.cumsum() - 1] = 0xFF
-        pieces: list[bytes] = gathered[:-1].tobytes().split(b"\xff")
+        edges = np.zeros(2 * len(starts) + 1, INT64)
+        edges[1::2], edges[2::2] = starts, ends
+        is_kept = np.tile([False, True], len(starts)).repeat(edges[1:] - edges[:-1])
+        kept = np.frombuffer(whole, UINT8, len(is_kept))[is_kept]
+        pieces: list[bytes] = (
+            np.insert(kept, (ends - starts)[:-1].cumsum(), 0xFF).tobytes().split(b"\xff")
+        )
         return pieces
 
     def rows(self, starts: Any) -> tuple[Any, Any]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from operator import methodcaller
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -29,6 +29,9 @@ _CLASSES = re.compile(rf"(?P<group>\()?{_ALTERNATIVES}(?(group)\))")
 # The kinds of character, to a pattern that is only classes.
 OTHER, SINGLE, RUN = 1, 2, 3
 
+Spans: TypeAlias = list[tuple[int, int]]  # Of a match and of each group. No match is (-1, -1).
+Search: TypeAlias = Callable[[bytes | memoryview, int, int], Spans]  # Within two offsets.
+
 
 @lru_cache(256)
 def compiled(pattern: bytes) -> Any:
@@ -40,6 +43,14 @@ def compiled(pattern: bytes) -> Any:
         return re2.compile(pattern, options)
     except re2.error as error:
         raise invalid(f"The pattern {shown(pattern)} is invalid: {shown(error.args[0])}.") from None
+
+
+@lru_cache(256)
+def searcher(pattern: bytes) -> Search:
+    """RE2's own search. The public one, which wraps it, takes four times as long on a word."""
+    import re2
+
+    return partial(compiled(pattern)._regexp.Match, re2._Anchor.UNANCHORED)
 
 
 @lru_cache(64)
@@ -110,7 +121,7 @@ def _replacer(pattern: bytes, rewrite: bytes, everywhere: bool) -> Callable[[byt
     parts, is_whole = _template(rewrite)
     if not is_whole and not everywhere:
         return bytes
-    return partial(_replace, regex, parts, everywhere)
+    return partial(_replace, searcher(pattern), [part for part in parts if part != b""], everywhere)
 
 
 def _replace_classes(items: list[bytes], pattern: bytes, rewrite: bytes) -> Any:
@@ -154,26 +165,27 @@ def _template(rewrite: bytes) -> tuple[list[bytes | int], bool]:
     return parts, True
 
 
-def _replace(regex: Any, parts: list[bytes | int], everywhere: bool, string: bytes) -> bytes:
+def _replace(search: Search, parts: list[bytes | int], everywhere: bool, string: bytes) -> bytes:
     pieces, done = [], 0
-    for match in _matches(regex, string):
-        start, end = match.span()
+    for spans in _matches(search, string):
+        start, end = spans[0]
         pieces.append(string[done:start])
-        pieces += [part if isinstance(part, bytes) else match[part] or b"" for part in parts]
+        for part in parts:
+            pieces.append(part if isinstance(part, bytes) else string[slice(*spans[part])])
         done = end
         if not everywhere:
             break
-    return b"".join([*pieces, string[done:]])
+    return b"".join([*pieces, string[done:]]) if pieces else string
 
 
-def _matches(regex: Any, string: bytes) -> Iterator[Any]:
-    """The matches that RE2 replaces. Its `finditer` also takes an empty one after another."""
-    position, last_end = 0, None
-    while match := regex.search(string, position):
-        if match.end() != last_end:
-            yield match
-            position = last_end = match.end()
-        elif position == len(string):
+def _matches(search: Search, string: bytes) -> Iterator[Spans]:
+    """The matches that RE2 replaces, which leave out an empty one right after another."""
+    position, last_end, length = 0, None, len(string)
+    while (end := (spans := search(string, position, length))[0][1]) >= 0:
+        if end != last_end:
+            yield spans
+            position = last_end = end
+        elif position == length:
             return
         else:
             position = next(_CHARACTER.finditer(string, position)).end()

@@ -21,7 +21,7 @@ from devices.kernels.text.unigram import Unigram
 from devices.kernels.texts import lengths, listed, splits_of, strings
 from devices.kernels.type_attrs import Tsplits, out_type
 
-_SPACES = re.compile(rb"[ \t\r\n]{2,}")
+_SPACES = re.compile(rb"[ \t\r\n][ \t\r\n]+")
 _TO_SPACE = bytes.maketrans(b"\t\r\n", b"   ")
 _ESCAPED_SPACE = "▁".encode()
 _UNKNOWN = "\x01unknown piece\x01"
@@ -29,7 +29,7 @@ _UNKNOWN = "\x01unknown piece\x01"
 
 class _Encoder(NamedTuple):
     normalizer: Any
-    splitter: Any
+    splitter: SentencePiece
     unigram: Unigram
     ids: Any  # For each of the splitter's own, and then for the start and the end of a row.
     prefix: bytes
@@ -38,7 +38,7 @@ class _Encoder(NamedTuple):
 
     def encode(self, items: list[bytes]) -> list[list[int]]:
         items = [item and self._normalized(item) for item in items]
-        rows = list(map(self.splitter.encode, items))
+        rows = self.splitter.encode(items)
         flat = np.fromiter(chain.from_iterable(rows), INT64)
         for row in self.unigram.tied(flat, splits_of(lengths(rows))):
             rows[row] = [max(id, 0) for id, _, _ in self.unigram.split(items[row])]
@@ -47,7 +47,9 @@ class _Encoder(NamedTuple):
     def _normalized(self, string: bytes) -> bytes:
         string = self.normalizer.normalize(self.prefix + string)
         if self.squeezes:
-            string = _SPACES.sub(b" ", string).rstrip(b" \t\r\n")
+            string = string.rstrip(b" \t\r\n")
+            if b"  " in string.translate(_TO_SPACE):  # This test is far quicker than the pattern.
+                string = _SPACES.sub(b" ", string)
         if self.escapes:
             string = string.translate(_TO_SPACE).replace(b" ", _ESCAPED_SPACE)
         return string
@@ -64,8 +66,8 @@ def _encoder(config: Table) -> _Encoder:
     characters = trie and struct.pack("<I", len(trie)) + trie + config.string(12)
     unknown, start, end = config.number(3, "i", -1), config.number(1, "i"), config.number(2, "i")
     return _Encoder(
-        _processor({b" ": 0}, characters),
-        _processor(scores, b""),
+        _model({b" ": 0}, characters).processor,
+        _model(scores, b""),
         Unigram(numbered, len(scores) + 1, config.number(4, "f"), is_fast=True),
         np.concatenate([[unknown], numbers + config.number(5, "i"), [start, end]]).astype(INT32),
         b" " * config.number(9, "?"),
@@ -74,7 +76,7 @@ def _encoder(config: Table) -> _Encoder:
     )
 
 
-def _processor(scores: dict[bytes, float], characters: bytes) -> Any:
+def _model(scores: dict[bytes, float], characters: bytes) -> SentencePiece:
     """A unigram model that leaves white space alone. Its first piece is the unknown one."""
     model = model_proto()
     model.pieces.add(piece=_UNKNOWN, type="UNKNOWN")
@@ -83,7 +85,7 @@ def _processor(scores: dict[bytes, float], characters: bytes) -> Any:
     rules = model.normalizer_spec
     rules.add_dummy_prefix = rules.remove_extra_whitespaces = rules.escape_whitespaces = False
     rules.precompiled_charsmap = characters
-    return SentencePiece(model.SerializeToString()).processor
+    return SentencePiece(model.SerializeToString())
 
 
 def _check_version(config: Table) -> None:

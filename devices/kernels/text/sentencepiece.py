@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from devices.cores import usable_cores
 from devices.dtypes import INDICES, INT32, INT64, STRING, DType, Resource
 from devices.errors import Code, Error, invalid
 from devices.kernels import Context, T, Tensor, Trait, kernel
@@ -19,6 +20,7 @@ from devices.kernels.texts import checked_splits, lengths, listed, splits_of, st
 from devices.kernels.type_attrs import Tsplits, out_type
 
 _TOKENS = INT32, STRING
+_MIN_SHARED_STRINGS = 64  # Fewer would not repay the threads that the library starts for a batch.
 _UNKNOWN_PENALTY, _USER_DEFINED_PENALTY = 10, 0.1
 
 
@@ -39,8 +41,7 @@ class SentencePiece(Resource):
     """A model, which never changes."""
 
     def __init__(self, model: bytes) -> None:
-        self._model = model
-        # Its threads are the runtime's to spend, so the library starts none.
+        self._model, self._cores = model, usable_cores()
         self.processor = library("sentencepiece").SentencePieceProcessor(num_threads=1)
         try:
             self.processor.load_from_serialized_proto(model)
@@ -51,6 +52,13 @@ class SentencePiece(Resource):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SentencePiece, (self._model,)
+
+    def encode(self, items: list[bytes]) -> list[list[int]]:
+        """The ids of each string's best split, by the library's own arithmetic."""
+        if len(items) < _MIN_SHARED_STRINGS:
+            return list(map(self.processor.encode, items))
+        rows: list[list[int]] = self.processor.encode(items, num_threads=self._cores)
+        return rows
 
     @cached_property
     def pieces(self) -> Any:
@@ -167,8 +175,8 @@ def _row(processor: Any, item: bytes, form: Any, **sampling: Any) -> Any:
 
 
 def _best(handle: SentencePiece, items: list[bytes], form: Any) -> list[Any]:
-    ids = list(map(handle.processor.encode, items))
-    rows = ids if form is int else [_row(handle.processor, item, form) for item in items]
+    ids = handle.encode(items)
+    rows: list[Any] = ids if form is int else [_row(handle.processor, x, form) for x in items]
     if unigram := handle.unigram:
         flat = np.fromiter(chain.from_iterable(ids), INT64)
         for row in unigram.tied(flat, splits_of(lengths(ids))):

@@ -11,7 +11,7 @@ from devices.errors import invalid
 from devices.kernels import Tensor, kernel
 from devices.kernels.characters import MAX_POINT, Characters, CharacterTable, run_edges
 from devices.kernels.operands import check_rank
-from devices.kernels.patterns import OTHER, SINGLE, classes_of, compiled
+from devices.kernels.patterns import OTHER, SINGLE, classes_of, compiled, searcher
 from devices.kernels.text import library
 from devices.kernels.text.memo import Memo
 from devices.kernels.texts import checked_splits, listed, shown, strings, text
@@ -70,14 +70,17 @@ def _between_classes(
 def _between_matches(
     characters: Characters, pattern: bytes, is_kept: Callable[[bytes], bool]
 ) -> tuple[Any, Any]:
-    regex, whole = compiled(pattern), characters.whole
-    has_group, view = regex.groups > 0, memoryview(whole)
+    search, whole = searcher(pattern), characters.whole
+    has_group, view = compiled(pattern).groups > 0, memoryview(whole)
     edges: list[int] = []
     position = 0
     for stop in characters.byte_splits[1:].tolist():
         # The rest is searched as a string of its own, so `^` matches after each delimiter.
-        while has_group and position < stop and (match := regex.search(view[position:stop])):
-            (start, end), consumed = match.span(1), match.end()
+        while has_group and position < stop:
+            spans = search(view[position:stop], 0, stop - position)
+            (start, end), consumed = spans[1], spans[0][1]
+            if consumed < 0:
+                break
             if start < 0 or not consumed:
                 raise invalid(
                     f"The pattern {shown(pattern)} matches without a delimiter, so the string "

@@ -321,6 +321,6 @@ def _ldexp(x: Any, exponent: Any) -> Any:
 
 
 # NumPy's own loops for these are quicker than the ops that they take, even as native code.
-for _name in """bitwise_count copysign divmod exp2 floor_divide fmod hypot ldexp left_shift log10
-    log2 modf remainder right_shift signbit""".split():
+for _name in """bitwise_count cbrt copysign divmod exp2 floor_divide fmod hypot ldexp left_shift
+    log10 log2 modf remainder right_shift signbit""".split():
     UFUNCS[_name] = stands_for(getattr(np, _name))(UFUNCS[_name])
