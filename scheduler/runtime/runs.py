@@ -57,7 +57,8 @@ class Runs:
 
     @property
     def callers_waiting(self) -> int:
-        return len(self._waiting) + self._line.statistics().tasks_waiting
+        in_line = self._line.statistics().tasks_waiting + self._speculator.callers_waiting
+        return len(self._waiting) + in_line
 
     def statistics(self) -> tuple[RunStatistics, ...]:
         runs, now = self._in_flight.copy(), self._now()
@@ -74,12 +75,19 @@ class Runs:
         """Wait for a slot, and for a turn at the variables, and then run the program."""
         self.require_open()
         await trio.lowlevel.checkpoint_if_cancelled()
-        if program.last_call.was_quick and (timeslice := self._timeslice).admits_caller():
-            start = timeslice.clock()
-            if (answer := self.speculate(program, args)) is not None:
-                timeslice.fresh.charge(timeslice.clock() - start)
-                await trio.lowlevel.cancel_shielded_checkpoint()
-                return answer
+        if program.last_call.was_quick:
+            speculator, timeslice = self._speculator, self._timeslice
+            is_behind = speculator.callers_waiting or timeslice.fresh.left <= 0
+            if waits := is_behind and speculator.is_expected_quick(program, args):
+                await speculator.wait_for_a_pass()
+                self.require_open()
+            if timeslice.admits_caller():
+                start = timeslice.clock()
+                if (answer := self.speculate(program, args)) is not None:
+                    timeslice.fresh.charge(timeslice.clock() - start)
+                    if not waits:
+                        await trio.lowlevel.cancel_shielded_checkpoint()
+                    return answer
         watcher = watch(program) if (watch := make_watcher.get()) else None
         has_slot, is_in_line, run, call, is_kept = False, False, None, None, False
         ticket = None

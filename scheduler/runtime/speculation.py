@@ -5,11 +5,15 @@ has no effects, and whose calls of this size have been quick, is first simply ru
 whole slice, has to wait, or fails, that run is dropped, which nothing can observe, and the call
 starts again as an ordinary run.
 
-Whoever speculates keeps the event loop from running meanwhile, so no step can begin.
+Whoever speculates keeps the event loop from running meanwhile, so no step can begin. Once quick
+calls have had their share of a pass of the loop, the rest wait in line for a later one. That costs
+far less than to start a run, so a burst spends its time on answers.
 """
 
 from collections.abc import Sequence
 from typing import Any
+
+import trio
 
 from devices import transactions
 from devices.device_set import DeviceSet
@@ -24,6 +28,7 @@ QUICK = 0.5  # Of a slice. It leaves a run room to be slower than the call befor
 CALLS_AFTER_A_MISS = 4  # This many quick runs must follow a dropped one, before the next.
 # A size that comes from data is in no forecast, and a kernel can't be stopped once it has begun.
 MAX_TENSOR_BYTES = 4 << 20
+AWAKE_IN_LINE = 16  # This many at the front of the line try for each pass, and the others sleep.
 
 
 class Speculator:
@@ -33,20 +38,37 @@ class Speculator:
         self._timeslice, self._isolation = timeslice, isolation
         self._are_allowed = timeslice.hand_off and all(d.can_be_borrowed for d in devices)
         self._threaded = [device for device in devices if not device.takes_turns]
+        self._front = trio.Semaphore(AWAKE_IN_LINE)
+        self.callers_waiting = 0
+
+    def is_expected_quick(self, program: Program, args: Sequence[Any]) -> bool:
+        if not program.last_call.was_quick or (program.access and self._isolation.has_steps):
+            return False
+        for device in self._threaded:
+            if not device.is_idle:
+                return False
+        return not forecast_for(program, args).runs_before_speculating
+
+    async def wait_for_a_pass(self) -> None:
+        """Wait behind earlier calls, until a pass has time to spare or other work has queued."""
+        lane = self._timeslice.fresh
+        self.callers_waiting += 1
+        try:
+            async with self._front:
+                while lane.left <= 0 and not lane.line:
+                    await trio.lowlevel.checkpoint()
+                await trio.lowlevel.checkpoint_if_cancelled()
+        finally:
+            self.callers_waiting -= 1
 
     def run(self, program: Program, args: Sequence[Any]) -> Sequence[Any] | None:
         """The results of a call, or None if it needs an ordinary run."""
-        if not program.last_call.was_quick or (program.access and self._isolation.has_steps):
-            return None
-        for device in self._threaded:
-            if not device.is_idle:
-                return None
-        if (forecast := forecast_for(program, args)).runs_before_speculating:
+        if not self.is_expected_quick(program, args):
             return None
         run = Run(program, self._timeslice)
         run.context.run(_confine)
         if (results := run.speculate(args)) is None:
-            forecast.runs_before_speculating = CALLS_AFTER_A_MISS
+            forecast_for(program, args).runs_before_speculating = CALLS_AFTER_A_MISS
         else:
             program.last_call.records = run.fallbacks
         return results

@@ -16,6 +16,7 @@ from scheduler.ops.user import Work, on_callers_loop
 from scheduler.runtime import forks
 from scheduler.runtime.baton import Baton
 from scheduler.runtime.failures import sole_exception
+from scheduler.runtime.outbox import AfterPass, Callback
 from scheduler.runtime.process import ProcessRuntime
 
 Opener = Callable[[], AbstractAsyncContextManager[ProcessRuntime]]
@@ -31,7 +32,7 @@ class TrioThread:
         self.opened: futures.Future[ProcessRuntime] = _uncancellable_future()
         self.closed: futures.Future[None] = _uncancellable_future()
         self.baton = Baton()
-        self._lock = threading.Lock()
+        self.after_pass = AfterPass()
         self._is_closing = False
         self._fork = forks.current
         self._stop = trio.Event()
@@ -47,7 +48,7 @@ class TrioThread:
 
     def _main(self, opener: Opener) -> None:
         try:
-            trio.run(self._serve, opener, instruments=[self.baton])
+            trio.run(self._serve, opener, instruments=[self.after_pass, self.baton])
         except BaseException as raised:
             failure = sole_exception(raised) if isinstance(raised, BaseExceptionGroup) else raised
             if not self.opened.done():
@@ -62,15 +63,22 @@ class TrioThread:
         self._token = trio.lowlevel.current_trio_token()
         async with trio.open_nursery() as self._nursery:
             self._started.set_result(None)
-            async with opener() as runtime:
-                self.opened.set_result(runtime)
-                await self._stop.wait()
+            try:
+                async with opener() as runtime:
+                    self.opened.set_result(runtime)
+                    await self._stop.wait()
+            finally:
+                self._is_closing = True
             self._nursery.cancel_scope.cancel()
 
     def prepare(
         self, work: Work, on_loop: Callable[[Work], Awaitable[Any]] | None = None
-    ) -> tuple[futures.Future[Any], Callable[[], None], Callable[[], None]]:
-        """The work's future, a function that starts the work, and one that cancels it."""
+    ) -> tuple[futures.Future[Any], Callback, Callback]:
+        """The work's future, a callback for `start`, and a function that cancels the work."""
+        if self._fork is not forks.current:
+            raise forks.inherited_runtime()
+        if self._is_closing:
+            raise closed_runtime()
         future, scope = _uncancellable_future(), trio.CancelScope()
 
         async def task(future: futures.Future[Any]) -> None:
@@ -87,19 +95,21 @@ class TrioThread:
                     future.set_exception(Error(Code.CANCELLED, "The runtime was closed."))
                 del future  # Its failure leads back here, and a cycle would keep arguments alive.
 
-        def start() -> None:
-            with self._lock:  # So that no work is started behind the order to stop.
-                if self._is_closing:
-                    future.set_exception(closed_runtime())
-                else:
-                    context = contextvars.copy_context()
-                    self._token.run_sync_soon(
-                        context.run, lambda: self._nursery.start_soon(task, future)
-                    )
+        def spawn() -> None:
+            if self._is_closing:
+                future.set_exception(closed_runtime())
+            else:
+                self._nursery.start_soon(task, future)
 
-        if self._fork is not forks.current:
-            raise forks.inherited_runtime()
-        return future, start, partial(self.call_soon, scope.cancel)
+        context = contextvars.copy_context()
+        return future, partial(context.run, spawn), partial(self.call_soon, scope.cancel)
+
+    def start(self, spawn: Callback) -> None:
+        """Start prepared work. If the thread has ended, its future gets an error that says so."""
+        try:
+            self._token.run_sync_soon(spawn)
+        except trio.RunFinishedError:
+            spawn()
 
     def call_soon(self, function: Callable[..., None], *args: Any) -> None:
         """Call a function on the thread, ahead of any later work, unless the thread has ended."""
@@ -112,8 +122,7 @@ class TrioThread:
             self.closed = futures.Future()
             self.closed.set_result(None)
         else:
-            with self._lock:
-                self._is_closing = True
+            self._is_closing = True
             self._started.add_done_callback(self._stop_soon)
         return self.closed
 

@@ -20,10 +20,12 @@ from rendezvous.signals import Attempt, Signal
 from scheduler.ops.user import Work
 from scheduler.runtime.asyncio_pauses import pausing
 from scheduler.runtime.isolation import Receipt, receipts
+from scheduler.runtime.outbox import Callback, Outbox
 from scheduler.runtime.process import ProcessRuntime
+from scheduler.runtime.speculation import AWAKE_IN_LINE
 from scheduler.runtime.trio_thread import TIMEOUT_AFTER_CTRL_C, Opener, TrioThread
 
-SPECULATION_IN_A_PASS = 0.001  # Seconds. Calls past this go to the runtime's thread.
+SPECULATION_IN_A_PASS = 0.001  # Seconds. Calls past this wait for a later pass.
 
 
 @define
@@ -44,28 +46,94 @@ async def open_for_asyncio(opener: Opener) -> AsyncIterator[tuple[Any, Callable[
             await asyncio.wait_for(closed, TIMEOUT_AFTER_CTRL_C if ctrl_c.count else None)
 
 
-@define
 class _Bridge:
-    _thread: TrioThread
-    _ctrl_c: _Presses
-    _spent: float = 0.0  # On speculative runs, in this pass of the caller's loop.
+    """The way from one asyncio loop to the runtime's thread."""
+
+    def __init__(self, thread: TrioThread, ctrl_c: _Presses) -> None:
+        self._thread, self._ctrl_c = thread, ctrl_c
+        self._loop = loop = asyncio.get_running_loop()
+        self._await_here = partial(await_on, loop)
+        self._calls = Outbox(thread.start, loop.call_soon)
+        self._answers = Outbox(partial(_call_on, loop), thread.after_pass.add)
+        self._spent = 0.0  # On speculative runs, in this pass of the loop.
+        self._front, self._callers_waiting = asyncio.Semaphore(AWAKE_IN_LINE), 0
 
     async def call(
         self, work: Callable[..., Any], *args: Any, speculate: Callable[..., Any] | None = None
     ) -> Any:
-        if speculate and self._spent < SPECULATION_IN_A_PASS:
+        if asyncio.get_running_loop() is not self._loop:  # The runtime was opened on another.
+            return await _Bridge(self._thread, self._ctrl_c)._call_there(work, *args)
+        if speculate:
+            if waits := self._callers_waiting or self._spent >= SPECULATION_IN_A_PASS:
+                await self._wait_for_a_pass()
             start = perf_counter()
             result = self._thread.baton.borrow(speculate, *args)
-            if not self._spent:
-                asyncio.get_running_loop().call_soon(self._begin_pass)
-            self._spent += perf_counter() - start
+            self._charge(perf_counter() - start)
             if result is not NOTHING_YET:
-                await asyncio.sleep(0)
+                if not waits:
+                    await asyncio.sleep(0)
                 return result
-        return await _wait(self._thread, self._ctrl_c, work, *args)
+        return await self._call_there(work, *args)
+
+    async def _wait_for_a_pass(self) -> None:
+        """Wait behind earlier calls for a pass with time to spare, as `Speculator` does on trio."""
+        self._callers_waiting += 1
+        try:
+            async with self._front:
+                await asyncio.sleep(0)
+                while self._spent >= SPECULATION_IN_A_PASS:  # noqa: ASYNC110
+                    await asyncio.sleep(0)
+        finally:
+            self._callers_waiting -= 1
+
+    def _charge(self, seconds: float) -> None:
+        if not self._spent:
+            self._loop.call_soon(self._begin_pass)
+        self._spent += seconds
 
     def _begin_pass(self) -> None:
         self._spent = 0.0
+
+    async def _call_there(self, work: Callable[..., Any], *args: Any) -> Any:
+        thread, ctrl_c, ended = self._thread, self._ctrl_c, self._loop.create_future()
+        # A server's requests may each make several steps, and have no caller here to cancel them.
+        opened = thread.opened.result()
+        receipt = Receipt(opened.runs.isolation) if isinstance(opened, ProcessRuntime) else None
+        is_received = True
+
+        def with_receipt() -> Any:
+            receipts.set(receipt)
+            return work(*args)
+
+        def settle(_: object) -> None:
+            if receipt and receipt.step:
+                thread.call_soon(
+                    partial(receipt.isolation.give_up_turn, is_kept=is_received), receipt.step
+                )
+
+        future, spawn, cancel = thread.prepare(with_receipt, self._await_here)
+        future.add_done_callback(partial(self._announce, ended))
+        earlier = ctrl_c.count
+        try:
+            self._calls.post(spawn)
+            with pausing():
+                await ended
+            return future.result()
+        except (asyncio.CancelledError, KeyboardInterrupt):
+            is_received = False
+            raise
+        finally:
+            future.add_done_callback(settle)
+            if not future.done():
+                cancel()
+                await _ended(future, gives_up=lambda: ctrl_c.count > earlier)
+            del future, spawn  # As in `TrioThread.prepare`.
+
+    def _announce(self, ended: asyncio.Future[None], _: object) -> None:
+        if self._thread.is_current:
+            self._answers.post(partial(_wake, ended))
+        else:
+            _call_on(self._loop, partial(_wake, ended))
 
 
 @contextmanager
@@ -86,40 +154,6 @@ def _counting(ctrl_c: _Presses) -> Iterator[None]:
     finally:
         if signal.getsignal(signal.SIGINT) is count:
             signal.signal(signal.SIGINT, usual)
-
-
-async def _wait(thread: TrioThread, ctrl_c: _Presses, work: Callable[..., Any], *args: Any) -> Any:
-    # A server's requests may each make several steps, and have no caller here to cancel them.
-    opened = thread.opened.result()
-    receipt = Receipt(opened.runs.isolation) if isinstance(opened, ProcessRuntime) else None
-    is_received = True
-
-    def with_receipt() -> Any:
-        receipts.set(receipt)
-        return work(*args)
-
-    def settle(_: object) -> None:
-        if receipt and receipt.step:
-            thread.call_soon(
-                partial(receipt.isolation.give_up_turn, is_kept=is_received), receipt.step
-            )
-
-    future, start, cancel = thread.prepare(
-        with_receipt, partial(await_on, asyncio.get_running_loop())
-    )
-    earlier = ctrl_c.count
-    try:
-        start()
-        return await _result(future)
-    except (asyncio.CancelledError, KeyboardInterrupt):
-        is_received = False
-        raise
-    finally:
-        future.add_done_callback(settle)
-        if not future.done():
-            cancel()
-            await _ended(future, gives_up=lambda: ctrl_c.count > earlier)
-        del future, start  # As in `TrioThread.prepare`.
 
 
 async def _result(future: futures.Future[Any]) -> Any:
@@ -145,7 +179,7 @@ async def until(changed: Signal, attempt: Attempt) -> Any:
     loop = asyncio.get_running_loop()
     while (outcome := attempt()) is NOTHING_YET:
         woken = loop.create_future()
-        changed.watch(wake := partial(_wake, loop, woken))
+        changed.watch(wake := partial(_call_on, loop, partial(_wake, woken)))
         try:
             if (outcome := attempt()) is not NOTHING_YET:
                 break
@@ -156,13 +190,14 @@ async def until(changed: Signal, attempt: Attempt) -> Any:
     return outcome
 
 
-def _wake(loop: asyncio.AbstractEventLoop, woken: asyncio.Future[None]) -> None:
-    def wake() -> None:
-        if not woken.cancelled():
-            woken.set_result(None)
+def _wake(woken: asyncio.Future[None]) -> None:
+    if not woken.done():
+        woken.set_result(None)
 
+
+def _call_on(loop: asyncio.AbstractEventLoop, callback: Callback) -> None:
     with suppress(RuntimeError):  # The loop may be closed.
-        loop.call_soon_threadsafe(wake)
+        loop.call_soon_threadsafe(callback)
 
 
 async def await_on(loop: asyncio.AbstractEventLoop, work: Work) -> Any:

@@ -47,12 +47,12 @@ def _block(
             "An op can't make a blocking call to its own runtime, which would wait for ever. "
             "Use open_runtime() and an async op.",
         )
-    future, start, cancel = thread.prepare(partial(work, *args))
+    future, spawn, cancel = thread.prepare(partial(work, *args))
     try:
-        start()  # In here, as the work may be well under way before this returns.
+        thread.start(spawn)  # In here, as the work may be well under way before this returns.
         return future.result()
     finally:
         if not future.done():  # Ctrl-C.
             cancel()
             futures.wait([future], TIMEOUT_AFTER_CTRL_C)
-        del future, start  # As in `TrioThread.prepare`.
+        del future, spawn  # As in `TrioThread.prepare`.

@@ -29,8 +29,8 @@ def run_on(thread, work):
         with trio.fail_after(PATIENCE):
             return await work(thread.opened.result())
 
-    future, start, _ = thread.prepare(in_time)
-    start()
+    future, spawn, _ = thread.prepare(in_time)
+    thread.start(spawn)
     return future.result()
 
 

@@ -13,6 +13,7 @@ import trio
 import devices
 import scheduler
 from scheduler.runtime.run import Run
+from scheduler.runtime.speculation import AWAKE_IN_LINE
 
 X = np.float32([1, 2, 3])
 
@@ -56,7 +57,7 @@ def until_speculated(speculations, call):
     return result
 
 
-async def test_a_quick_call_is_speculativeed_and_is_still_a_checkpoint(speculations):
+async def test_a_quick_call_is_speculative_and_is_still_a_checkpoint(speculations):
     async with scheduler.open_runtime(timeslice=generous()) as runtime:
         await runtime.run(double, X)
         assert not speculations
@@ -109,6 +110,48 @@ def test_asyncio_speculates_itself_and_lets_other_tasks_run(speculations):
                 asyncio.get_running_loop().call_soon((turns := []).append, 1)
                 assert (await runtime.run(double, X)).tolist() == [2, 4, 6]
                 assert turns
+
+    asyncio.run(main())
+
+
+async def test_a_burst_of_quick_calls_waits_in_line_and_a_cancelled_one_never_starts(speculations):
+    answered, scopes = [], [trio.CancelScope() for _ in range(200)]
+    timeslice = devices.Timeslice(1e-3, clock=lambda: 0.0)  # Each call is charged its overhead.
+
+    async def call(numbers):
+        with scopes[number := next(numbers)]:
+            answered.append(int(await runtime.run(double, np.int64(number))) // 2)
+
+    async with scheduler.open_runtime(timeslice=timeslice) as runtime:
+        await runtime.run(double, np.int64(0))
+        async with trio.open_nursery() as nursery:
+            for numbers in [itertools.count()] * 200:
+                nursery.start_soon(call, numbers)
+            while runtime.statistics().callers_waiting < 100:
+                await trio.lowlevel.checkpoint()
+            assert not runtime.statistics().runs
+            for scope in scopes[120:160]:
+                scope.cancel()
+    assert sorted(answered) == [*range(120), *range(160, 200)]
+    assert len(speculations) == 160
+    assert abs(np.argsort(answered) - np.arange(160)).max() < 3 * AWAKE_IN_LINE
+
+
+def test_under_asyncio_a_burst_leaves_the_loop_free_and_a_second_loop_can_call():
+    async def burst(runtime):
+        calls = [runtime.run(double, np.int64(number)) for number in range(3000)]
+        answers, passes = asyncio.gather(*calls), 0
+        while not answers.done():
+            passes += 1
+            await asyncio.sleep(0)
+        assert answers.result() == [*range(0, 6000, 2)]
+        return passes
+
+    async def main():
+        async with scheduler.open_runtime(timeslice=generous()) as runtime:
+            await asyncio.to_thread(asyncio.run, burst(runtime))
+            await asyncio.sleep(0.01)
+            assert await burst(runtime) > 10
 
     asyncio.run(main())
 
