@@ -12,7 +12,7 @@ import ray
 import ray.cloudpickle
 from attrs import frozen
 
-from devices.dtypes import ARRAYS, Box, Resource
+from devices.dtypes import ARRAYS, NOT_IN_NUMPY, Box, Resource
 from devices.errors import invalid
 from devices.kernels.variables import Variable
 from rendezvous.table import Marker
@@ -110,7 +110,8 @@ def serialize_items(items: Sequence[Any], export: Callable[[Resource], OnArrival
 
 
 def _is_plain_and_small(array: Any) -> bool:
-    return bool(array.dtype.kind in "biufc" and array.nbytes < LARGE and array.flags.c_contiguous)
+    is_plain = array.dtype.kind in "biufc" and array.dtype not in NOT_IN_NUMPY
+    return bool(is_plain and array.nbytes < LARGE and array.flags.c_contiguous)
 
 
 class _SmallArray:

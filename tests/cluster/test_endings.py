@@ -157,7 +157,7 @@ async def test_a_killed_worker_is_unavailable_then_replaced_but_its_updates_are_
             assert caught.value.device == B
 
         async with trio.open_nursery() as nursery:
-            for own in (counter, scheduler.Variable(0), scheduler.Variable(0)):
+            for own in (counter, scheduler.Variable(0, "second"), scheduler.Variable(0, "third")):
                 nursery.start_soon(interrupted, own, tmp_path / own.name)
                 await until_counting(tmp_path / own.name)
             os.kill(pid, signal.SIGKILL)
