@@ -23,7 +23,7 @@ TARGETS: dict[str, dict[str, float]] = {
     "traced / NumPy": {"trioflow": 1.2, "writeable": 1.0, "large arrays": 1.5},
     "1,000 waiting calls, s": {"trioflow": 0.3},
     "1,000 gradient nodes / 100": {"trioflow": 12},
-    "trioflow / session": {"models": 2},
+    "trioflow / session": {"models": 1.5},
     "cost per row, 10,000 / 1,000": {"trioflow": 1},
     "text": {"tokenizer / tf.function": 2, "embeddings, ppm": 20},
     "startup time / tf.function": {"warm": 0.15, "cold": 0.4},

@@ -9,6 +9,7 @@ from devices.kernels import Trait
 from scheduler.graph.nodes import Node
 from scheduler.graph.structure import ARG, RETURN
 
+NEW_SHAPES = "Its shapes keep changing, and it has too little work to repay each new one."
 TOO_LITTLE = "With its neighbours it is too little work to gain."
 
 

@@ -1,6 +1,5 @@
 """The pass that gathers each device's pure nodes into regions, for native code and for caching."""
 
-from collections.abc import Set
 from functools import partial
 
 from attrs import evolve
@@ -16,7 +15,7 @@ from scheduler.graph.structure import ARG, RETURN
 from scheduler.ops.deadness import ENTERS
 from scheduler.ops.transfers import RECV_EDGE, SEND_EDGE
 from scheduler.ops.user import SYNC_OP
-from scheduler.passes.deadness import possibly_dead
+from scheduler.passes.deadness import conditions_of, possibly_dead, steers_deadness
 from scheduler.passes.order import has_overlap
 from scheduler.passes.place import Site
 from scheduler.passes.strands import segments
@@ -31,13 +30,15 @@ class RegionPass:
     def outline(self, graph: Graph, site: Site) -> Graph:
         declared = zip(graph.parameters, site.shapes, strict=False)
         outliner = Outliner(graph, {Output(name): shape.dims for name, shape in declared})
-        dead, overlaps = possibly_dead(graph), has_overlap(graph, self._bindings.devices)
+        dead, overlaps = conditions_of(graph), has_overlap(graph, self._bindings.devices)
 
         def is_pure(node: Node) -> bool:
-            return node.name not in dead and self._is_pure(node, graph)
+            if node.name in dead and (node.op == "Const" or steers_deadness(node, graph.by_name)):
+                return False
+            return self._is_pure(node, graph)
 
         for segment in segments(graph, partial(self._calls.may_wait, caller=graph)):
-            for group in pure_runs(segment, is_pure, ends_at_sends=overlaps):
+            for group in pure_runs(segment, is_pure, dead, ends_at_sends=overlaps):
                 members = [self._with_lowered_callees(node, graph) for node in group]
                 native = partial(self._bindings.native, device=(device := group[0].device))
                 is_native = self._bindings.is_native(device)
@@ -49,7 +50,7 @@ class RegionPass:
         """The kernels that are in no region, though their device has native code."""
         kernels = filter(_is_kernel, graph.nodes)
         left = (node for node in kernels if node.device and self._bindings.is_native(node.device))
-        return fallbacks_of(left, partial(_why_left, possibly_dead(graph)))
+        return fallbacks_of(left, partial(_why_left, graph))
 
     def _is_pure(self, node: Node, graph: Graph) -> bool:
         if not node.schema.waits:
@@ -86,7 +87,7 @@ def _is_kernel(node: Node) -> bool:
     return not node.schema.waits and node.schema not in (SEND_EDGE, RECV_EDGE, SYNC_OP)
 
 
-def _why_left(dead: Set[str], node: Node) -> str:
-    if node.name in dead or node.schema.name in ENTERS:
-        return "It is in a branch or a loop of TensorFlow 1's kind."
+def _why_left(graph: Graph, node: Node) -> str:
+    if steers_deadness(node, graph.by_name):
+        return "It steers a branch or a loop of TensorFlow 1's kind."
     return "It uses state, or has an effect." if node.schema.stateful else why_not_native(node)

@@ -1,6 +1,6 @@
 """Gather a partition's pure nodes into regions, each of which then runs as one node."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 
 from attrs import evolve
 
@@ -23,9 +23,16 @@ MAX_REGION_NODES = 4_000  # This bounds the time that planning one takes.
 
 
 def pure_runs(
-    segment: Iterable[Node], is_pure: Callable[[Node], bool], *, ends_at_sends: bool
+    segment: Iterable[Node],
+    is_pure: Callable[[Node], bool],
+    conditions: Mapping[str, Hashable],
+    *,
+    ends_at_sends: bool,
 ) -> Iterator[list[Node]]:
-    """A segment's pure nodes, in groups that no path leaves and enters again."""
+    """A segment's pure nodes, in groups that no path leaves and enters again.
+
+    The nodes of a group have the same `conditions`, so that they are dead together or not at all.
+    """
     group: list[Node] = []
     inside: set[str] = set()
     after: set[str] = set()  # The other nodes that depend on the group.
@@ -37,7 +44,8 @@ def pure_runs(
                     yield group
                     group, inside, after = [], set(), set()
             continue
-        if len(group) >= MAX_REGION_NODES or not after.isdisjoint(node.predecessors):
+        is_unlike = group and conditions.get(node.name) != conditions.get(group[0].name)
+        if is_unlike or len(group) >= MAX_REGION_NODES or not after.isdisjoint(node.predecessors):
             yield group
             group, inside, after = [], set(), set()
         group.append(node)

@@ -1,11 +1,11 @@
 """Deadness analysis: the nodes from a Switch to its Merge need run-time checks."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from scheduler.graph.graph import Graph
 from scheduler.graph.nodes import Node, Output
 from scheduler.graph.structure import ARG
-from scheduler.ops.deadness import FRAME, MERGES, RECVS, SWITCHES
+from scheduler.ops.deadness import ENTERS, EXITS, FRAME, MERGES, NEXT_ITERATIONS, RECVS, SWITCHES
 
 # A value is live exactly when all of these hold. Each is a predicate with the port that it must
 # pick, or else the name of a value that is live for reasons unknown.
@@ -13,6 +13,8 @@ Conditions = frozenset[tuple[Hashable, int | None]]
 
 ALWAYS: Conditions = frozenset()
 MAX_CONDITIONS = 16  # This keeps the pass linear.
+
+_STEERING = ENTERS | EXITS | MERGES | NEXT_ITERATIONS | SWITCHES | {"LoopCond"}
 
 
 def makes_dead(node: Node) -> bool:
@@ -25,7 +27,20 @@ def makes_dead(node: Node) -> bool:
 
 def possibly_dead(graph: Graph, is_cause: Callable[[Node], bool] = makes_dead) -> set[str]:
     """The nodes that may have a dead input or output, because of one of these causes."""
-    dead: set[str] = set()
+    return set(conditions_of(graph, is_cause))
+
+
+def steers_deadness(node: Node, nodes: Mapping[str, Node]) -> bool:
+    """Whether a node is part of a branch's or a loop's frame, and not of the work within it."""
+    is_pivot = node.op == "Identity" and nodes[node.inputs[0].node].op in SWITCHES
+    return is_pivot or node.op in _STEERING or makes_dead(node)
+
+
+def conditions_of(
+    graph: Graph, is_cause: Callable[[Node], bool] = makes_dead
+) -> dict[str, Conditions]:
+    """When each node runs, for those that may have a dead input or output."""
+    dead: dict[str, Conditions] = {}
     # For the outputs of those nodes and, under a node's name, for a control edge from it.
     live_if: dict[Output | str, Conditions] = {}
     for node in graph.nodes:
@@ -35,12 +50,11 @@ def possibly_dead(graph: Graph, is_cause: Callable[[Node], bool] = makes_dead) -
         runs = ALWAYS.union(*inputs, *(live_if.get(name, ALWAYS) for name in node.control_inputs))
         if node.op == "ControlTrigger" or not (runs or is_cause(node)):
             continue
-        dead.add(node.name)
         if node.op in MERGES:
             runs = _either(inputs, node)
         elif len(runs) > MAX_CONDITIONS or (is_cause(node) and node.op not in SWITCHES):
             runs = frozenset({(node.name, None)})
-        live_if[node.name] = runs
+        dead[node.name] = live_if[node.name] = runs
         for value in node.outputs:
             if node.op in SWITCHES:
                 live_if[value] = runs | {(_predicate(node, graph), value.slot)}

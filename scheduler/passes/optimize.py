@@ -10,6 +10,7 @@ from scheduler.graph.structure import LAST_NONZERO, is_constant
 from scheduler.passes.composites import call_numpy
 from scheduler.passes.hoist import hoist_from_loops
 from scheduler.passes.inline import inline
+from scheduler.passes.pivots import bypass_pivots
 from scheduler.passes.rewrite import Replacement, rewrite
 from scheduler.passes.simplify import simplify
 from scheduler.passes.unused import drop_unused_variables
@@ -19,6 +20,7 @@ def optimize(graph: Graph, *, for_native: bool = False, has_gpu: bool = False) -
     graph = simplify(inline(graph))
     if for_native and any(node.op == "Where" for node in graph.nodes):
         graph = rewrite(graph, find_last_nonzero)
+    graph = bypass_pivots(graph) if for_native else graph
     rewritten = hoist_from_loops(graph, for_native=for_native)
     graph = graph if rewritten is graph else drop_unused_variables(simplify(rewritten))
     return call_numpy(graph, has_gpu=has_gpu)

@@ -76,17 +76,16 @@ def plan(stage: "Stage", call: CallShapes) -> StagePlan:
                 program = NativeProgram(f"{last}/native", translation.builder, results)
             return _plan(stage, call, translation, program)
     except Exception as failure:
-        return _after_a_failure(stage, call, failure)
+        # NumPy is still right if LLVM is missing or the compiler fails.
+        reason = f"It could not be compiled: {failure!r:.300}"
+        return plain_plan(stage, stage.signature(call), reason)
 
 
-def _after_a_failure(stage: "Stage", call: CallShapes, failure: Exception) -> StagePlan:
-    """Plan for NumPy alone, which is still right if LLVM is missing or the compiler fails."""
-    reason = f"It could not be compiled: {failure!r:.300}"
+def plain_plan(stage: "Stage", signature: Any, reason: str) -> StagePlan:
+    """Plan for NumPy alone."""
     fallbacks = fallbacks_of(stage.graph.nodes, lambda _: reason)
     entry, module = link_plainly(stage.graph, stage.setting)
-    return StagePlan(
-        stage.signature(call), SizeProgram(Symbols(), []), fallbacks, numpy=entry, module=module
-    )
+    return StagePlan(signature, SizeProgram(Symbols(), []), fallbacks, numpy=entry, module=module)
 
 
 def _is_worthwhile(stage: "Stage", translation: Translation) -> bool:
