@@ -1,7 +1,7 @@
 """CPU devices: those that take turns on the event loop, and those with a thread each."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 import trio
@@ -53,7 +53,7 @@ class ThreadedCpu(Cpu):
 
     @property
     def is_idle(self) -> bool:
-        return self._is_asleep
+        return self._is_asleep and not self.queue
 
     def submit(self, job: Runnable, *, fresh: bool) -> None:
         with self._lock:
@@ -63,6 +63,14 @@ class ThreadedCpu(Cpu):
     def withdraw(self, job: Runnable) -> None:
         with self._lock:
             self.queue.discard(job)
+
+    def hold_back(self, line: Hashable, seconds: float) -> None:
+        with self._lock:
+            self._is_asleep = sleeps = self.queue.has_only(line) and not self._is_stopping
+        if sleeps and not self._alarm.acquire(timeout=seconds):
+            with self._lock:
+                self._wake()
+            self._alarm.acquire()
 
     def attach(self, timeslice: Timeslice) -> None:
         """Start the thread now, as a first call may need it before any other task has run."""

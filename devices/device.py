@@ -1,6 +1,6 @@
 """A device: a trio task that drains a queue, one job at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from itertools import count, islice
 from threading import Thread
@@ -97,6 +97,9 @@ class Device:
 
     def withdraw(self, job: Runnable) -> None:
         self.queue.discard(job)
+
+    def hold_back(self, line: Hashable, seconds: float) -> None:
+        """Pause this device's own thread, if it has one, unless work outside this line waits."""
 
     @trio.lowlevel.enable_ki_protection  # Ctrl-C must not land in somebody else's call.
     async def serve(self) -> None:

@@ -17,6 +17,7 @@ from typing import Any, Generic, Protocol, TypeVar
 OVERDUE: Hashable = "overdue"
 TURNS_PER_OVERDUE_TURN = 10
 QUICKER_BY = 4  # Calls within about this factor of each other count as equally quick.
+BACKLOG = 3  # Enough waiting calls to keep a device busy while the one before it pauses.
 
 Rank = tuple[float, ...]
 _Heap = list[list[Any]]  # Each entry is [place, a tie-breaker, the job or None].
@@ -91,6 +92,14 @@ class TaskQueue(Generic[J]):
             length = _length_class(job.ticket.seconds) if turn % 2 and not is_overdue else 0
             ranks.append(((is_overdue != is_for_overdue, length, place, number), line))
         return min(ranks)
+
+    def has_backlog_before(self, ticket: Ticket) -> bool:
+        """Whether several older calls of this kind wait here. Any thread may ask."""
+        first = self._lines.get(ticket.line, [])[:BACKLOG]
+        return sum(job is not None and place < ticket.place for place, _, job in first) == BACKLOG
+
+    def has_only(self, line: Hashable) -> bool:
+        return not self.fresh and len(self._lines) == 1 and line in self._lines
 
     def discard(self, job: J) -> None:
         if entry := self.fresh.pop(job, None) or self.spent.pop(job, None):

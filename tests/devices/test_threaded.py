@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import trio
 
 import scheduler
 from devices import Cpu
+from devices.queue import BACKLOG
 from tests.graphs import Graph
 from tests.simulation import fails
 
@@ -74,6 +76,32 @@ async def test_a_device_is_busy_and_its_caller_waits_until_a_cancelled_kernel_en
         assert (now.is_busy, now.fresh, scope.cancelled_caught) == (True, 1, False)
         stall.release()
     assert scope.cancelled_caught and not later
+
+
+async def test_a_stage_that_runs_ahead_pauses_until_other_work_comes():
+    g, stall, (first, second) = Graph(), Stall(), threaded()
+    x, begun, hold_back = g.placeholder("x"), [], first.hold_back
+    slow = g.TestCall(x, action=lambda x: (begun.append(x), time.sleep(0.002)))
+    pipeline = g.subgraph([x], [g.TestCall(slow, action=stall, device="/cpu:1")])
+    paused = threading.Event()
+
+    def pause_for_long(line, seconds):
+        if first.queue.has_only(line):
+            paused.set()
+        hold_back(line, LONG)
+
+    first.hold_back = pause_for_long
+    async with scheduler.open_runtime([first, second]) as runtime, trio.open_nursery() as nursery:
+        call, other = await runtime.instantiate(pipeline), g.subgraph([x], [g.Neg(x)])
+        for _ in range(50):
+            nursery.start_soon(call, 1.0)
+        assert await trio.to_thread.run_sync(paused.wait, LONG)
+        await trio.sleep(0.2)  # Time enough to begin them all.
+        assert BACKLOG < len(begun) < 50
+        with trio.fail_after(LONG / 2):
+            assert await runtime.run(other, 1.0) == (-1,)
+        stall.release()
+        nursery.cancel_scope.cancel()
 
 
 async def test_closing_ends_the_threads_and_puts_the_settings_back(monkeypatch):
