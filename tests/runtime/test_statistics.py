@@ -57,21 +57,22 @@ async def test_a_slow_run_shows_its_kernel_and_the_run_behind_it():
 
 
 def test_another_thread_may_ask_while_calls_come_and_go():
-    g, stop = Graph(), threading.Event()
+    g, stop, answers = Graph(), threading.Event(), []
     x = g.placeholder("x")
-    waited = g.TestAwait(x, action=trio.lowlevel.checkpoint, device="/cpu:1")
+    # Without a real wait, the asking thread may get the GIL only between calls.
+    waited = g.TestAwait(x, action=lambda: trio.sleep(0.001), device="/cpu:1")
     with scheduler.open_blocking_runtime(["CPU:0", "CPU:1"]) as runtime:
         call = runtime.instantiate(g.subgraph([x], [g.Neg(waited)]))
 
         def keep_calling():
             while not stop.is_set():
-                call(1.0)
+                answers.append(call(1.0))
 
         thread = threading.Thread(target=keep_calling)
         thread.start()
         try:
             seen = 0
-            while seen < 200:
+            while seen < 200 or len(answers) < 100:
                 seen += len(runtime.statistics().runs)
         finally:
             stop.set()
