@@ -93,9 +93,15 @@ async def test_signed_and_unsigned_integers_compare_exactly(runtime):
 
 
 async def test_logarithms_of_powers_are_whole(runtime):
-    logs = scheduler.function(lambda k: (np.log10(10.0**k), np.log2(2.0**k), np.cbrt(k**3)))
+    logs = scheduler.function(lambda k: (np.log10(10.0**k), np.log2(2.0**k)))
     for result in await runtime.run(logs, np.arange(-20, 40)):
         np.testing.assert_array_equal(result, np.arange(-20, 40))
+
+
+async def test_cube_roots_are_numpys_to_the_bit(runtime):
+    cubes = np.arange(-20, 40) ** 3  # NumPy's roots of these are whole only on some processors.
+    roots = await runtime.run(scheduler.function(lambda x: np.cbrt(x)), cubes)
+    np.testing.assert_array_equal(roots, np.cbrt(cubes))
 
 
 async def test_a_stable_sort_of_many_ties(runtime):
