@@ -1,6 +1,7 @@
 """statistics() says what a runtime holds, and what each run is waiting for."""
 
 import threading
+from functools import partial
 
 import numpy as np
 import trio
@@ -60,7 +61,7 @@ def test_another_thread_may_ask_while_calls_come_and_go():
     g, stop, answers = Graph(), threading.Event(), []
     x = g.placeholder("x")
     # Without a real wait, the asking thread may get the GIL only between calls.
-    waited = g.TestAwait(x, action=lambda: trio.sleep(0.001), device="/cpu:1")
+    waited = g.TestAwait(x, action=partial(trio.sleep, 0.001), device="/cpu:1")
     with scheduler.open_blocking_runtime(["CPU:0", "CPU:1"]) as runtime:
         call = runtime.instantiate(g.subgraph([x], [g.Neg(waited)]))
 
