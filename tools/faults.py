@@ -95,8 +95,8 @@ FAULTS = [
     Fault(8, "mixed", "a variable keeps the caller's array", "devices/kernels/variables.py",
           "frozen_copy(value), is_lent", "value, is_lent"),
 
-    Fault(9, "plain", "a free slot wakes every waiting caller", RUNS,
-          "and self._waiting.unpark()", "and self._waiting.unpark_all()"),
+    Fault(9, "plain", "a free slot wakes every waiting caller", "scheduler/runtime/slots.py",
+          "and self.waiting.unpark()", "and self.waiting.unpark_all()"),
     Fault(9, "threaded", "a call from within an op needs a slot of its own", RUNS,
           "isdisjoint(enclosing_runs.get())", "isdisjoint(())"),
 

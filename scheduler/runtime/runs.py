@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from itertools import chain
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import trio
 
@@ -16,11 +17,15 @@ from scheduler.runtime import forks
 from scheduler.runtime.backends import run_class_for
 from scheduler.runtime.isolation import Call, Isolation
 from scheduler.runtime.run import Run, enclosing_runs
+from scheduler.runtime.slots import Slots
 from scheduler.runtime.speculation import Speculator
 from scheduler.runtime.statistics import RunStatistics, describe
 from scheduler.runtime.streams import connection_for
-from scheduler.runtime.tickets import HEADROOM, Ticket, forecast_for
+from scheduler.runtime.tickets import HEADROOM, Forecast, Ticket, forecast_for
 from scheduler.runtime.watching import make_watcher
+
+RUNS_OF_A_KIND = 8  # For each thread that can work on them.
+SHORT_CALL_SLICES = 8  # Beside a call that is longer, beginning a run costs nothing.
 
 # The server sets this, since its client could try another replica in the time that is left.
 refuses_late_calls = ContextVar("refuses_late_calls", default=False)
@@ -37,8 +42,9 @@ class Runs:
             raise invalid(f"max_runs must be a whole number of at least 1, not {limit!r}.")
         self._run_class = run_class_for(devices)
         self._timeslice = timeslice
-        self.limit = self._free_slots = limit
-        self._waiting = trio.lowlevel.ParkingLot()
+        self.limit = limit
+        self._slots = Slots(limit)
+        self._slots_by_kind = WeakKeyDictionary[Forecast, Slots]()
         self._tickets_waiting: set[Ticket] = set()
         # Steps that wait for a turn take at most half of the slots, and leave the rest to readers.
         self._line = trio.Semaphore(max(limit // 2, 1))
@@ -57,8 +63,9 @@ class Runs:
 
     @property
     def callers_waiting(self) -> int:
-        in_line = self._line.statistics().tasks_waiting + self._speculator.callers_waiting
-        return len(self._waiting) + in_line
+        in_line = sum(len(slots.waiting) for slots in list(self._slots_by_kind.values()))
+        in_line += self._line.statistics().tasks_waiting + self._speculator.callers_waiting
+        return len(self._slots.waiting) + in_line
 
     def statistics(self) -> tuple[RunStatistics, ...]:
         runs, now = self._in_flight.copy(), self._now()
@@ -66,7 +73,7 @@ class Runs:
 
     def speculate(self, program: Program, args: Sequence[Any]) -> Sequence[Any] | None:
         """The results of a call that is quick enough to need no run of its own, or else None."""
-        if not self._free_slots or make_watcher.get():
+        if not self._slots.free or make_watcher.get():
             return None
         return self._speculator.run(program, args)
 
@@ -89,8 +96,8 @@ class Runs:
                         await trio.lowlevel.cancel_shielded_checkpoint()
                     return answer
         watcher = watch(program) if (watch := make_watcher.get()) else None
-        has_slot, is_in_line, run, call, is_kept = False, False, None, None, False
-        ticket = None
+        is_in_line, is_kept, ticket, run, call = False, False, None, None, None
+        held: list[Slots] = []
         stream = connection_for(program) if program.stream_nodes else None
         try:
             # An op that calls the runtime uses its own run's slot, or the two could wait for ever.
@@ -103,18 +110,15 @@ class Runs:
                     await self._join_line()
                     is_in_line = True
                     self.require_open()
-                if self._free_slots:
-                    self._free_slots -= 1
-                    has_slot = True
-                else:
+                for slots in self._slots_for(program, args):
+                    if slots.take_at_once():
+                        held.append(slots)
+                        continue
                     if watcher:
                         watcher.waits_for_slot()
                     ticket = ticket or self._waiting_ticket(program, args)
-                    await self._waiting.park()  # Whoever wakes this hands its slot over.
-                    if self._waiting and ticket.steps_back(self):
-                        self._waiting.unpark()
-                        await self._waiting.park()
-                    has_slot = True
+                    await slots.wait(ticket)
+                    held.append(slots)
                     await trio.lowlevel.checkpoint_if_cancelled()
                     self.require_open()
             if program.access:
@@ -158,10 +162,25 @@ class Runs:
             if run:
                 del self._in_flight[run]
                 program.last_call.records = run.fallbacks
-            if has_slot and not (self._waiting and self._waiting.unpark()):
-                self._free_slots += 1
+            for slots in held:
+                slots.give_back()
             if watcher:
                 watcher.ended()
+
+    def _slots_for(self, program: Program, args: Sequence[Any]) -> tuple[Slots, ...]:
+        """In a burst, a short call that only computes also needs one of a few slots for its kind.
+
+        It costs far less to wait for that than to begin a run, which may never get a turn.
+        """
+        if len(self._in_flight) < RUNS_OF_A_KIND or not program.is_repeatable:
+            return (self._slots,)
+        if program.may_be_endless or program.join_cluster:
+            return (self._slots,)
+        forecast = forecast_for(program, args)
+        if (slots := self._slots_by_kind.get(forecast)) is None:
+            slots = self._slots_by_kind[forecast] = Slots(RUNS_OF_A_KIND * program.threads)
+        is_short = forecast.seconds < SHORT_CALL_SLICES * self._timeslice.length
+        return (slots, self._slots) if is_short or slots.waiting else (self._slots,)
 
     def _waiting_ticket(self, program: Program, args: Sequence[Any]) -> Ticket:
         self._tickets_waiting.add(ticket := Ticket(program, args, self._timeslice.length))

@@ -8,6 +8,7 @@ import trio
 
 import scheduler
 from devices import Simulated
+from scheduler.runtime.runs import RUNS_OF_A_KIND
 from tests.graphs import Graph
 from tests.simulation import Conditions, Journal, endless_loop, probe, simulated
 
@@ -86,6 +87,26 @@ async def test_a_call_that_expired_in_line_starts_no_kernel():
             answered = await offer(partial(with_deadline, call, 5 * CALL), 100)
     assert answered >= 4
     assert journal.counts["step_0"] <= answered + 4
+
+
+@simulated
+async def test_a_burst_of_short_calls_waits_without_runs_and_holds_up_no_other_function():
+    g, answers = Graph(), []
+    x = g.placeholder("x")
+    sine, negative = g.subgraph([x], [g.Sin(g.Sin(x))]), g.subgraph([x], [g.Neg(x)])
+    async with scheduler.open_runtime([Simulated("CPU:0", cost={"Sin": KERNEL})]) as runtime:
+        call, other = [await runtime.instantiate(f, jit=False) for f in (sine, negative)]
+        async with trio.open_nursery() as nursery:
+            for number in range(200):
+                nursery.start_soon(with_deadline, call, 60 if number % 2 else CALL / 2, answers)
+            await trio.sleep(KERNEL)
+            now = runtime.statistics()
+            assert len(now.runs) <= 2 * RUNS_OF_A_KIND
+            assert len(now.runs) + now.callers_waiting == 200
+            with trio.fail_after(4 * RUNS_OF_A_KIND * KERNEL):
+                await other(X)
+        assert 100 <= len(answers) <= 102
+        assert runtime.statistics().callers_waiting == 0
 
 
 @simulated
