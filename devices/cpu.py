@@ -1,8 +1,9 @@
 """CPU devices: those that take turns on the event loop, and those with a thread each."""
 
 import threading
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from time import perf_counter
 
 import trio
 
@@ -10,7 +11,10 @@ from devices import sharing
 from devices.cores import usable_cores, visible_cores
 from devices.device import Device, Runnable
 from devices.errors import invalid
+from devices.queue import Ticket
 from devices.timeslice import Timeslice
+
+BACKLOG_POLL_SECONDS = 0.002
 
 
 class Cpu(Device):
@@ -64,13 +68,17 @@ class ThreadedCpu(Cpu):
         with self._lock:
             self.queue.discard(job)
 
-    def hold_back(self, line: Hashable, seconds: float) -> None:
-        with self._lock:
-            self._is_asleep = sleeps = self.queue.has_only(line) and not self._is_stopping
-        if sleeps and not self._alarm.acquire(timeout=seconds):
+    def hold_back(self, ticket: Ticket, behind: Device, seconds: float) -> None:
+        end = perf_counter() + seconds
+        while behind.queue.has_backlog_before(ticket) and (left := end - perf_counter()) > 0:
             with self._lock:
-                self._wake()
-            self._alarm.acquire()
+                self._is_asleep = self.queue.has_only(ticket.line) and not self._is_stopping
+                if not self._is_asleep:
+                    return
+            if not self._alarm.acquire(timeout=min(left, BACKLOG_POLL_SECONDS)):
+                with self._lock:
+                    self._wake()
+                self._alarm.acquire()
 
     def attach(self, timeslice: Timeslice) -> None:
         """Start the thread now, as a first call may need it before any other task has run."""

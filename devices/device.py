@@ -1,6 +1,6 @@
 """A device: a trio task that drains a queue, one job at a time."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from itertools import count, islice
 from threading import Thread
@@ -12,7 +12,7 @@ from attrs import frozen
 from devices.costs import Kernel, Link, estimate
 from devices.errors import Code, Error
 from devices.names import LOCALHOST, DeviceSpec
-from devices.queue import Job, TaskQueue
+from devices.queue import Job, TaskQueue, Ticket
 from devices.timeslice import Lane, Timeslice
 
 SAME_THREAD = Link(latency=1e-6)
@@ -98,8 +98,11 @@ class Device:
     def withdraw(self, job: Runnable) -> None:
         self.queue.discard(job)
 
-    def hold_back(self, line: Hashable, seconds: float) -> None:
-        """Pause this device's own thread, if it has one, unless work outside this line waits."""
+    def hold_back(self, ticket: Ticket, behind: "Device", seconds: float) -> None:
+        """Pause this device's thread, if it has one, while this run waits in another's backlog.
+
+        It goes on after these seconds, or as soon as it has work of another kind.
+        """
 
     @trio.lowlevel.enable_ki_protection  # Ctrl-C must not land in somebody else's call.
     async def serve(self) -> None:

@@ -119,7 +119,7 @@ def _are_asleep(threaded):
     with ExitStack() as locks:
         for device in threaded:
             locks.enter_context(device._lock)
-        return all(device._is_asleep for device in threaded)
+        return all(d.is_idle or (d._is_stopping and not d.is_busy) for d in threaded)
 
 
 def let_other_threads_run():

@@ -38,7 +38,7 @@ class ThreadedRun(Run):
     # Each thread has a slice of its own, so strands leave every decision to their driver.
     slice_end = -math.inf
     _kernels_ended: trio.Event | None = None
-    _ahead: Device | None = None  # One that has just passed this run to a device with a backlog.
+    _passed: tuple[Device, Device] | None = None  # From one device to another that has a backlog.
 
     def __init__(self, program: Program, timeslice: Timeslice, watcher: Watcher | None = None):
         super().__init__(program, timeslice, watcher)
@@ -121,16 +121,15 @@ class ThreadedRun(Run):
             if self.state is RUNNING:
                 self._leave_off()
             del self._driven[thread]
-            if is_ahead := self._ahead is strand.device:
-                self._ahead = None
+            passed, self._passed = self._passed, None
             if is_over := self.state is not RUNNING:
                 self.strands.discard(strand)
                 strand.drop()
         if is_over:
             self._loop.call(self._report)
-        elif is_ahead:
+        elif passed and passed[0] is strand.device:
             # Beginning more calls would only take a core from the device that finishes them.
-            strand.device.hold_back(self.ticket.line, self.ticket.seconds_left)
+            strand.device.hold_back(self.ticket, passed[1], self.ticket.seconds_left)
         return elapsed
 
     def _take_kept(self, thread: int, start: float) -> Strand | None:
@@ -184,7 +183,7 @@ class ThreadedRun(Run):
         elif self.state is RUNNING:
             sender = (self.current or strand).device
             if sender is not strand.device and strand.device.queue.has_backlog_before(self.ticket):
-                self._ahead = sender
+                self._passed = sender, strand.device
             super()._submit(strand)
 
     def _start_awaiting(self, strand: Strand, request: Await) -> None:

@@ -85,10 +85,10 @@ async def test_a_stage_that_runs_ahead_pauses_until_other_work_comes():
     pipeline = g.subgraph([x], [g.TestCall(slow, action=stall, device="/cpu:1")])
     paused = threading.Event()
 
-    def pause_for_long(line, seconds):
-        if first.queue.has_only(line):
+    def pause_for_long(ticket, behind, seconds):
+        if first.queue.has_only(ticket.line):
             paused.set()
-        hold_back(line, LONG)
+        hold_back(ticket, behind, LONG)
 
     first.hold_back = pause_for_long
     async with scheduler.open_runtime([first, second]) as runtime, trio.open_nursery() as nursery:
@@ -101,7 +101,8 @@ async def test_a_stage_that_runs_ahead_pauses_until_other_work_comes():
         with trio.fail_after(LONG / 2):
             assert await runtime.run(other, 1.0) == (-1,)
         stall.release()
-        nursery.cancel_scope.cancel()
+        nursery.cancel_scope.relative_deadline = LONG / 2
+    assert len(begun) == 50 and not nursery.cancel_scope.cancelled_caught
 
 
 async def test_closing_ends_the_threads_and_puts_the_settings_back(monkeypatch):
