@@ -98,6 +98,19 @@ async def test_logarithms_of_powers_are_whole(runtime):
         np.testing.assert_array_equal(result, np.arange(-20, 40))
 
 
+async def test_a_filled_operand_is_never_made_and_keeps_its_gradient(runtime):
+    def f(x, c):
+        return (np.full_like(x, c) - x) * np.ones(x.shape) + np.full_like(x, 2) / np.full_like(x, 4)
+
+    x, c = np.arange(6.0).reshape(2, 3), np.float64(5)
+    await check(runtime, f, x, c)
+    slope = scheduler.function(lambda x, c: scheduler.grad(lambda c: f(x, c).sum())(c))
+    assert await runtime.run(slope, x, c) == 6
+    call = await runtime.instantiate(scheduler.function(lambda x: x + np.zeros_like(x)))
+    await call(np.ones(1 << 20))
+    assert "Fill" not in call.source
+
+
 async def test_cube_roots_are_numpys_to_the_bit(runtime):
     cubes = np.arange(-20, 40) ** 3  # NumPy's roots of these are whole only on some processors.
     roots = await runtime.run(scheduler.function(lambda x: np.cbrt(x)), cubes)

@@ -100,7 +100,16 @@ def broadcast_dims(*shapes: Dims) -> Dims:
 
 
 def elementwise(op: str, /, *inputs: Tensor, **attrs: Any) -> Any:
+    if len(inputs) == 2 and inputs[0].is_static and inputs[0].dims == inputs[1].dims:
+        x, y = inputs
+        inputs = (x, value) if (value := _unfilled(y)) is not y else (_unfilled(x), y)
     return emit(op, *inputs, dims=broadcast_dims(*(x.dims for x in inputs)), **attrs)
+
+
+def _unfilled(x: Tensor) -> Any:
+    """The scalar that a tensor is filled with, if it is, which saves making that tensor."""
+    node = (scope := current_scope()).nodes[output_of(x).node]
+    return Tracer(scope, node.inputs[1], x.dtype, ()) if node.op == "Fill" else x
 
 
 def stop_gradient(x: Tensor) -> Any:
