@@ -89,3 +89,15 @@ async def test_small_integer_shapes_that_keep_changing_stay_on_numpy_until_they_
         assert await reasons(50) == {NEW_SHAPES}
     assert not await reasons(50)
     assert not await reasons(100_000)
+
+
+async def test_a_large_matrix_by_a_vector_has_the_bits_of_its_parts():
+    generator = np.random.default_rng(0)
+    a, r = (generator.standard_normal(shape, np.float32) for shape in [(2103, 1001), 1001])
+    async with scheduler.open_runtime() as runtime:
+        call = await runtime.instantiate(scheduler.function(lambda a, r: a @ r))
+        whole = await call(a, r)
+        assert not call.fallbacks
+        parts = [await call(part, r) for part in np.split(a, 3)]
+    np.testing.assert_array_equal(whole, np.concatenate(parts))
+    np.testing.assert_allclose(whole, a @ r, atol=1e-3)

@@ -33,13 +33,15 @@ from scheduler.compiler.native.views import View
 
 _IN_FLIGHT = 4  # Vectors, so that one need not wait for its own last result.
 _LONG_TIME = 2_000_000  # Past this, twice as many gain enough to be worth compiling.
-_SHORT_ROW = 4
+_SHORT_ROW, _LONG_ROW = 4, 256
+_STREAMS, _STREAMED_ELEMENTS = 4, 1 << 21
 _STRIDED_COLUMNS = 256  # Few enough for the lines that one row touches to be there for the next.
 
 
 class _Form(NamedTuple):
     formula: Formula
     widths: tuple[int, ...]
+    rows_at_once: int
 
 
 class _Grid(NamedTuple):
@@ -90,7 +92,16 @@ def _launch(nest: Nest, target: Target) -> Launch:
     )
     sizes = (*outer, down, across)
     grid = _Grid(sizes[1:], rows, columns, block_rows, block_columns)
-    return Launch(_write, _Form(formula, widths), (grid, operands), math.prod(sizes), time)
+    form = _Form(formula, widths, _rows_at_once(nest))
+    return Launch(_write, form, (grid, operands), math.prod(sizes), time)
+
+
+def _rows_at_once(nest: Nest) -> int:
+    """A simple sum over long rows waits for memory, which gives several streams sooner than one."""
+    *_, rows, columns = nest.shape
+    is_large = is_static(rows, columns) and rows * columns >= _STREAMED_ELEMENTS
+    is_streamed = is_large and nest.folds and columns >= _LONG_ROW and len(nest.terms) <= 3
+    return _STREAMS if is_streamed else 1
 
 
 def _divide(
@@ -155,22 +166,32 @@ def _write(kernel: KernelScope, form: _Form, arguments: Any) -> None:
         top, left = row_block * grid.block_rows, column_block * grid.block_columns
         right = (left + grid.block_columns).at_most(grid.columns)
         matrix = Operands(form.formula, *operands).at(*outer)
-        with code.loop(top, (top + grid.block_rows).at_most(grid.rows)) as row:
-            _write_row(code, form, matrix.at(row), left, right)
+        row, bottom = Local(top), (top + grid.block_rows).at_most(grid.rows)
+        for count in dict.fromkeys([form.rows_at_once, 1]):
+            with code.while_(lambda count=count: row.value + count <= bottom):  # type: ignore[misc]
+                _write_rows(
+                    code, form, [matrix.at(row.value + n) for n in range(count)], left, right
+                )
+                row.value += count
 
 
-def _write_row(code: IrFunction, form: _Form, row: Operands, left: Value, right: Value) -> None:
+def _write_rows(
+    code: IrFunction, form: _Form, rows: list[Operands], left: Value, right: Value
+) -> None:
     terms, stores = form.formula
     totals = [
-        (term, target, _Total(code, fold, ELEMENTS[terms[term][1]], form.widths))
+        (row, term, target, _Total(code, fold, ELEMENTS[terms[term][1]], form.widths))
+        for row in rows
         for (term, _, fold), target in zip(stores, row.targets, strict=True)
         if fold
     ]
     for strip in strips(left, right, form.widths):
-        values = evaluate([row], strip)
-        for term, _, total in totals:
-            total.add(to_memory(values[term]))
-    for _, target, total in totals:
+        for row in rows:
+            values = evaluate([row], strip)
+            for own, term, _, total in totals:
+                if own is row:
+                    total.add(to_memory(values[term]))
+    for _, _, target, total in totals:
         target.start.store(total.result())
 
 
