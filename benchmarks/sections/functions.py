@@ -23,7 +23,7 @@ RATIO = "traced / NumPy"
 SHAPES = {"small": (12, 12), "large": (2004, 2004), "larger": (4004, 4004)}
 QUICK_MICROSECONDS = 500  # Below this, a call's fixed cost shows, so larger arrays are timed too.
 TURN_SECONDS = 0.02
-NAP_SECONDS, SETTLING_SECONDS = 0.01, 0.35
+NAP_SECONDS, SETTLING_SECONDS = 0.025, 0.35  # The time of other threads is counted in ticks.
 SHOWN = 20
 
 Times = dict[str, tuple[Figure, Figure]]
