@@ -245,13 +245,13 @@ class SerialJobs:
 
     def __init__(self, background: Background) -> None:
         self._background = background
-        self._latest: Job[None] | None = None
+        self._latest: Job[object] | None = None
 
     @property
-    def running(self) -> Job[None] | None:
+    def running(self) -> Job[object] | None:
         return self._latest if self._latest and not self._latest.is_done else None
 
-    async def run(self, work: Callable[[], None]) -> None:
+    async def run(self, work: Callable[[], object]) -> None:
         job = self._background.start(work)
         if not job.is_done:  # Under virtual time it is done, and must not change the schedule.
             self._latest = job

@@ -11,12 +11,12 @@ from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from contextvars import Context
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import trio
 
 from devices.errors import Code, Error
 from scheduler.background import SerialJobs
+from scheduler.batching import padding
 from scheduler.batching.queues import Batch, BatchQueue, Member
 from scheduler.batching.recipes import Call, Recipe, Recipes
 from scheduler.batching.settings import Batching
@@ -60,14 +60,22 @@ class Batcher:
         )
         self._queues: dict[Hashable, BatchQueue] = {}
         self._enqueued: set[Batch] = set()
-        self._widths = WeakKeyDictionary[Executable, int]()
+        # A function with no Specs may have a trace for each length, and they can't be joined.
+        has_open_lengths = not self._polymorphic or self._polymorphic.has_examples
+        self.pads = settings.pad_variable_length_inputs and has_open_lengths
+        self._may_go_alone = not (
+            self._timeout or settings.num_batch_threads or settings.allowed_batch_sizes
+        )
         self._calls = 0
         self._latest_seconds = self._most_seconds = 0.0  # Of the batches that have succeeded.
         self._has_warned = False
         self.refusal: str | None = None  # Why the latest call could not have joined a batch.
 
     @trio.lowlevel.enable_ki_protection
-    async def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    async def call(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], *, may_pad: bool = True
+    ) -> Any:
+        """Unless it `may_pad`, the call joins only those of its own lengths."""
         held = self._process.executable(self._handle)
         self._calls += 1
         try:
@@ -86,14 +94,16 @@ class Batcher:
                 recipe = await self._analyze(call, recipe)
                 if not isinstance(recipe, Recipe) or (tensors := recipe.tensors_of(call)) is None:
                     return await self._admit(alone, None)
-            return await self._take_part(self._join(recipe, tensors, call.executable, held), alone)
+            key = recipe.key(tensors, pads=self.pads and may_pad)
+            member = self._join(recipe, key, tensors, call.executable, held)
+            return await self._take_part(member, alone)
         finally:
             self._calls -= 1
 
     @property
     def _is_lone(self) -> bool:
-        """Whether just one call is in flight, and no setting has it wait."""
-        return self._calls == 1 and not (self._timeout or self._settings.num_batch_threads)
+        """Whether just one call is in flight, and no setting has it wait or be padded."""
+        return self._calls == 1 and self._may_go_alone
 
     async def _analyze(self, call: Call, stale: Recipe | None) -> Recipe | str | None:
         """Find a call's recipe on a thread. A call with no company can do without one."""
@@ -117,12 +127,17 @@ class Batcher:
     # A member's side.
 
     def _join(
-        self, recipe: Recipe, tensors: Sequence[Any], executable: Executable, held: Held
+        self,
+        recipe: Recipe,
+        key: Hashable,
+        tensors: Sequence[Any],
+        executable: Executable,
+        held: Held,
     ) -> Member:
         settings, member = self._settings, Member(tensors, recipe.count)
         # An op's call must not wait behind a batch that is waiting for that op, or for its slot.
         depth = sum(run in self._process.runs for run in enclosing_runs.get())
-        queue = self._queues.get(key := (depth, recipe.key(tensors)))
+        queue = self._queues.get(key := (depth, key))
         batch = queue.open if queue else None
         if batch is None or batch.rows + member.rows > settings.max_batch_size:
             if len(self._enqueued) >= (settings.max_enqueued_batches or math.inf):
@@ -130,7 +145,9 @@ class Batcher:
             if batch:
                 batch.close()
             if queue is None:
-                width = settings.num_batch_threads or self._devices_of(executable)
+                # Each of a function's devices can be at work on another batch.
+                program = executable.program
+                width = settings.num_batch_threads or (program.threads if program else 1)
                 is_strict = settings.num_batch_threads is not None
                 queue = self._queues[key] = BatchQueue(key, recipe, width, is_strict=is_strict)
             batch = queue.open = Batch(queue)
@@ -143,14 +160,6 @@ class Batcher:
         if len(batch.members) == 1:
             self._start(batch, held)
         return member
-
-    def _devices_of(self, executable: Executable) -> int:
-        """How many devices a function uses, each of which can be at work on another batch."""
-        if (count := self._widths.get(executable)) is None:
-            graphs = executable.program.graphs if executable.program else ()
-            used = {node.device for graph in graphs for node in graph.nodes if node.device}
-            count = self._widths[executable] = max(len(used), 1)
-        return count
 
     async def _take_part(self, member: Member, alone: Work) -> Any:
         try:
@@ -204,7 +213,8 @@ class Batcher:
             self._retire(batch)
 
     async def _run(self, batch: Batch, held: Held) -> None:
-        if len(batch.members) <= 1:
+        needs_filler = batch.members and not batch.is_retry and self._filler(batch.rows)
+        if len(batch.members) <= 1 and not needs_filler:
             _wake(batch)
             await trio.sleep_forever()  # It keeps its room in the queue until the member leaves.
         batch.scope.deadline = max(member.deadline for member in batch.members)
@@ -220,21 +230,45 @@ class Batcher:
     async def _compute(self, batch: Batch, executable: Executable) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
         recipe, members = batch.queue.recipe, [*batch.members]
+        calls: padding.Members = [member.tensors for member in members]
+        counts = [member.rows for member in members]
+        shared = batch.shared or recipe.keep_shared(calls[0])
+        if self.pads:
+            calls = padding.to_one_length(calls, recipe.rows)
+        if count := self._filler(batch.rows):
+            calls, counts = (
+                [*calls, padding.filler(calls[-1], recipe.rows, count)],
+                [*counts, count],
+            )
         batch.started = started = trio.current_time()
-        results = await executable.execute(recipe.join(batch.shared, [m.tensors for m in members]))
+        tensors = recipe.join(shared, calls)
+        if self.pads:
+            recipe = await self._recipe_for_lengths(recipe, tensors)
+        results = await executable.execute(tensors)
         self._latest_seconds = trio.current_time() - started
         self._most_seconds = max(self._most_seconds, self._latest_seconds)
-        parts = recipe.split(results, [member.rows for member in members])
-        for member, own in zip(members, parts, strict=True):
+        for member, own in zip(members, recipe.split(results, counts), strict=False):
             member.results = own
         _wake(batch)
+
+    def _filler(self, rows: int) -> int:
+        return padding.rows_of_filler(rows, self._settings.allowed_batch_sizes)
+
+    async def _recipe_for_lengths(self, recipe: Recipe, tensors: Sequence[Any]) -> Recipe:
+        find = partial(self._recipes.for_lengths, recipe, tensors)
+        while (found := find(may_analyze=False)) is None:
+            if job := self._jobs.running:
+                await job.wait()
+            else:
+                await self._jobs.run(partial(find, may_analyze=True))
+        return found
 
     def _split(self, members: Sequence[Member], batch: Batch, held: Held) -> None:
         """Move the members that have no answer to two new batches."""
         middle = len(members) // 2
         for half in filter(None, (members[:middle], members[middle:])):
             again = Batch(batch.queue)
-            again.shared = batch.shared
+            again.shared, again.is_retry = batch.shared, True
             for member in half:
                 batch.remove(member)
                 again.add(member)

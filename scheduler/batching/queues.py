@@ -64,6 +64,7 @@ class Batch:
     rows = 0
     shared: Sequence[Any] = ()  # The tensors that are not rows, once it has two members.
     started: float | None = None
+    is_retry = False  # It is half of one that failed.
 
     def __init__(self, queue: BatchQueue) -> None:
         self.queue = queue

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from attrs import frozen
+from attrs import evolve, frozen
 
 from devices.dtypes import ARRAYS, unbox
 from devices.errors import Code, Error
@@ -56,6 +56,7 @@ class Recipe:
     has_async_ops: bool
     # If a call's own trace fixes its number of rows, this finds the trace that leaves it open.
     opened: Polymorphic | None
+    abstract: Abstract  # How much of a tensor the analysis was told.
 
     def tensors_of(self, call: Call) -> Sequence[Any] | None:
         """A call's tensors for `function`, or None if that trace no longer fits."""
@@ -64,10 +65,10 @@ class Recipe:
         found = self.opened.find(call.args, call.kwargs)
         return found[1] if found and found[0] is self.function else None
 
-    def key(self, tensors: Sequence[Any]) -> Hashable:
+    def key(self, tensors: Sequence[Any], *, pads: bool) -> Hashable:
         """A key that is equal only for calls that may be joined. It is valid while they last."""
-        rows = self.rows
-        parts = [x.shape[1:] if n in rows else _identity(x) for n, x in enumerate(tensors)]
+        rows, form = self.rows, _rank if pads else _trailing_shape
+        parts = [form(x) if n in rows else _identity(x) for n, x in enumerate(tensors)]
         return self.function, rows, *parts
 
     def keep_shared(self, tensors: Sequence[Any]) -> list[Any]:
@@ -160,17 +161,29 @@ class Recipes:
         ops = {node.schema for node in all_nodes(concrete.body.graph)}
         has_users_ops = not ops.isdisjoint((SYNC_OP, ASYNC_OP))
         count = len(tensors[rows[0]])
-        return Recipe(function, concrete, rows, count, cuts, has_users_ops, ASYNC_OP in ops, opened)
+        has_async_ops = ASYNC_OP in ops
+        return Recipe(
+            function, concrete, rows, count, cuts, has_users_ops, has_async_ops, opened, abstract
+        )
+
+    def for_lengths(
+        self, recipe: Recipe, tensors: Sequence[Any], *, may_analyze: bool
+    ) -> Recipe | None:
+        """A recipe for padded tensors, at whose lengths a function may treat its rows otherwise.
+
+        It is None if that takes an analysis, which is for one thread at a time.
+        """
+        body, arguments = recipe.concrete.body, [*map(recipe.abstract, tensors)]
+        if may_analyze or _question(recipe.rows, arguments)[1] in self._cuts.get(body, ()):
+            return evolve(recipe, cuts=self._find_cuts(body, recipe.rows, arguments))
+        return None
 
     def _find_cuts(
         self, body: Body, rows: tuple[int, ...], arguments: Sequence[AbstractValue]
     ) -> Sequence[Cut | None]:
         """Ask the analysis, once for any number of rows."""
-        arguments = [
-            AbstractValue((1, *known.shape[1:])) if n in rows and known.shape else known
-            for n, known in enumerate(arguments)
-        ]
-        answers, key = self._cuts.setdefault(body, {}), (rows, key_of(arguments))
+        arguments, key = _question(rows, arguments)
+        answers = self._cuts.setdefault(body, {})
         if key not in answers:
             try:
                 _remember(answers, key, find_cuts(body.graph, arguments, rows))
@@ -179,6 +192,26 @@ class Recipes:
         if isinstance(answer := answers[key], Error):
             raise answer.at()
         return answer
+
+
+def _question(
+    rows: tuple[int, ...], arguments: Sequence[AbstractValue]
+) -> tuple[list[AbstractValue], Hashable]:
+    """The arguments as they would be with one row, and a key for their analysis."""
+    arguments = [
+        AbstractValue((1, *known.shape[1:])) if n in rows and known.shape else known
+        for n, known in enumerate(arguments)
+    ]
+    return arguments, (rows, key_of(arguments))
+
+
+def _trailing_shape(tensor: Any) -> Hashable:
+    return (*tensor.shape[1:],)
+
+
+def _rank(tensor: Any) -> Hashable:
+    """What must agree where lengths are padded. An empty tensor has no element to pad with."""
+    return len(tensor.shape) if tensor.size else _trailing_shape(tensor)
 
 
 def _remember(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:

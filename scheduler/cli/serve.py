@@ -1,6 +1,7 @@
 """`trioflow serve`: TensorFlow Serving's APIs, with its flags."""
 
 import math
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,25 +13,38 @@ from scheduler.cli.options import (
     F,
     cluster_option,
     devices_option,
-    names_option,
     ops_option,
     placement_option,
 )
 
-# These flags of TensorFlow Serving's change no answer. They are accepted so that a command line
-# can move over as it is.
-_IGNORED = """allow_version_labels_for_unavailable_models flush_filesystem_caches grpc_max_threads
-load_retry_interval_micros max_num_load_retries num_load_threads num_unload_threads
-per_process_gpu_memory_fraction rest_api_num_threads tensorflow_inter_op_parallelism
-tensorflow_intra_op_parallelism tensorflow_session_parallelism""".split()
+# These flags of TensorFlow Serving's tune parts that this server lacks, or turn on what is always
+# on here. They are accepted so that a command line can move over as it is.
+_IGNORED_SWITCHES = """allow_version_labels_for_unavailable_models enable_grpc_healthcheck_service
+enable_profiler flush_filesystem_caches prefer_tflite_model
+remove_unused_fields_from_bundle_metagraph skip_initialize_tpu xla_cpu_compilation_enabled
+xla_gpu_compilation_enabled""".split()
+_IGNORED_VALUES = """grpc_max_threads mixed_precision num_load_threads
+num_tflite_interpreters_per_pool num_tflite_pools num_unload_threads per_process_gpu_memory_fraction
+platform_config_file rest_api_num_threads tensorflow_session_config_file
+thread_pool_factory_config_file""".split()
 
 _PORT = click.IntRange(0, 65535)
-_FILE = click.Path(path_type=Path)
 
 
-def _switch(name: str, help: str, default: bool = False) -> Callable[[F], F]:
+def _file(text: str) -> Path | None:
+    """An empty flag is unset, since launch scripts fill flags from variables that may be."""
+    return Path(text) if text else None
+
+
+_FILE = click.types.FuncParamType(_file)
+
+
+def _switch(
+    name: str, help: str, default: bool = False, *, setting: str | None = None
+) -> Callable[[F], F]:
     """A flag, as `--name` or `--name=false`. It never takes the next word, which may be MODEL."""
-    return click.option(name, type=bool, metavar="[=BOOL]", default=default, help=help)
+    names = [name, setting] if setting else [name]
+    return click.option(*names, type=bool, metavar="[=BOOL]", default=default, help=help)
 
 
 def _limit(name: str, help: str, lowest: int = 1) -> Callable[[F], F]:
@@ -46,10 +60,42 @@ def _seconds(name: str, setting: str, help: str, unit: float = 1) -> Callable[[F
     return click.option(name, setting, type=float, metavar="N", callback=convert, help=help)
 
 
+def _count(*names: str, help: str) -> Callable[[F], F]:
+    """An option for a number. Zero or less means the default, as in TensorFlow Serving."""
+
+    def convert(context: click.Context, _: click.Parameter, given: int | None) -> int | None:
+        return given if given and given > 0 else None
+
+    return click.option(*names, type=int, metavar="N", callback=convert, help=help)
+
+
+def _tags(context: click.Context, _: click.Parameter, given: tuple[str, ...]) -> list[str]:
+    return [tag for text in given for tag in map(str.strip, text.split(",")) if tag]
+
+
+def _microseconds(context: click.Context, _: click.Parameter, given: int | None) -> float | None:
+    return given and max(given, 0) / 1e6
+
+
+def _refuse_alts(context: click.Context, _: click.Parameter, is_asked_for: bool) -> None:
+    if is_asked_for:
+        raise click.BadParameter("there is no ALTS here, and the ports would be open without it.")
+
+
+def _set_parallelism(options: dict[str, Any]) -> None:
+    """Turn TensorFlow's thread counts into native threads and devices, within the usable cores."""
+    from devices.cores import usable_cores
+
+    both, cores = options.pop("tensorflow_session_parallelism", None), usable_cores()
+    if threads := options.pop("tensorflow_intra_op_parallelism", both):
+        os.environ["TRIOFLOW_NUM_THREADS"] = str(min(threads, cores))
+    if count := options.pop("tensorflow_inter_op_parallelism", both):
+        options.setdefault("devices", [f"CPU:{number}" for number in range(min(count, cores))])
+
+
 class _Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         switches = {name for p in self.params if p.type is click.BOOL for name in p.opts}
-        switches |= {f"--{name}" for name in _IGNORED}
         return super().parse_args(ctx, [f"{a}=true" if a in switches else a for a in args])
 
 
@@ -68,10 +114,46 @@ class _Command(click.Command):
 @cluster_option
 @placement_option
 @_switch("--jit", "Run native code; with =false, NumPy alone.", default=True)
-@names_option("--saved_model_tags", "tags", metavar="TAG", help="Default: the only set, or serve.")
+@_count("--tensorflow_intra_op_parallelism", help="Threads for one op. Default: the cores.")
+@_count("--tensorflow_inter_op_parallelism", help="CPU devices, without --devices. Default: 1.")
+@_count("--tensorflow_session_parallelism", help="Both of those.")
+@click.option(
+    "--saved_model_tags",
+    "tags",
+    metavar="TAG,...",
+    multiple=True,
+    callback=_tags,
+    help="Default: the only set, or serve.",
+)
 @_switch("--enable_batching", "Run requests of the same trailing shapes together.")
 @click.option("--batching_parameters_file", type=_FILE, metavar="FILE", help="For batching.")
+@_switch(
+    "--enable_per_model_batching_parameters",
+    "Batch each version by its own batching_params.pbtxt.",
+    setting="per_model_batching",
+)
 @_switch("--enable_model_warmup", "Warm a version before it serves. Default: true.", True)
+@_count("--num_request_iterations_for_warmup", "warm_up_iterations", help="Default: 1.")
+@_limit("--max_num_load_retries", "For files that have not changed. Default: no limit.", 0)
+@click.option(
+    "--load_retry_interval_micros",
+    "load_retry_interval",
+    type=int,
+    metavar="N",
+    callback=_microseconds,
+    help="Default: pauses that double up to a minute.",
+)
+@_switch(
+    "--enable_serialization_as_tensor_content",
+    "Answer gRPC's Predict with tensor_content.",
+    setting="tensor_content",
+)
+@_switch(
+    "--enable_signature_method_name_check",
+    "Refuse a signature whose method_name is another method's.",
+    setting="check_method_names",
+)
+@_switch("--access_log", "Log a line for every request.")
 @click.option("--monitoring_config_file", type=_FILE, metavar="FILE", help="The metrics' path.")
 @_seconds("--rest_api_timeout_in_ms", "rest_timeout", "A REST deadline. Default: 30000.", 1e-3)
 @_seconds("--client_timeout_in_ms", "client_timeout", "For a stalled client. Default: 10000.", 1e-3)
@@ -82,6 +164,10 @@ class _Command(click.Command):
 @_limit("--max_queued_requests", "For each version; more are refused. Default: 256.", 0)
 @_limit("--max_message_bytes", "For a request, and for its outputs. Default: 64 MiB.")
 @_limit("--max_tensor_bytes", "For a tensor whose size comes from data. Default: 1 GiB.")
+@click.option(
+    "--use_alts_credentials", type=bool, callback=_refuse_alts, expose_value=False, hidden=True
+)
+@click.version_option(package_name="trioflow", message="trioflow %(version)s")
 def serve(
     path: str | None,
     model_name: str,
@@ -111,8 +197,10 @@ def serve(
     if batching_parameters_file and not enable_batching:
         raise click.UsageError("--batching_parameters_file needs --enable_batching.")
     given = {name: value for name, value in options.items() if value not in (None, [])}
-    if ignored := [f"--{name}" for name in _IGNORED if given.pop(name, None)]:
+    names = sorted(given.keys() & {*_IGNORED_SWITCHES, *_IGNORED_VALUES})
+    if ignored := [f"--{name}" for name in names if given.pop(name) != ""]:
         settings.log.warning("These flags do nothing here: %s", ", ".join(ignored))
+    _set_parallelism(given)
     if batching_parameters_file:
         given["batching"] = settings.read_batching(batching_parameters_file)
     elif enable_batching:
@@ -125,4 +213,5 @@ def serve(
     app.run(host, [port, rest_api_port] if rest_api_port else [port])
 
 
-serve.params += [click.Option([f"--{name}"], hidden=True) for name in _IGNORED]
+serve.params += [click.Option([f"--{name}"], type=bool, hidden=True) for name in _IGNORED_SWITCHES]
+serve.params += [click.Option([f"--{name}"], hidden=True) for name in _IGNORED_VALUES]

@@ -21,6 +21,7 @@ from scheduler.graph.definitions import ModelDef
 from scheduler.passes.check import UnknownOps
 from scheduler.passes.optimize import optimize
 from scheduler.passes.place import Site
+from scheduler.runtime.balancer import Execute
 from scheduler.runtime.environment import Environment, RemoteFunction
 from scheduler.runtime.executable import Executable, Request
 from scheduler.runtime.resources import ModelState
@@ -56,8 +57,11 @@ class Builder:
         if any(self._states.get(model) is not state for model, state in states.items()):
             return await self.for_device(request)  # A model was unloaded meanwhile.
         self._writers.note(request.function, program, states)
-        runs = self._process.runs
-        execute, speculate = partial(runs.execute, program), partial(runs.speculate, program)
+        runs, balancer = self._process.runs, self._process.balancer
+        execute: Execute = partial(runs.execute, program)
+        speculate = partial(runs.speculate, program)
+        if balancer and not request.placement and balancer.can_spread(program):
+            program, execute = balancer.spread(program)
         own = None if isinstance(request.function, RemoteFunction) else environment
         return Executable(
             request.function, concrete, execute, frozenset(states), program, own, speculate

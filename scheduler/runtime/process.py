@@ -16,6 +16,7 @@ from scheduler.background import Background, has_virtual_clock
 from scheduler.functions.function import Polymorphic
 from scheduler.graph.definitions import ModelDef
 from scheduler.runtime.backends import backends_of
+from scheduler.runtime.balancer import Balancer
 from scheduler.runtime.builder import Builder
 from scheduler.runtime.cluster import Cluster, Workers
 from scheduler.runtime.executable import Executable, Request
@@ -49,6 +50,7 @@ class ProcessRuntime:
         self.services = services
         self.builder = Builder(self)
         self.workers = workers
+        self.balancer: Balancer | None = None  # The server sets one, before it compiles anything.
         self._building: dict[Hashable, trio.Event] = {}
         self.on: dict[DeviceSpec | None, DeviceRuntime] = {None: DeviceRuntime(self, None)}
         self.on |= {device.name: DeviceRuntime(self, device) for device in devices}

@@ -21,7 +21,7 @@ from scheduler.runtime.slots import Slots
 from scheduler.runtime.speculation import Speculator
 from scheduler.runtime.statistics import RunStatistics, describe
 from scheduler.runtime.streams import connection_for
-from scheduler.runtime.tickets import HEADROOM, Forecast, Ticket, forecast_for
+from scheduler.runtime.tickets import COLD_CALLS, HEADROOM, Forecast, Ticket, forecast_for
 from scheduler.runtime.watching import make_watcher
 
 RUNS_OF_A_KIND = 8  # For each thread that can work on them.
@@ -189,6 +189,8 @@ class Runs:
     def _refuse_if_late(self, program: Program, args: Sequence[Any]) -> None:
         """Refuse a call if those of its kind that are ahead of it will outlast its deadline."""
         forecast, threads = forecast_for(program, args), min(program.threads, self.limit)
+        if forecast.calls < COLD_CALLS:
+            return
         patience = (trio.current_effective_deadline() - self._now()) / HEADROOM - forecast.seconds
         if (len(self) + len(self._tickets_waiting)) * forecast.seconds <= patience * threads:
             return  # It would be in time even if all were of its kind, which is quicker to see.

@@ -30,6 +30,7 @@ OVERDUE_FACTOR = 4
 LONG_CALLS_IN_A_ROW = 2  # After these, the next call is expected to need more than a slice too.
 TRIAL_FACTOR = 24  # Trials take at most one part in this many of the time.
 HEADROOM = 1.5  # Times vary, and other lines take their share.
+COLD_CALLS = 2  # One of these may pay for what is done only once, so the quickest counts.
 SMOOTHING = 0.25  # The weight of the latest call in a forecast.
 
 _places = itertools.count()
@@ -39,6 +40,7 @@ class Forecast:
     """What recent calls say of the next, for one function and one size of its arguments."""
 
     seconds = 0.0  # Of the devices' time.
+    calls = 0  # That have answered.
     long_calls = 0  # How many in a row have needed more than a slice.
     overdue_calls = 0  # Likewise.
     first_slice = 0.0  # A slice ends only between kernels, so a trial may cost more than one.
@@ -134,8 +136,11 @@ class Ticket:
     def finish(self) -> None:
         """Learn from a call that has answered. If its run goes on, that counts as a new call."""
         forecast, seconds = self.forecast, self.used + min(JOB_OVERHEAD, self.used)
-        weight = SMOOTHING if forecast.seconds else 1
-        forecast.seconds += weight * (seconds - forecast.seconds)
+        if forecast.calls < COLD_CALLS:
+            forecast.seconds = min(forecast.seconds or seconds, seconds)
+        else:
+            forecast.seconds += SMOOTHING * (seconds - forecast.seconds)
+        forecast.calls += 1
         forecast.overdue_calls = 0
         if self.used < self._slice:
             forecast.long_calls = 0

@@ -16,6 +16,9 @@ from devices.errors import Code, Error
 ANSWERS_IN_PACE = 500  # Answers come in clusters, so the average must be over many.
 MAX_SAMPLE = 0.1  # A cold start or a flood of bad requests says little about the next answer.
 HEADROOM = 4  # The loop shares the GIL with the devices, and refusals take their part of it.
+SPARE_PLACES, SHORT_SECONDS = 16, 1
+
+_FULL = "The model's queue is full. Try again later."
 
 
 class LoopLoad:
@@ -25,6 +28,7 @@ class LoopLoad:
         self._arrivals: list[float] = []  # In order.
         self._pace, self._answers = 0.0, ANSWERS_IN_PACE // 10
         self._unpaid = self._read_at = 0.0  # Its time since the last answer, and its clock.
+        self._is_cold = True  # The first answer may pay for imports and for compiling.
 
     def add(self) -> float:
         if not self._arrivals:
@@ -38,9 +42,10 @@ class LoopLoad:
         before, self._read_at = self._read_at, thread_time()
         self._unpaid += self._read_at - before
         if is_answered:
+            sample = 0.0 if self._is_cold else min(self._unpaid, MAX_SAMPLE)
             self._answers = min(self._answers + 1, ANSWERS_IN_PACE)
-            self._pace += (min(self._unpaid, MAX_SAMPLE) - self._pace) / self._answers
-            self._unpaid = 0.0
+            self._pace += (sample - self._pace) / self._answers
+            self._unpaid, self._is_cold = 0.0, False
 
     def outlasts(self, deadline: float) -> bool:
         """Whether the loop's work for the requests in progress would outlast a deadline."""
@@ -51,38 +56,61 @@ class LoopLoad:
 
 
 class AdmissionControl:
-    """The places that one version of a model has for requests."""
+    """The places that one version of a model has for requests.
 
-    def __init__(self, capacity: int, load: LoopLoad) -> None:
-        self.admitted = 0
-        self._capacity, self._load = capacity, load
+    Endless requests could take them all. So while nearly all are held by long requests, a few
+    spare places are lent, each for as long as a short request takes.
+    """
+
+    def __init__(self, capacity: int, load: LoopLoad, spare: int = SPARE_PLACES) -> None:
+        self._capacity, self._load, self._spare = capacity, load, spare
+        self._arrivals: list[float] = []  # In order.
+        self._borrowers = 0
         self._emptied = trio.lowlevel.ParkingLot()
+
+    @property
+    def admitted(self) -> int:
+        return len(self._arrivals)
 
     def refusal(self, deadline: float) -> str | None:
         """The reason to refuse a request with this deadline, or None if there is room for it."""
-        if self.admitted >= self._capacity:
-            return "The model's queue is full. Try again later."
+        if self._is_full() and not self._has_spare_place():
+            return _FULL
         return (
             "The server is too busy for this deadline." if self._load.outlasts(deadline) else None
         )
 
+    def _is_full(self) -> bool:
+        return len(self._arrivals) - self._borrowers >= self._capacity
+
+    def _has_spare_place(self) -> bool:
+        long = bisect_left(self._arrivals, trio.current_time() - SHORT_SECONDS)
+        return len(self._arrivals) - long < min(long, self._spare)
+
     @contextmanager
-    def place(self, deadline: float) -> Iterator[None]:
-        """Hold a place for a request within the block, or refuse it."""
+    def place(self, deadline: float) -> Iterator[float]:
+        """Hold a place for a request within the block, or refuse it. Give the time to end it by."""
         if cause := self.refusal(deadline):
             raise Error(Code.UNAVAILABLE, cause)
-        self.admitted += 1
-        arrival, is_answered = self._load.add(), False
+        is_lent, is_answered = self._is_full(), False
+        self._borrowers += is_lent
+        self._arrivals.append(arrival := self._load.add())
+        due = min(deadline, arrival + SHORT_SECONDS) if is_lent else deadline
         try:
-            yield
+            yield due
             is_answered = True
+        except Error as error:
+            if due < deadline and error.code is Code.DEADLINE_EXCEEDED:
+                raise Error(Code.UNAVAILABLE, _FULL) from None
+            raise
         finally:
             self._load.remove(arrival, is_answered=is_answered)
-            self.admitted -= 1
-            if not self.admitted:
+            self._borrowers -= is_lent
+            del self._arrivals[bisect_left(self._arrivals, arrival)]
+            if not self._arrivals:
                 self._emptied.unpark_all()
 
     async def drained(self) -> None:
         await trio.lowlevel.checkpoint()
-        while self.admitted:
+        while self._arrivals:
             await self._emptied.park()

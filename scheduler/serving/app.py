@@ -38,7 +38,7 @@ class App:
         if isinstance(models, str | os.PathLike):
             self._config_file = Path(models).absolute()
             models = read_model_configs(self._config_file)
-        if not isinstance(models, Mapping) or not models or not all(models):
+        elif not isinstance(models, Mapping) or not models or not all(models):
             raise invalid("An App takes a dict from names to models, such as {'m': 'models/m'}.")
         self._sources = {name: as_source(name, given) for name, given in models.items()}
         self._handle: Callable[[Message, Receive, Send], Awaitable[None]] | None = None

@@ -95,13 +95,19 @@ class Catalog:
         self._models[version.name] = Versions()
         self._models[version.name].add(version)
 
-    async def watch(self, name: str, config: ModelConfig) -> None:
+    async def watch(self, name: str, config: ModelConfig, *, is_required: bool = False) -> None:
         if name in self._managers:
             self._managers[name].reconfigure(config)
             return
         manager = VersionManager(name, config, self.context)
-        await manager.start()
+        await manager.start(is_required=is_required)
         self._managers[name], self._models[name] = manager, manager.versions
+
+    async def wait_for_versions(self) -> None:
+        for name, manager in self._managers.items():
+            if not manager.has_served.is_set():
+                log.info("Nothing is served until %r has a version.", name)
+            await manager.has_served.wait()
 
     async def follow(self, config_file: Path) -> None:
         """Read the config file again at intervals, and serve the models that it lists."""
@@ -137,7 +143,7 @@ class Catalog:
 async def open_catalog(
     sources: Mapping[str, Source], config_file: Path | None, settings: Settings
 ) -> AsyncIterator[Catalog]:
-    """Load the models, and watch their folders until the block ends."""
+    """Wait until each model has a version, and watch their folders until the block ends."""
     async with open_runtime(settings.devices):  # Bad devices fail now, and not with each version.
         pass
     try:
@@ -147,13 +153,14 @@ async def open_catalog(
             runtime: Runtime | None = None
             for name, source in sources.items():
                 if isinstance(source, ModelConfig):
-                    await catalog.watch(name, source)
+                    await catalog.watch(name, source, is_required=True)
                     continue
                 # One runtime for all the functions, so that they share their Variables.
                 runtime = runtime or await stack.enter_async_context(
                     open_threaded_runtime(settings)
                 )
                 catalog.add_functions(await version_of_functions(name, source, runtime, context))
+            await catalog.wait_for_versions()
             if config_file:
                 nursery.start_soon(catalog.follow, config_file)
             yield catalog

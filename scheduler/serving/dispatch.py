@@ -7,8 +7,8 @@ from scheduler.ops.user import on_callers_loop
 from scheduler.serving.catalog import Catalog
 from scheduler.serving.exchange import Exchange, MemoryUsage, Message, Receive, Reply, Send
 from scheduler.serving.grpc import Grpc, is_grpc
+from scheduler.serving.request_log import FailureLog, log_access
 from scheduler.serving.rest import Rest
-from scheduler.serving.settings import log
 
 
 class Dispatcher:
@@ -18,7 +18,19 @@ class Dispatcher:
         self._context = catalog.context
         self._rest, self._grpc = Rest(catalog), Grpc(catalog)
         self._memory = MemoryUsage()
-        self.shed = self._rest.shed
+        self._failures = FailureLog()
+        self._logs_access = self._context.settings.access_log
+
+    def shed(self, path: str, arrived: float) -> bytes | None:
+        """Shed load cheaply: return the body of a 503 if a POST would get one, or else None."""
+        if not (refused := self._rest.refusal(path, arrived)):
+            return None
+        (model, method, cause), protocol, status = refused, self._rest.name, Code.UNAVAILABLE.name
+        self._context.metrics.count_request(model, method, protocol, status, 0)
+        self._failures.add(path, status, cause, None)
+        if self._logs_access:
+            log_access(protocol, "POST", path, model, status, trio.current_time() - arrived)
+        return b'{"error": "%b"}' % cause.encode()
 
     async def handle(self, scope: Message, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send, self._context.settings, self._memory)
@@ -28,29 +40,29 @@ class Dispatcher:
             reply = await self._answer(exchange, api)
         except Error as error:
             status, reply = error.code.name, api.failure(error)
+            self._failures.add(exchange.path, status, error, None)
+        except Exception as raised:  # It is most likely a user's op's, and may be private.
+            message = f"The request raised {type(raised).__name__}. The log has more."
+            status, reply = Code.INTERNAL.name, api.failure(Error(Code.INTERNAL, message))
+            self._failures.add(exchange.path, status, "It raised an exception.", raised)
         finally:
             exchange.release()
+        took = trio.current_time() - exchange.arrived
+        if self._logs_access:
+            log_access(api.name, scope["method"], exchange.path, exchange.model, status, took)
         if exchange.method:
-            took = trio.current_time() - exchange.arrived
             self._context.metrics.count_request(
                 exchange.model, exchange.method, api.name, status, took
             )
         await exchange.reply(reply)
 
     async def _answer(self, exchange: Exchange, api: Rest | Grpc) -> Reply:
-        try:
-            exchange.deadline = exchange.arrived + api.timeout(exchange)
-            routed = await api.route(exchange, await exchange.read())
-            if isinstance(routed, Reply):
-                return routed
-            with routed.version.admission.place(exchange.deadline):
-                return await exchange.run_until_deadline(routed.work, self._context.nursery)
-        except Error:
-            raise
-        except Exception as exception:  # It is most likely a user's op's, and may be private.
-            log.exception("A request for %r raised an exception.", exchange.model)
-            kind = type(exception).__name__
-            raise Error(Code.INTERNAL, f"The request raised {kind}. The log has more.") from None
+        exchange.deadline = exchange.arrived + api.timeout(exchange)
+        routed = await api.route(exchange, await exchange.read())
+        if isinstance(routed, Reply):
+            return routed
+        with routed.version.admission.place(exchange.deadline) as exchange.deadline:
+            return await exchange.run_until_deadline(routed.work, self._context.nursery)
 
     async def handle_for_asyncio(self, scope: Message, receive: Receive, send: Send) -> None:
         """Handle a request on trio's thread, with a `receive` and `send` of asyncio's loop."""

@@ -15,6 +15,12 @@ from scheduler.formats.tensors import Budget
 from scheduler.serving.servable import Servable, Tensors
 from scheduler.serving.version import Version
 
+_METHOD_NAMES = {
+    "prediction": "tensorflow/serving/predict",
+    "classification": "tensorflow/serving/classify",
+    "regression": "tensorflow/serving/regress",
+}
+
 
 def type_name(dtype: DType) -> str:
     """TensorFlow's name for a dtype."""
@@ -31,6 +37,8 @@ async def predict(
 ) -> Tensors:
     if (servable := version.servables.get(signature)) is None:
         raise Error(Code.FAILED_PRECONDITION, f'Serving signature key "{signature}" not found.')
+    if version.settings.check_method_names:
+        _check_method_name(version, signature, "prediction")
     if inputs.keys() != servable.inputs.keys():
         _check_names(servable, inputs)
     for key, array in inputs.items():
@@ -42,6 +50,17 @@ async def predict(
         if not servable.inputs[key].partial_shape.admits(array.shape):
             _require_an_answer_for_each_row(servable, key, array, results)
     return results
+
+
+def _check_method_name(version: Version, signature: str, task: str) -> None:
+    """Predict takes any method's signature, and the other methods only their own."""
+    is_predict = task == "prediction"
+    allowed = [*_METHOD_NAMES.values()] if is_predict else [_METHOD_NAMES[task]]
+    if (name := version.metadata.signature_def[signature].method_name) not in allowed:
+        raise Error(
+            Code.INTERNAL if is_predict else Code.INVALID_ARGUMENT,
+            f"Expected {task} signature method_name to be {' or '.join(allowed)}. Was: {name:.200}",
+        )
 
 
 def _require_an_answer_for_each_row(
@@ -141,6 +160,8 @@ async def _run(
 ) -> Tensors:
     if (servable := version.servables.get(signature)) is None:
         raise invalid(f"No signature was found with the name: {signature:.200}")
+    if version.settings.check_method_names:
+        _check_method_name(version, signature, task)
     wanted = (
         f"A {task} signature takes {{inputs}} and gives {' or '.join(outputs)}, but "
         f"{signature!r} takes {in_braces(servable.inputs)} and gives {in_braces(servable.outputs)}."

@@ -1,22 +1,25 @@
 """From a folder, or from the user's functions, to a version that is compiled and warm."""
 
+import os
 import sys
 from collections.abc import AsyncIterator, Collection, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import trio
-from attrs import frozen
+from attrs import evolve, frozen
 
 from devices.device_set import device_named
 from devices.dtypes import STRING
 from devices.errors import Code, Error, invalid
+from devices.kernels.context import confined
 from devices.shapes import checked_shape
 from scheduler.api.opening import open_runtime
 from scheduler.api.runtime import Runtime, process_of
+from scheduler.batching.settings import Batching
 from scheduler.formats.files import quoted
 from scheduler.formats.reading import read_meta_graph
 from scheduler.formats.saved_models import VARIABLE_OPS
@@ -27,27 +30,33 @@ from scheduler.functions.model import Model, load
 from scheduler.functions.values import Spec
 from scheduler.graph.definitions import SignatureDef, TensorInfo
 from scheduler.graph.nodes import Output
-from scheduler.serving.admission import AdmissionControl
+from scheduler.runtime.balancer import Balancer
+from scheduler.serving.admission import SPARE_PLACES, AdmissionControl
 from scheduler.serving.exchange import TooLarge
 from scheduler.serving.methods import METHODS
 from scheduler.serving.servable import DEFAULT_SIGNATURE, Endpoint, Servable, servables_of
-from scheduler.serving.settings import Settings, log
+from scheduler.serving.settings import BATCHING_FILE_NAME, Settings, log, read_batching
 from scheduler.serving.version import AppContext, Version
 from scheduler.text import printable
 
 # Unless the settings limit them, these many requests count as running, and not as queued.
 RUNNING_PER_DEVICE = 4
 RUNNING_FUNCTIONS = 256  # Functions may spend their time in async ops, holding no device.
+QUEUED_REQUESTS = 256
 # A synthetic input may keep a model busy for ever, so a try is short. One that ran out of time
 # while native code was being compiled is made again.
 SYNTHETIC_CALL_SECONDS, SYNTHETIC_TRIES = 2, 30
 
 
-def open_threaded_runtime(settings: Settings) -> AbstractAsyncContextManager[Runtime]:
+@asynccontextmanager
+async def open_threaded_runtime(settings: Settings) -> AsyncIterator[Runtime]:
     """Open a runtime whose kernels run on threads, and so leave the event loop free."""
     devices = [device_named(name, threaded=True) for name in settings.devices]
     max_runs = settings.max_running_requests or sys.maxsize  # Admission control has the bound.
-    return open_runtime(devices, cluster=settings.cluster, max_runs=max_runs)
+    async with open_runtime(devices, cluster=settings.cluster, max_runs=max_runs) as runtime:
+        process = process_of(runtime)
+        process.balancer = Balancer(process.devices, process.runs)
+        yield runtime
 
 
 @asynccontextmanager
@@ -58,7 +67,8 @@ async def open_version(
     async with open_threaded_runtime(context.settings) as runtime:
         reading = process_of(runtime).background.start(partial(_read, folder, context.settings))
         await reading.wait()
-        servables, metadata, warmup = reading.result()
+        servables, metadata, warmup, batching = reading.result()
+        context = evolve(context, settings=evolve(context.settings, batching=batching))
         admission = _admission(context, RUNNING_PER_DEVICE * len(runtime.devices))
         version = Version(name, number, servables, metadata, runtime, context, admission)
         await _prepare(version, {DEFAULT_SIGNATURE, *required}, warmup)
@@ -78,12 +88,21 @@ async def _prepare(version: Version, required: Collection[str], warmup: WarmUpRe
 
 
 def _admission(context: AppContext, by_default: int) -> AdmissionControl:
-    running = context.settings.max_running_requests or by_default
-    return AdmissionControl(running + context.settings.max_queued_requests, context.load)
+    settings, batching = context.settings, context.settings.batching
+    running, queued = settings.max_running_requests or by_default, settings.max_queued_requests
+    if queued is None and batching and batching.max_enqueued_batches:
+        # The batcher has the exact bound. This leaves it room, even if each request is one row.
+        at_once = batching.num_batch_threads or len(settings.devices)
+        queued = (batching.max_enqueued_batches + at_once) * batching.max_batch_size
+    spare = 0 if settings.max_running_requests else SPARE_PLACES  # They would get no slot.
+    capacity = running + (QUEUED_REQUESTS if queued is None else queued)
+    return AdmissionControl(capacity, context.load, spare)
 
 
-def _read(path: Path, settings: Settings) -> tuple[dict[str, Servable], Any, WarmUpRequests]:
-    """Read a SavedModel's signatures, their SignatureDefMap, and its warm-up requests."""
+def _read(
+    path: Path, settings: Settings
+) -> tuple[dict[str, Servable], Any, WarmUpRequests, Batching | None]:
+    """Read a SavedModel's signatures, their SignatureDefMap, its warm-up and its batching."""
     model = load(path, tags=settings.tags)
     folder = model.definition.folder or path  # An archive's is where it was unpacked.
     meta_graph = read_meta_graph(folder, settings.tags)
@@ -98,7 +117,15 @@ def _read(path: Path, settings: Settings) -> tuple[dict[str, Servable], Any, War
         servables,
         metadata if model.signatures else _metadata(servables),
         read_warmup(folder) if settings.warm_up else (),
+        _batching_of(folder, settings),
     )
+
+
+def _batching_of(folder: Path, settings: Settings) -> Batching | None:
+    if not (settings.batching and settings.per_model_batching):
+        return settings.batching
+    path = folder / BATCHING_FILE_NAME
+    return read_batching(confined(path, folder)) if os.path.lexists(path) else None
 
 
 def _lacks_checkpoint(model: Model) -> bool:
@@ -141,11 +168,12 @@ class _WarmUpBudget:
 
 
 async def _replay(version: Version, warmup: WarmUpRequests) -> None:
-    for number, (name, data) in enumerate(warmup, 1):
+    for number, name, data in warmup:
         method = METHODS[name]
         try:
             request = messages.parse(method.request_class, data)
-            await method.answer(version, request, len(data), _WarmUpBudget(version.settings))
+            for _ in range(version.settings.warm_up_iterations):
+                await method.answer(version, request, len(data), _WarmUpBudget(version.settings))
         except Error as error:
             raise Error(error.code, f"Warm-up request {number} failed: {error}") from None
 

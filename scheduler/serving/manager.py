@@ -13,11 +13,12 @@ from devices.errors import Code, Error
 from scheduler.formats.diagnostics import SAVED_MODEL_NAMES, saved_model_in
 from scheduler.formats.files import accessing, quoted
 from scheduler.serving.loading import open_version
-from scheduler.serving.settings import ModelConfig, log
+from scheduler.serving.settings import BATCHING_FILE_NAME, ModelConfig, log
 from scheduler.serving.version import AppContext, Version, redacted
 from scheduler.text import printable
 
 MAX_RETRY_SECONDS = 60
+MAX_POLL_SECONDS_AT_START = 1
 MAX_ENDED_VERSIONS = 100  # The status lists at most so many versions that have ended.
 
 
@@ -56,6 +57,7 @@ class _Loaded:
 class _Failure:
     folder: _Folder
     error: Error
+    retries: int  # Of these same files.
     pause: float
     retry_at: float
 
@@ -73,10 +75,14 @@ class VersionManager:
         self._failures: dict[int, _Failure] = {}
         self._seen: dict[int, _Folder] = {}  # The folders as they were at the last poll.
         self._last_warning = ""
+        self.has_served = trio.Event()
         self._pause, self._watching = trio.CancelScope(), trio.CancelScope()
 
-    async def start(self) -> None:
-        """Load what is there now. Raise if there is nothing to serve and nothing to wait for."""
+    async def start(self, *, is_required: bool) -> None:
+        """Load what is there now. Raise if there is nothing to serve and nothing to wait for.
+
+        If a model that `is_required` turns out later to have only broken versions, the app fails.
+        """
         config, settings = self._config, self._context.settings
         await self._update(waits_to_settle=False)
         if not self._loaded:
@@ -85,7 +91,7 @@ class VersionManager:
                 raise next(errors, _no_versions(config))
             if not self._failures:  # A failure is in the log already.
                 self._warn_once(_no_versions(config))
-        self._context.nursery.start_soon(self._watch)
+        self._context.nursery.start_soon(self._watch, is_required)
 
     def reconfigure(self, config: ModelConfig) -> None:
         if config != self._config:
@@ -95,18 +101,36 @@ class VersionManager:
     def stop(self) -> None:
         self._watching.cancel()
 
-    async def _watch(self) -> None:
+    async def _wait_for_a_version(self) -> None:
+        """Watch until a version loads. Raise once all have failed, and no file is changing."""
+        settings = self._context.settings
+        while not self._loaded:
+            before = self._seen
+            await trio.sleep(min(settings.poll_interval, MAX_POLL_SECONDS_AT_START))
+            await self._update_or_warn(waits_to_settle=True)
+            retries = settings.max_num_load_retries or 0
+            spent = {n: f.folder for n, f in self._failures.items() if f.retries >= retries}
+            if spent and spent == before == self._seen:
+                error = self._failures[max(spent)].error
+                raise Error(error.code, f"No version of {self._name!r} loads. {error}")
+
+    async def _watch(self, is_required: bool) -> None:
+        if is_required:
+            await self._wait_for_a_version()
         with self._watching:
             while True:
                 with self._pause:
                     await trio.sleep(self._context.settings.poll_interval)
                 is_reconfigured, self._pause = self._pause.cancel_called, trio.CancelScope()
-                try:
-                    await self._update(waits_to_settle=not is_reconfigured)
-                except Error as error:
-                    self._warn_once(error)
+                await self._update_or_warn(waits_to_settle=not is_reconfigured)
         for number in list(self._loaded):
             self._retire(number)
+
+    async def _update_or_warn(self, *, waits_to_settle: bool) -> None:
+        try:
+            await self._update(waits_to_settle=waits_to_settle)
+        except Error as error:
+            self._warn_once(error)
 
     def _warn_once(self, error: Error) -> None:
         if error.message != self._last_warning:
@@ -160,6 +184,7 @@ class VersionManager:
         else:
             self._failures.pop(number, None)
             self._context.metrics.loads.labels(self._name, "OK").inc()
+            self.has_served.set()
             log.info("Version %d of %r is available.", number, self._name)
             return
         last = self._failures.get(number)
@@ -167,12 +192,21 @@ class VersionManager:
             log.warning(
                 "Version %d of %r did not load: %s", number, self._name, printable(str(error))
             )
-        interval = self._context.settings.poll_interval
-        pause = 2 * last.pause if last and last.folder == folder else interval
-        pause = min(pause, MAX_RETRY_SECONDS)
-        self._failures[number] = _Failure(folder, error, pause, trio.current_time() + pause)
+        self._failures[number] = self._next_failure(folder, error, last)
         self._set_status(number, Status("END", redacted(error)))
         self._context.metrics.loads.labels(self._name, error.code.name).inc()
+
+    def _next_failure(self, folder: _Folder, error: Error, last: _Failure | None) -> _Failure:
+        settings = self._context.settings
+        retries, pause = 0, settings.poll_interval
+        if last and last.folder == folder:
+            retries, pause = last.retries + 1, 2 * last.pause
+        pause = min(pause, MAX_RETRY_SECONDS)
+        if retries == settings.max_num_load_retries:
+            pause = math.inf
+        elif settings.load_retry_interval is not None:
+            pause = settings.load_retry_interval
+        return _Failure(folder, error, retries, pause, trio.current_time() + pause)
 
     async def _load_and_hold(
         self, number: int, folder: _Folder, task_status: trio.TaskStatus[None]
@@ -251,7 +285,7 @@ def _list_versions(config: ModelConfig) -> dict[int, Path]:
 
 def _snapshot(path: Path) -> _Folder:
     """Note the size and time of the model's own files, so that a log beside them is no change."""
-    paths = [path / name for name in SAVED_MODEL_NAMES]
+    paths = [path / name for name in (*SAVED_MODEL_NAMES, BATCHING_FILE_NAME)]
     for folder in ("variables", "assets", "assets.extra"):
         paths += (Path(at, name) for at, _, names in os.walk(path / folder) for name in names)
     files = set()

@@ -4,12 +4,13 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 from attrs import frozen
 from numpy.typing import NDArray
 
 from devices.errors import Code, Error, invalid
 from scheduler.formats.serving import messages
-from scheduler.formats.tensors import Budget, decode_tensor, fill_listed
+from scheduler.formats.tensors import Budget, decode_tensor, encode_tensor, fill_listed
 from scheduler.serving import inference
 from scheduler.serving.servable import DEFAULT_SIGNATURE, Tensors
 from scheduler.serving.sizes import convert, size_of, sizes_of
@@ -37,7 +38,8 @@ async def _predict(version: Version, request: Any, size: int, budget: Budget) ->
     inputs = await convert(size, _decode_inputs, request, budget)
     results = await inference.predict(version, _signature(request), inputs, request.output_filter)
     response = messages.PredictResponse(model_spec=_answered_by(version, request))
-    await convert(size_of(results.values()), _fill_outputs, response, results)
+    fill = _fill_content if version.settings.tensor_content else fill_listed
+    await convert(size_of(results.values()), _fill_outputs, response, results, fill)
     return response
 
 
@@ -54,9 +56,13 @@ def _decode_inputs(request: Any, budget: Budget) -> Tensors:
     return inputs
 
 
-def _fill_outputs(response: Any, results: Tensors) -> None:
+def _fill_outputs(response: Any, results: Tensors, fill: Callable[[Any, Any], None]) -> None:
     for key, array in results.items():
-        fill_listed(response.outputs[key], array)
+        fill(response.outputs[key], array)
+
+
+def _fill_content(proto: Any, array: NDArray[Any]) -> None:
+    proto.CopyFrom(encode_tensor(np.asarray(array, order="C")))  # A broadcast would be one value.
 
 
 def _examples(request: Any, budget: Budget) -> NDArray[Any]:

@@ -72,8 +72,8 @@ class Rest:
         status = 413 if isinstance(error, TooLarge) else _STATUSES.get(error.code, 500)
         return _reply(b'{"error": %b}' % json.dumps(str(error)).encode(), status)
 
-    def shed(self, path: str, arrived: float) -> bytes | None:
-        """Shed load cheaply: return the body of a 503 if a POST would get one, or else None."""
+    def refusal(self, path: str, arrived: float) -> tuple[str, str, str] | None:
+        """If admission control would refuse a POST, its model, its method and the cause."""
         if not (route := _route("POST", path)):
             return None
         choice, method = route
@@ -81,10 +81,8 @@ class Rest:
             admission = self._catalog.find(*choice).admission
         except Error:
             return None
-        if not (cause := admission.refusal(arrived + self._context.settings.rest_timeout)):
-            return None
-        self._context.metrics.count_request(choice[0], method, self.name, "UNAVAILABLE", 0)
-        return b'{"error": "%b"}' % cause.encode()
+        cause = admission.refusal(arrived + self._context.settings.rest_timeout)
+        return (choice[0], method, cause) if cause else None
 
     async def route(self, exchange: Exchange, body: bytes) -> Reply | PendingRequest:
         verb, path = exchange.scope["method"], exchange.path

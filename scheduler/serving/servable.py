@@ -34,6 +34,10 @@ class Servable:
     defaults: Tensors = field(factory=dict)
     fixed: frozenset[str] = frozenset()  # A saved function's arguments that no request can give.
 
+    def admits(self, inputs: Tensors) -> bool:
+        """Whether the inputs have the shapes that are declared."""
+        return all(self.inputs[key].partial_shape.admits(x.shape) for key, x in inputs.items())
+
     @staticmethod
     def of_signature(model: Model, name: str) -> "Servable":
         signature = model.signatures[name]

@@ -19,6 +19,7 @@ from scheduler.runtime.cluster import Cluster
 log = logging.getLogger("trioflow.serving")
 
 
+BATCHING_FILE_NAME = "batching_params.pbtxt"  # In a version's folder.
 _MIN_SECONDS = 1e-3
 
 
@@ -61,22 +62,33 @@ class Settings:
     jit: bool = True
     tags: Sequence[str] | None = None
     batching: Batching | None = None
+    per_model_batching: bool = False
     warm_up: bool = True
+    warm_up_iterations: int = field(default=1, validator=at_least(1))
+    max_num_load_retries: int | None = field(default=None, validator=at_least(0))
+    load_retry_interval: float | None = field(default=None, validator=at_least(0))
+    tensor_content: bool = False
+    check_method_names: bool = False
+    access_log: bool = False
     poll_interval: float = field(default=1, validator=at_least(_MIN_SECONDS))
     config_poll_interval: float = field(default=math.inf, validator=at_least(_MIN_SECONDS))
     rest_timeout: float = field(default=30, validator=at_least(_MIN_SECONDS))
     client_timeout: float = field(default=10, validator=at_least(_MIN_SECONDS))
     shutdown_timeout: float = field(default=30, validator=at_least(0))
     max_running_requests: int | None = field(default=None, validator=at_least(1))
-    max_queued_requests: int = field(default=256, validator=at_least(0))
+    max_queued_requests: int | None = field(default=None, validator=at_least(0))
     max_message_bytes: int = field(default=64 << 20, validator=at_least(1))
     max_tensor_bytes: int = field(default=1 << 30, validator=at_least(1))
     metrics_paths: Collection[str] = ("/metrics", "/monitoring/prometheus/metrics")
 
 
 def read_model_configs(path: Path) -> dict[str, ModelConfig]:
+    server_config = messages.read_text(messages.ModelServerConfig, path)
+    # An empty list is an order to serve nothing, but an empty file may be one half written.
+    if not server_config.HasField("model_config_list"):
+        raise invalid(f"{quoted(path)} has no model_config_list.")
     configs: dict[str, ModelConfig] = {}
-    for model in messages.read_text(messages.ModelServerConfig, path).model_config_list.config:
+    for model in server_config.model_config_list.config:
         if not (model.name and model.base_path):
             raise invalid(f"Each config in {quoted(path)} needs a name and a base_path.")
         where = f"The model {model.name!r} in {quoted(path)}"
@@ -93,20 +105,16 @@ def read_model_configs(path: Path) -> dict[str, ModelConfig]:
             versions=tuple(policy.specific.versions),
             labels=dict(model.version_labels),
         )
-    if not configs:
-        raise invalid(f"{quoted(path)} has no model_config_list with a config in it.")
     return configs
 
 
 def read_batching(path: Path) -> Batching:
     fields = messages.read_text(messages.BatchingParameters, path).ListFields()
-    given = {described.name: value for described, value in fields}
+    given = {described.name: getattr(value, "value", value) for described, value in fields}
     if ignored := [name for name in given if not hasattr(Batching, name)]:
-        log.warning(
-            "Batches are never padded or split, so these do nothing: %s", ", ".join(ignored)
-        )
+        log.warning("These fields of %s do nothing here: %s", quoted(path), ", ".join(ignored))
     try:
-        return Batching(**{name: v.value for name, v in given.items() if name not in ignored})
+        return Batching(**{name: value for name, value in given.items() if name not in ignored})
     except Error as error:
         raise error.at(source=quoted(path)) from None
 

@@ -93,7 +93,8 @@ class Version:
             limit = max_tensor_bytes.set(self.settings.max_tensor_bytes)
             try:
                 if isinstance(instance, Batcher):
-                    results = await instance.call((), inputs)
+                    may_pad = instance.pads and self.servables[signature].admits(inputs)
+                    results = await instance.call((), inputs, may_pad=may_pad)
                 else:
                     results = await self._admit(partial(instance, **inputs))
             finally:

@@ -127,9 +127,12 @@ def predict_request(signature="", name="default", **inputs):
 
 
 def write_warmup(folder, *requests):
+    """Each is a PredictRequest, a whole PredictionLog, or None for a record with no type."""
     records = b""
     for request in requests:
-        log = messages.PredictionLog(predict_log={"request": request.SerializeToString()})
+        log = messages.PredictionLog() if request is None else request
+        if isinstance(log, messages.PredictRequest):
+            log = messages.PredictionLog(predict_log={"request": log.SerializeToString()})
         for part in (struct.pack("<Q", log.ByteSize()), log.SerializeToString()):
             records += part + struct.pack("<I", checksum(part))
     (folder / "assets.extra").mkdir(exist_ok=True)

@@ -148,3 +148,26 @@ async def test_the_loops_own_work_refuses_only_what_recent_requests_would_make_l
         assert control.refusal(trio.current_time() + 1) is None
         await trio.sleep(0.2)
         assert control.refusal(trio.current_time() + 0.1) is None
+
+
+async def test_the_loops_time_on_a_cold_first_answer_refuses_nothing(autojump_clock, monkeypatch):
+    monkeypatch.setattr(admission, "thread_time", itertools.count().__next__)
+    control = admission.AdmissionControl(1000, admission.LoopLoad())
+    with control.place(math.inf):
+        pass
+    with ExitStack() as places:
+        for _ in range(200):
+            places.enter_context(control.place(trio.current_time() + 0.1))
+        assert control.admitted == 200
+
+
+async def test_spare_places_are_few_and_brief_and_only_beside_long_requests(autojump_clock):
+    control = admission.AdmissionControl(100, admission.LoopLoad())
+    with ExitStack() as places:
+        assert {places.enter_context(control.place(math.inf)) for _ in range(100)} == {math.inf}
+        assert control.refusal(math.inf)
+        await trio.sleep(2 * admission.SHORT_SECONDS)
+        while not control.refusal(math.inf):
+            due = places.enter_context(control.place(math.inf))
+            assert due == trio.current_time() + admission.SHORT_SECONDS
+        assert control.admitted == 100 + admission.SPARE_PLACES

@@ -6,7 +6,9 @@ import pytest
 import scheduler
 from scheduler import Spec
 from scheduler.serving import App, Batching, Endpoint
-from tests.serving.models import predict_request
+from scheduler.serving.settings import read_batching
+from tests.graphs import Graph
+from tests.serving.models import predict_request, write_graph
 from tests.serving.servers import PREDICT, post, serving
 
 BATCHING = Batching(max_batch_size=4, batch_timeout_micros=10**12, max_enqueued_batches=2)
@@ -99,3 +101,23 @@ def test_the_queue_of_batches_is_bounded(server):
     ):
         server.wait_for_in_flight(2)
         assert server.call("tell", [[1, 2, 3]])[0] == 503
+
+
+def test_a_batching_file_may_ask_for_padding_but_not_of_a_declared_size(tmp_path):
+    (tmp_path / "batching").write_text(
+        "max_batch_size { value: 2 } batch_timeout_micros { value: 1000000000 }\n"
+        "pad_variable_length_inputs: true allowed_batch_sizes: 1 allowed_batch_sizes: 2"
+    )
+    g = Graph()
+    for name, length in [("open", None), ("fixed", 2)]:
+        x = g.placeholder(name, shape=(None, length))
+        g.signature(name, {"x": x}, {"y": g.Neg(x)})
+    batching = read_batching(tmp_path / "batching")
+    assert batching.allowed_batch_sizes == (1, 2)
+    app = App({"default": write_graph(tmp_path / "1", g)}, batching=batching, warm_up=False)
+    with serving(app) as server:
+        calls = [server.call_soon("open", x) for x in ([[0, 1]], [[2, 3, 4]])]
+        assert [call.result()[1]["outputs"] for call in calls] == [[[0, -1, 0]], [[-2, -3, -4]]]
+        assert server.metric("batch_rows_count") == 1
+        calls = [server.call_soon("fixed", x) for x in ([[0, 1]], [[2, 3, 4]]) * 2]
+        assert [call.result()[1]["outputs"] for call in calls] == [[[0, -1]], [[-2, -3, -4]]] * 2

@@ -21,13 +21,13 @@ def test_one_model_with_its_name_ports_timeout_and_batching(everything, tmp_path
     parameters, monitoring = tmp_path / "batching", tmp_path / "monitoring"
     parameters.write_text(
         "max_batch_size { value: 2 } batch_timeout_micros { value: 1000000000 }\n"
-        "num_batch_threads { value: 1 } pad_variable_length_inputs: true"
+        "num_batch_threads { value: 1 } enable_large_batch_splitting { value: true }"
     )
     monitoring.write_text('prometheus_config { enable: true, path: "/figures" }')
     port = free_port()
     flags = f"""--model_name=m --model_base_path={everything} --rest_api_port {port}
     --rest_api_timeout_in_ms=50 --enable_batching=true --batching_parameters_file={parameters}
-    --monitoring_config_file={monitoring} --tensorflow_intra_op_parallelism=4
+    --monitoring_config_file={monitoring} --num_load_threads=4
     --enable_model_warmup=false --saved_model_tags=serve --devices=CPU:0,CPU:1
     --placement=auto --host=127.0.0.2""".split()
     with command(*flags, host="127.0.0.2") as first, closing(Client(port, "127.0.0.2")) as second:
@@ -40,7 +40,7 @@ def test_one_model_with_its_name_ports_timeout_and_batching(everything, tmp_path
         assert (first.fetch("/figures")[0], first.fetch("/metrics")[0]) == (200, 404)
         log = "".join(first.log)
         assert f"127.0.0.2:{port}" in log and "only this machine" in log
-        assert "--tensorflow_intra_op_parallelism" in log and "pad_variable_length_inputs" in log
+        assert "--num_load_threads" in log and "enable_large_batch_splitting" in log
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection(("127.0.0.1", port))
 

@@ -33,7 +33,12 @@ def test_the_files(tmp_path):
     ranker = read_model_configs(tmp_path / "models")["ranker"]
     assert (ranker.versions, ranker.labels) == ((7, 8), {"stable": 7, "canary": 8})
     assert read_batching(tmp_path / "batching") == Batching(
-        max_batch_size=32, batch_timeout_micros=2000, num_batch_threads=1, max_enqueued_batches=10
+        max_batch_size=32,
+        batch_timeout_micros=2000,
+        num_batch_threads=1,
+        max_enqueued_batches=10,
+        allowed_batch_sizes=[8, 32],
+        pad_variable_length_inputs=True,
     )
 
 

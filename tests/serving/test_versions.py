@@ -183,10 +183,13 @@ def test_rollbacks_changed_files_and_a_folder_that_vanishes(base, tmp_path, capl
         assert server.answer() == 7
 
 
-def test_a_model_is_not_ready_until_it_has_a_version(tmp_path):
-    with watching(tmp_path) as server:
-        assert server.ok("/healthz")
-        assert (server.rest("/readyz")[0], server.call("", 0)[0]) == (503, 404)
+def test_a_model_that_is_added_later_is_not_ready_until_it_has_a_version(tmp_path):
+    (config := tmp_path / "config").write_text("model_config_list {}")
+    with serving(App(config, poll_interval=0.01, config_poll_interval=0.01)) as server:
+        model = f"config {{ name: 'default' base_path: '{tmp_path}' }}"
+        config.write_text(f"model_config_list {{ {model} }}")
+        eventually(lambda: server.rest("/readyz")[0] == 503)
+        assert server.ok("/healthz") and server.call("", 0)[0] == 404
         health = server.grpc("Check", b"")
         assert health.status == health.NOT_SERVING
         publish(tmp_path, 5)

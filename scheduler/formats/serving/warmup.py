@@ -11,7 +11,8 @@ from scheduler.formats.files import File, accessing, parsing
 from scheduler.formats.records import read_records
 from scheduler.formats.serving.messages import PredictionLog
 
-WarmUpRequests = Sequence[tuple[str, bytes]]  # Each is a gRPC method's name, and its message.
+# Each is a record's number, a gRPC method's name, and its message.
+WarmUpRequests = Sequence[tuple[int, str, bytes]]
 
 MAX_RECORDS = 1000
 
@@ -35,7 +36,8 @@ def read_warmup(folder: Path) -> WarmUpRequests:
         raise invalid(f"{file} has more than {MAX_RECORDS:,} records.")
     requests = []
     for number, log in enumerate(logs, 1):
-        if (kind := log.WhichOneof("log_type")) is None:
-            raise invalid(f"Record {number} of {file} is none of: {', '.join(_METHODS)}.")
-        requests.append((_METHODS[kind], getattr(log, kind).request))
+        if (kind := log.WhichOneof("log_type")) in _METHODS:
+            requests.append((number, _METHODS[kind], getattr(log, kind).request))
+        elif kind:  # One with no type is skipped, as in TensorFlow Serving.
+            raise invalid(f"Record {number} of {file} is a {kind}, which can't be replayed.")
     return requests
