@@ -10,6 +10,7 @@ from devices.dtypes import DType, name_of
 from devices.errors import Code, Error, invalid
 
 MAX_TENSOR_BYTES = 8 << 30
+_STRING_BYTES = 64  # Even if they are all one now, the next op may make an object of each.
 # Constant folding lowers this, so that it never builds what a run may not need.
 max_tensor_bytes = ContextVar("max_tensor_bytes", default=MAX_TENSOR_BYTES)
 
@@ -41,10 +42,15 @@ def checked_shape(sizes: Sequence[int], dtype: DType) -> tuple[int, ...]:
     shape = tuple(map(int, sizes))
     if shape and min(shape) < 0:
         raise invalid(f"The shape {list(shape)} has a negative size.")
-    if math.prod(shape) * dtype.itemsize > (limit := max_tensor_bytes.get()):
+    each = _STRING_BYTES if dtype.hasobject else dtype.itemsize
+    if math.prod(shape) * each > (limit := max_tensor_bytes.get()):
         raise Error(
             Code.RESOURCE_EXHAUSTED,
             f"A {name_of(dtype)} tensor of shape {list(shape)} is past the limit of "
-            f"{limit / 2**30:g} GiB for one tensor.",
+            f"{in_mebibytes(limit)} for one tensor.",
         )
     return shape
+
+
+def in_mebibytes(size: int) -> str:
+    return f"{size / 2**20:,g} MiB"

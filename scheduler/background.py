@@ -21,7 +21,7 @@ from typing import Any, Generic, TypeVar
 import outcome
 import trio
 
-from devices import sharing
+from devices import allocators, sharing
 from devices.errors import Code, Error
 
 R = TypeVar("R")
@@ -190,8 +190,9 @@ class Background:
             job.do(work)
             return job
         # A daemon, so that Ctrl-C need not wait for its next checkpoint.
-        arguments = (self._do, job, work)
-        thread = threading.Thread(target=copy_context().run, args=arguments, daemon=True)
+        arguments, context = (self._do, job, work), copy_context()
+        context.run(allocators.use_default)  # What a job makes serves all runs, not only this one.
+        thread = threading.Thread(target=context.run, args=arguments, daemon=True)
         sharing.quick_switches.hold()  # Here, or a busy loop could keep the thread from starting.
         self._threads[job] = thread
         try:

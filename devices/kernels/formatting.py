@@ -22,6 +22,7 @@ from devices.kernels import Mixed, T, Tensor, kernel
 from devices.kernels.operands import integer, scalar
 from devices.kernels.texts import check_bytes, listed, shown, strings, text
 from devices.kernels.type_attrs import U
+from devices.shapes import checked_shape
 
 _TRUTHS = (b"false", b"true")
 _UNPRINTABLE = re.compile(rb"""[\0-\x1f\x7f"'\\]""")
@@ -39,6 +40,7 @@ def as_string(
     width: int = -1,
     fill: bytes = b"",
 ) -> Tensor[bytes]:
+    checked_shape(input.shape, STRING)
     dtype, items = input.dtype, listed(input)
     if dtype.kind in "biu" and (scientific or shortest or precision >= 0):
         raise invalid(f"A precision or a notation is for floats, not for {name_of(dtype)}.")

@@ -20,15 +20,17 @@ async def open_runtime(
     devices: Iterable[str | Device] | None = None,
     *,
     max_runs: int = MAX_RUNS,
+    max_tensor_bytes: int | None = None,
     cluster: Cluster | None = None,
     timeslice: Timeslice | None = None,
 ) -> AsyncIterator[Runtime]:
     """Start a task for each device, one CPU by default. Works under trio and under asyncio.
 
     `devices` has names such as `"CPU:1"`, or `devices.Device` objects, and a `RayCluster` adds some
-    in other processes. Past `max_runs` calls in flight, callers wait in order.
+    in other processes. Past `max_runs` calls in flight, callers wait in order. `max_tensor_bytes`
+    bounds the tensors that one call holds at once, and all calls together may hold twice that.
     """
-    opener = partial(open_process_runtime, devices, max_runs, cluster, timeslice)
+    opener = partial(open_process_runtime, devices, max_runs, cluster, timeslice, max_tensor_bytes)
     if trio.lowlevel.in_trio_task():
         async with opener() as process:
             yield Runtime(process, _directly)
@@ -44,13 +46,14 @@ def open_blocking_runtime(
     devices: Iterable[str | Device] | None = None,
     *,
     max_runs: int = MAX_RUNS,
+    max_tensor_bytes: int | None = None,
     cluster: Cluster | None = None,
     timeslice: Timeslice | None = None,
 ) -> Iterator[BlockingRuntime]:
     """Open a runtime for a plain `with`, as `open_runtime` does. Its methods need no `await`."""
     from scheduler.runtime.under_blocking_code import open_for_blocking_code
 
-    opener = partial(open_process_runtime, devices, max_runs, cluster, timeslice)
+    opener = partial(open_process_runtime, devices, max_runs, cluster, timeslice, max_tensor_bytes)
     with open_for_blocking_code(opener) as (process, bridge):
         yield BlockingRuntime(Runtime(process, _directly), bridge)
 

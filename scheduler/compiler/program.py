@@ -37,6 +37,7 @@ class Program:
     callers_keys: frozenset[Key] = frozenset()  # The keys of those among them that a file holds.
     threads: int = 1  # At most how many can work on its calls at once.
     is_repeatable: bool = False  # A run that is dropped midway leaves no trace.
+    is_metered: bool = True  # Not so one that restores or saves variables, however large they are.
     last_call: LastCall = field(factory=LastCall)
     forecasts: dict[int, Any] = field(factory=dict)  # Of its calls' times; see `runtime.tickets`.
     # On a cluster, this gives a new run its part there.

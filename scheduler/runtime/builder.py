@@ -105,7 +105,8 @@ class Builder:
         site = Site(request.target, inherited, shapes=concrete.shapes)
         program = compile_program(concrete.body, site, environment, request.placement)
         if function.is_visit and program.access:
-            program = evolve(program, access=evolve(program.access, is_atomic=True))
+            access = evolve(program.access, is_atomic=True)
+            program = evolve(program, access=access, is_metered=False)
         return concrete, program, environment
 
     async def _set_up(self, model: Model, state: ModelState, cause: Request) -> None:
@@ -116,7 +117,7 @@ class Builder:
             site = Site(self._process.devices.default.name)
             program = compile_program(step.body(), site, environment)
             # No call can use this state until it is set up, so the setup takes no turn.
-            return evolve(program, access=None), environment
+            return evolve(program, access=None, is_metered=False), environment
 
         async with state.setting_up:
             for subgraph, step in model.setup[state.setup_steps_done :]:

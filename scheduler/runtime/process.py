@@ -2,6 +2,8 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from typing import Any
 
 import trio
 
@@ -12,7 +14,7 @@ from devices.errors import invalid
 from devices.names import DeviceSpec
 from devices.simulated import substitute_device
 from devices.timeslice import Timeslice
-from scheduler.background import Background, has_virtual_clock
+from scheduler.background import Background, has_virtual_clock, holding_off_forks
 from scheduler.functions.function import Polymorphic
 from scheduler.graph.definitions import ModelDef
 from scheduler.runtime.backends import backends_of
@@ -127,6 +129,7 @@ async def open_process_runtime(
     max_runs: int = MAX_RUNS,
     cluster: Cluster | None = None,
     timeslice: Timeslice | None = None,
+    max_tensor_bytes: int | None = None,
 ) -> AsyncIterator[ProcessRuntime]:
     if devices is None or isinstance(devices, str | Device):
         devices = [devices or "CPU:0"]
@@ -134,6 +137,8 @@ async def open_process_runtime(
         raise invalid(f"devices must be a list such as ['CPU:0', 'CPU:1'], not {devices!r}.")
     if not isinstance(cluster, Cluster | None):
         raise invalid(f"cluster must be a scheduler.RayCluster, not {cluster!r:.80}.")
+    if max_tensor_bytes is not None and (type(max_tensor_bytes) is not int or max_tensor_bytes < 1):
+        raise invalid(f"max_tensor_bytes must be a whole number above 0, not {max_tensor_bytes!r}.")
     timeslice = timeslice or Timeslice()
     devices = DeviceSet(devices)
     if substitute := substitute_device.get():
@@ -145,6 +150,9 @@ async def open_process_runtime(
         is_virtual = devices.default.has_virtual_time or has_virtual_clock()
         background = Background(has_virtual_time=is_virtual)
         undo.push_async_callback(background.close)
+        if max_tensor_bytes:
+            await (job := background.start(partial(_memory_limit, max_tensor_bytes))).wait()
+            runs.memory = job.result()
         undo.enter_context(sharing_blas(devices))
         for device in devices:
             device.attach(timeslice)
@@ -162,3 +170,10 @@ async def open_process_runtime(
         runtime = ProcessRuntime(devices, runs, background, services, workers)
         undo.push_async_callback(runtime.close)
         yield runtime
+
+
+def _memory_limit(run_bytes: int) -> Any:
+    with holding_off_forks():
+        from scheduler.runtime.memory import MemoryLimit  # This loads LLVM.
+
+    return MemoryLimit(run_bytes)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextvars import ContextVar
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import trio
@@ -23,6 +23,9 @@ from scheduler.runtime.statistics import RunStatistics, describe
 from scheduler.runtime.streams import connection_for
 from scheduler.runtime.tickets import COLD_CALLS, HEADROOM, Forecast, Ticket, forecast_for
 from scheduler.runtime.watching import make_watcher
+
+if TYPE_CHECKING:
+    from scheduler.runtime.memory import MemoryLimit
 
 RUNS_OF_A_KIND = 8  # For each thread that can work on them.
 SHORT_CALL_SLICES = 8  # Beside a call that is longer, beginning a run costs nothing.
@@ -52,6 +55,7 @@ class Runs:
         self._now = trio.lowlevel.current_clock().current_time
         self.isolation = Isolation()
         self._speculator = Speculator(devices, timeslice, self.isolation)
+        self.memory: MemoryLimit | None = None
         self.is_closed = False
         self._fork = forks.current
 
@@ -75,7 +79,7 @@ class Runs:
         """The results of a call that is quick enough to need no run of its own, or else None."""
         if not self._slots.free or make_watcher.get():
             return None
-        return self._speculator.run(program, args)
+        return self._speculator.run(program, args, self.memory)
 
     @trio.lowlevel.enable_ki_protection
     async def execute(self, program: Program, args: Sequence[Any]) -> Sequence[Any]:
@@ -96,7 +100,7 @@ class Runs:
                         await trio.lowlevel.cancel_shielded_checkpoint()
                     return answer
         watcher = watch(program) if (watch := make_watcher.get()) else None
-        is_in_line, is_kept, ticket, run, call = False, False, None, None, None
+        is_in_line, is_kept, ticket, run, call, account = False, False, None, None, None, None
         held: list[Slots] = []
         stream = connection_for(program) if program.stream_nodes else None
         try:
@@ -134,6 +138,8 @@ class Runs:
                 self._line.release()
             run = self._run_class(program, self._timeslice, watcher)
             self._in_flight[run] = self._now()
+            if self.memory and program.is_metered:
+                account = self.memory.open_account(run.context)
             if ticket:
                 self._tickets_waiting.remove(ticket)
                 run.take_ticket(ticket)
@@ -150,8 +156,12 @@ class Runs:
         except Exception as failure:  # As in Python, the writes made before it stand.
             is_kept = not (isinstance(failure, Error) and failure.code is Code.CANCELLED)
             is_kept &= not (call and call.access.is_atomic)
+            if account and (refusal := account.explain(failure)):
+                raise refusal from None
             raise
         finally:
+            if account:
+                account.close()
             if ticket and not run:
                 self._tickets_waiting.remove(ticket)
                 ticket.cancel()

@@ -11,7 +11,7 @@ far less than to start a run, so a burst spends its time on answers.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import trio
 
@@ -24,10 +24,13 @@ from scheduler.runtime.isolation import Isolation
 from scheduler.runtime.run import Run
 from scheduler.runtime.tickets import forecast_for
 
+if TYPE_CHECKING:
+    from scheduler.runtime.memory import MemoryLimit
+
 QUICK = 0.5  # Of a slice. It leaves a run room to be slower than the call before it.
 CALLS_AFTER_A_MISS = 4  # This many quick runs must follow a dropped one, before the next.
 # A size that comes from data is in no forecast, and a kernel can't be stopped once it has begun.
-MAX_TENSOR_BYTES = 4 << 20
+MAX_TENSOR_BYTES, MAX_HELD_BYTES = 4 << 20, 16 << 20
 AWAKE_IN_LINE = 16  # This many at the front of the line try for each pass, and the others sleep.
 
 
@@ -61,13 +64,21 @@ class Speculator:
         finally:
             self.callers_waiting -= 1
 
-    def run(self, program: Program, args: Sequence[Any]) -> Sequence[Any] | None:
+    def run(
+        self, program: Program, args: Sequence[Any], memory: "MemoryLimit | None"
+    ) -> Sequence[Any] | None:
         """The results of a call, or None if it needs an ordinary run."""
         if not self.is_expected_quick(program, args):
             return None
         run = Run(program, self._timeslice)
-        run.context.run(_confine)
-        if (results := run.speculate(args)) is None:
+        account = memory and memory.open_account(run.context, MAX_HELD_BYTES)
+        try:
+            run.context.run(_confine)
+            results = run.speculate(args)
+        finally:
+            if account:
+                account.close()
+        if results is None:
             forecast_for(program, args).runs_before_speculating = CALLS_AFTER_A_MISS
         else:
             program.last_call.records = run.fallbacks

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from devices.dtypes import INT64, UINT8
 from devices.kernels import Waits
+from devices.shapes import max_tensor_bytes
 from devices.weights import Layout, Weight, as_weight
 from scheduler.compiler.native.assembly import assemble, kernels, pace
 from scheduler.compiler.native.builder import StepBuilder
@@ -24,6 +25,7 @@ from scheduler.compiler.native.views import Buffer, Ints, View, aligned_empty
 from scheduler.ops.protocol import RunContext
 
 MAX_IDLE_BLOCKS = 4
+MIN_IDLE_LIMIT = 64 << 20
 _COPIED_AT_ONCE = 1 << 18  # Elements of an argument that is not in C order.
 
 
@@ -49,15 +51,19 @@ class Scratch:
         self._idle: list[NDArray[Any]] = []
 
     def take(self, size: int) -> NDArray[Any]:
+        if size > MIN_IDLE_LIMIT and size > _idle_limit():
+            return aligned_empty((size,), UINT8)
         try:
             block = self._idle.pop()
         except IndexError:
             return aligned_empty((size,), UINT8)
+        if len(block) >= size:
+            return block
         # Pages that are never touched cost nothing, and sizes that creep up then seldom move it.
-        return block if len(block) >= size else aligned_empty((size + size // 2,), UINT8)
+        return aligned_empty((min(size + size // 2, _idle_limit()),), UINT8)
 
     def give_back(self, block: NDArray[Any]) -> None:
-        if len(self._idle) < MAX_IDLE_BLOCKS:
+        if len(self._idle) < MAX_IDLE_BLOCKS and len(block) <= _idle_limit():
             self._idle.append(block)
 
     @staticmethod
@@ -66,6 +72,11 @@ class Scratch:
         scratch = Scratch()
         yield scratch
         scratch._idle.clear()
+
+
+def _idle_limit() -> int:
+    """The largest block to keep. One that is kept counts towards no later run's limit."""
+    return max(MIN_IDLE_LIMIT, max_tensor_bytes.get() // (4 * MAX_IDLE_BLOCKS))
 
 
 class NativeProgram:
