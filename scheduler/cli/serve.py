@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from scheduler.cli.importing import import_ops
 from scheduler.cli.options import (
@@ -109,6 +110,12 @@ class _Command(click.Command):
 @click.option(
     "--rest_api_port", type=_PORT, metavar="N", default=8501, help="Default: 8501. 0: no."
 )
+@click.option(
+    "--grpc_socket_path", "socket_path", type=_FILE, metavar="FILE", help="A Unix socket too."
+)
+@click.option("--ssl_config_file", type=_FILE, metavar="FILE", help="A key and certificates.")
+@click.option("--grpc_channel_arguments", metavar="NAME=N,...", help="Such as a connection's age.")
+@_switch("--rest_api_enable_cors_support", "Let any web page call the server.", setting="cors")
 @ops_option
 @devices_option
 @cluster_option
@@ -163,7 +170,7 @@ class _Command(click.Command):
 @_limit("--max_running_requests", "For each version. Default: all that are not refused.")
 @_limit("--max_queued_requests", "For each version; more are refused. Default: 256.", 0)
 @_limit("--max_message_bytes", "For a request, and for its outputs. Default: 64 MiB.")
-@_limit("--max_tensor_bytes", "For a tensor whose size comes from data. Default: 1 GiB.")
+@_limit("--max_tensor_bytes", "For the tensors that a request holds at once. Default: 1 GiB.")
 @click.option(
     "--use_alts_credentials", type=bool, callback=_refuse_alts, expose_value=False, hidden=True
 )
@@ -176,6 +183,8 @@ def serve(
     host: str,
     port: int,
     rest_api_port: int,
+    ssl_config_file: Path | None,
+    grpc_channel_arguments: str | None,
     ops: tuple[str, ...],
     enable_batching: bool,
     batching_parameters_file: Path | None,
@@ -189,6 +198,8 @@ def serve(
     both protocols.
     """
     from scheduler.serving import App, Batching, settings
+    from scheduler.serving.channel_arguments import parse_channel_arguments
+    from scheduler.serving.tls import read_ssl_config
 
     if not (path or model_base_path or model_config_file):
         raise click.UsageError("Give MODEL, --model_base_path or --model_config_file.")
@@ -207,10 +218,18 @@ def serve(
         given["batching"] = Batching()
     if monitoring_config_file:
         given["metrics_paths"] = settings.read_metrics_paths(monitoring_config_file)
+    given = parse_channel_arguments(grpc_channel_arguments or "") | given
+    ports = [port, rest_api_port] if rest_api_port else [port]
+    if ssl_config_file:
+        given["ssl_context"] = read_ssl_config(ssl_config_file)
+        # TensorFlow Serving's REST port has no TLS, and the probes that are aimed at it have none.
+        source = click.get_current_context().get_parameter_source("rest_api_port")
+        if source is not ParameterSource.DEFAULT and rest_api_port not in (0, port):
+            given["plain_rest_port"] = ports.pop()
     models = model_config_file or {model_name: path or model_base_path}
     import_ops(ops)
     app = App(models, warm_up=enable_model_warmup, **given)
-    app.run(host, [port, rest_api_port] if rest_api_port else [port])
+    app.run(host, ports)
 
 
 serve.params += [click.Option([f"--{name}"], type=bool, hidden=True) for name in _IGNORED_SWITCHES]

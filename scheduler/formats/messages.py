@@ -24,8 +24,8 @@ def add_descriptors(name: str, *imported: Any) -> None:
             _classes.append(message_factory.GetMessageClass(described))
 
 
-def message_class(name: str) -> Any:
-    return message_factory.GetMessageClass(POOL.FindMessageTypeByName(f"tensorflow.{name}"))
+def message_class(name: str, package: str = "tensorflow") -> Any:
+    return message_factory.GetMessageClass(POOL.FindMessageTypeByName(f"{package}.{name}"))
 
 
 add_descriptors("descriptors.binpb", any_pb2)

@@ -3,9 +3,10 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from devices import dtypes
@@ -14,13 +15,13 @@ from devices.errors import Code, Error, invalid
 from devices.kernels.operands import MAX_RANK
 from devices.shapes import UNKNOWN_SHAPE, Shape
 from scheduler.formats import messages
-from scheduler.formats.wire import Malformed, read_varints, varints
+from scheduler.formats.wire import Malformed, as_field, read_varints
 
 MAX_CONSTANT_BYTES = 2 << 30
 MAX_PADDING_BYTES = 256 << 20  # This bounds all the constants of a model together.
 _FREE_PADDING_BYTES = 1 << 10  # A constant's node takes as much anyway.
+_ITEMS_AT_ONCE = 1 << 16  # Each is a Python object meanwhile, made with the GIL held.
 _REF_OFFSET = 100
-_LENGTH_DELIMITED = 2  # A wire type.
 
 # For each dtype: its DataType, the list that holds its values, and the dtype of that list's items.
 _STORAGE: dict[DType, tuple[str, str, DType]] = {
@@ -111,7 +112,16 @@ class Budget(Protocol):
         """Raise an Error unless this many bytes may be taken."""
 
 
-def decode_tensor(proto: Any, budget: Budget, kind: str = "constant") -> NDArray[Any]:
+class RawValues(NamedTuple):
+    """A field that was kept out of a TensorProto, to save protobuf's copies of it."""
+
+    field: str
+    data: memoryview
+
+
+def decode_tensor(
+    proto: Any, budget: Budget, kind: str = "constant", raw: RawValues | None = None
+) -> NDArray[Any]:
     """Decode a read-only array. Its size is checked before any memory is taken for it."""
     dtype = decode_dtype(proto.dtype)
     if proto.dtype == 0 or proto.dtype not in _DTYPES:
@@ -125,8 +135,15 @@ def decode_tensor(proto: Any, budget: Budget, kind: str = "constant") -> NDArray
             raise invalid(
                 f"A {name_of(dtype)} {kind} of shape {list(shape)} is past the limit of 2 GiB."
             )
+        if raw and not _is_whole(raw, dtype, count):
+            number = proto.DESCRIPTOR.fields_by_name[raw.field].number
+            proto.MergeFromString(b"".join(as_field(number, [bytes(raw.data)])))
+            raw = None
         if not count:
             values = np.empty(0, dtype)
+        elif raw:
+            values = np.frombuffer(raw.data, np.uint8).copy()  # The copy is aligned.
+            values = values.astype(dtype) if dtype == dtypes.BOOL else values.view(dtype)
         elif not (content := proto.tensor_content):
             values = _listed_values(proto, dtype, count)
         elif dtype == dtypes.STRING:
@@ -134,7 +151,7 @@ def decode_tensor(proto: Any, budget: Budget, kind: str = "constant") -> NDArray
             values = split_strings(content, start, lengths)
         else:
             values = from_bytes(content, dtype, count)
-    except Malformed as error:
+    except (Malformed, DecodeError) as error:
         raise invalid(f"The {kind} is malformed: {error}.") from None
     if len(values) < count:
         if len(values) == 1:
@@ -145,6 +162,11 @@ def decode_tensor(proto: Any, budget: Budget, kind: str = "constant") -> NDArray
     return values.reshape(shape)
 
 
+def _is_whole(raw: RawValues, dtype: DType, count: int) -> bool:
+    is_its_field = raw.field in ("tensor_content", _STORAGE[dtype][1]) and dtype != dtypes.STRING
+    return is_its_field and len(raw.data) == count * dtype.itemsize
+
+
 def _listed_values(proto: Any, dtype: DType, count: int) -> NDArray[Any]:
     """Read from 1 to `count` values off a tensor's list. An empty list means one zero."""
     _, field, item_dtype = _STORAGE[dtype]
@@ -153,12 +175,15 @@ def _listed_values(proto: Any, dtype: DType, count: int) -> NDArray[Any]:
     if dtype == dtypes.STRING:
         return np.array(listed[:count] or [b""], dtype)
     length = min(count, len(listed) // items_per_value) * items_per_value
-    items = listed[:length] or [0] * items_per_value
+    if not length or isinstance(listed, bytes):
+        return np.frombuffer(listed[:length] or bytes(dtype.itemsize), dtype)
     # Narrow integers are listed as int32, and wrap.
     listed_dtype = dtypes.INT32 if field in ("int_val", "half_val") else item_dtype
-    if isinstance(items, bytes):
-        return np.frombuffer(items, dtype)
-    return np.array(items, listed_dtype).astype(item_dtype, copy=False).view(dtype)
+    items = np.empty(length, listed_dtype)
+    for start in range(0, length, _ITEMS_AT_ONCE):
+        part = slice(start, min(start + _ITEMS_AT_ONCE, length))
+        items[part] = listed[part]
+    return items.astype(item_dtype, copy=False).view(dtype)
 
 
 def from_bytes(data: bytes, dtype: DType, count: int) -> NDArray[Any]:
@@ -185,32 +210,38 @@ def encode_tensor(array: NDArray[Any]) -> Any:
     if array.dtype == dtypes.STRING:
         proto.string_val.extend(strings_of(array))
     elif array.size > 1 and not any(array.strides):  # One value, repeated.
-        _list_numbers(proto, array.flat[:1])
+        proto.MergeFrom(_listed(array.flat[:1]))
     else:
         proto.tensor_content = array.tobytes()
     return proto
 
 
-def fill_listed(proto: Any, array: NDArray[Any]) -> None:
-    """Write an array in its dtype's list, which is where TensorFlow Serving's clients look."""
-    proto.dtype = array_dtype_number(array)
-    proto.tensor_shape.CopyFrom(encode_shape(Shape(array.shape)))
+def tensor_pieces(array: NDArray[Any], *, as_content: bool) -> list[bytes]:
+    """A TensorProto's bytes, made in short steps, since messages end to end are their union.
+
+    Unless `as_content`, its values are in its dtype's list, as TensorFlow Serving gives them.
+    """
+    shape = encode_shape(Shape(array.shape))
+    head = messages.TensorProto(dtype=array_dtype_number(array), tensor_shape=shape)
+    pieces, flat = [head.SerializeToString()], array.reshape(-1)
+    parts = (flat[at : at + _ITEMS_AT_ONCE] for at in range(0, array.size, _ITEMS_AT_ONCE))
     _, field, item_dtype = _STORAGE[array.dtype]
-    if item_dtype.kind == "f" and array.size:  # On the wire, such a list is the array's own bytes.
-        tag = proto.DESCRIPTOR.fields_by_name[field].number << 3 | _LENGTH_DELIMITED
-        proto.MergeFromString(varints(tag, array.nbytes) + array.tobytes())
-    elif array.dtype == dtypes.STRING:
-        proto.string_val.extend(strings_of(array))
-    else:
-        _list_numbers(proto, array.ravel())
+    if as_content and array.dtype != dtypes.STRING:
+        field = "tensor_content"
+    elif item_dtype.kind != "f" and array.dtype not in dtypes.FLOAT8S:
+        return pieces + [_listed(part).SerializeToString() for part in parts]
+    # On the wire, these fields are the array's own bytes.
+    number = head.DESCRIPTOR.fields_by_name[field].number
+    return pieces + as_field(number, [part.tobytes() for part in parts]) if array.size else pieces
 
 
-def _list_numbers(proto: Any, values: NDArray[Any]) -> None:
+def _listed(values: NDArray[Any]) -> Any:
     _, field, item_dtype = _STORAGE[values.dtype]
     if values.dtype in dtypes.FLOAT8S:
-        proto.float8_val = values.tobytes()
-    else:
-        getattr(proto, field).extend(values.view(item_dtype).tolist())
+        return messages.TensorProto(float8_val=values.tobytes())
+    if values.dtype == dtypes.STRING:
+        return messages.TensorProto(string_val=strings_of(values))
+    return messages.TensorProto(**{field: np.ascontiguousarray(values).view(item_dtype).tolist()})
 
 
 def array_dtype_number(array: NDArray[Any]) -> int:

@@ -4,12 +4,14 @@ from collections.abc import Iterable
 
 import google_crc32c
 
+LENGTH_DELIMITED = 2  # A wire type of protobuf.
+
 
 class Malformed(Exception):
     """Bytes that break their format. The reader that knows the file makes an `Error` of this."""
 
 
-def read_varint(data: bytes, position: int) -> tuple[int, int]:
+def read_varint(data: bytes | memoryview, position: int) -> tuple[int, int]:
     """The number at `position`, and the position after it."""
     value = 0
     for count, byte in enumerate(data[position : position + 10]):
@@ -35,6 +37,11 @@ def varints(*values: int) -> bytes:
             value >>= 7
         encoded.append(value)
     return bytes(encoded)
+
+
+def as_field(number: int, pieces: list[bytes]) -> list[bytes]:
+    """Put the tag and the length of a protobuf field before the pieces of its value."""
+    return [varints(number << 3 | LENGTH_DELIMITED, sum(map(len, pieces))), *pieces]
 
 
 def checksum(*parts: bytes) -> int:

@@ -10,7 +10,7 @@ import trio
 
 from devices.errors import Code, Error, invalid
 from scheduler.api.opening import open_runtime
-from scheduler.api.runtime import Runtime
+from scheduler.api.runtime import Runtime, process_of
 from scheduler.formats.serving import messages
 from scheduler.runtime.failures import sole_exception
 from scheduler.serving.loading import open_threaded_runtime, version_of_functions
@@ -144,11 +144,12 @@ async def open_catalog(
     sources: Mapping[str, Source], config_file: Path | None, settings: Settings
 ) -> AsyncIterator[Catalog]:
     """Wait until each model has a version, and watch their folders until the block ends."""
-    async with open_runtime(settings.devices):  # Bad devices fail now, and not with each version.
-        pass
+    # Bad devices fail now, and not with each version.
+    async with open_runtime(settings.devices, max_tensor_bytes=settings.max_tensor_bytes) as first:
+        memory = process_of(first).runs.memory
     try:
         async with trio.open_nursery() as nursery, AsyncExitStack() as stack:
-            context = AppContext(settings, Metrics(), nursery)
+            context = AppContext(settings, Metrics(), nursery, memory)
             catalog = Catalog(context)
             runtime: Runtime | None = None
             for name, source in sources.items():
@@ -156,9 +157,7 @@ async def open_catalog(
                     await catalog.watch(name, source, is_required=True)
                     continue
                 # One runtime for all the functions, so that they share their Variables.
-                runtime = runtime or await stack.enter_async_context(
-                    open_threaded_runtime(settings)
-                )
+                runtime = runtime or await stack.enter_async_context(open_threaded_runtime(context))
                 catalog.add_functions(await version_of_functions(name, source, runtime, context))
             await catalog.wait_for_versions()
             if config_file:

@@ -4,11 +4,13 @@ import math
 import zlib
 from collections.abc import Awaitable, Callable, MutableMapping, Sequence
 from typing import Any, TypeAlias, cast
+from urllib.parse import quote
 
 import trio
 from attrs import define
 
 from devices.errors import Code, Error, invalid
+from scheduler.serving.budget import RequestBudget, ServerBudget, TooLarge, client_has_gone
 from scheduler.serving.settings import Settings
 from scheduler.serving.sizes import convert
 from scheduler.serving.version import Version
@@ -21,9 +23,13 @@ Headers: TypeAlias = Sequence[tuple[bytes, bytes]]
 # Our own server may add these keys to a scope: when the request came, its body if that has all
 # come, and when to start watching for the client to disconnect.
 ARRIVAL, WHOLE_BODY, UNWATCHED_UNTIL = "trioflow.arrival", "trioflow.body", "trioflow.unwatched"
+ENDS_EARLY = "trioflow.ends_early"  # This key says that a reply may end before its request has.
 MIN_BYTES_PER_SECOND = 64 << 10
-MAX_MESSAGES_HELD = 8  # All the requests in memory take no more than this many of the largest.
-SMALL_REQUEST_BYTES = 64 << 10  # These are never refused for the memory that others hold.
+CORS_HEADERS = [
+    (b"access-control-allow-origin", b"*"),
+    (b"access-control-allow-methods", b"POST, GET"),
+    (b"access-control-allow-headers", b"Content-Type"),
+]
 _EXPIRED = "The request's deadline has passed."
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 _MAX_RATIO = 1032  # Deflate's output is at most this many times its input.
@@ -45,55 +51,34 @@ class PendingRequest:
     work: Callable[[], Awaitable[Reply]]
 
 
-class TooLarge(Error):
-    def __init__(self, limit: int) -> None:
-        super().__init__(
-            Code.RESOURCE_EXHAUSTED, f"The request is past the server's limit of {limit:,} bytes."
-        )
-
-
-@define
-class MemoryUsage:
-    held: int = 0  # The bytes of all the requests in memory.
+def raw_path_of(scope: Message) -> str:
+    """The path within this app, with its escapes, since a model's name may hold a slash."""
+    root, raw = scope.get("root_path", ""), scope.get("raw_path")
+    if raw and not root:
+        return str(raw, "latin-1")
+    return str(raw or quote(scope["path"], "/:").encode(), "latin-1").removeprefix(quote(root))
 
 
 class Exchange:
     """Reads one request within the limits on size and time, and sends its reply."""
 
     def __init__(
-        self, scope: Message, receive: Receive, send: Send, settings: Settings, memory: MemoryUsage
+        self, scope: Message, receive: Receive, send: Send, settings: Settings, budget: ServerBudget
     ) -> None:
         self.scope, self._receive, self._send = scope, receive, send
-        self._settings, self._memory = settings, memory
+        self._settings, self.budget = settings, RequestBudget(budget)
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.path: str = scope["path"].removeprefix(scope.get("root_path", ""))
         self.arrived: float = scope.get(ARRIVAL) or trio.current_time()
         self.deadline = math.inf
         self.model = self.method = ""  # These label the metrics, once they are known.
-        self._held = 0
-        self._is_read = self._is_gone = self._is_released = False
-
-    def spend(self, size: int) -> None:
-        """Count memory that the request takes: its body, and whatever that expands to."""
-        limit = self._settings.max_message_bytes
-        if size > limit:
-            raise TooLarge(limit)
-        if self._is_released:  # A conversion on a thread can outlast its cancelled request.
-            raise _gone()
-        self._held += size
-        self._memory.held += size
-        if self._held > SMALL_REQUEST_BYTES and self._memory.held > MAX_MESSAGES_HELD * limit:
-            raise Error(Code.UNAVAILABLE, "The server holds too many large requests. Try later.")
-
-    def release(self) -> None:
-        self._memory.held -= self._held
-        self._is_released = True
+        self._is_read = self._is_gone = self.is_started = False
 
     async def read(self) -> bytes:
         body: bytes | None = self.scope.pop(WHOLE_BODY, None)
         if body is not None:
             self._is_read = True
-            self.spend(len(body))
+            self.budget.spend(len(body))
             return body
         limit, timeout = self._settings.max_message_bytes, self._settings.client_timeout
         length = self.headers.get(b"content-length", b"")
@@ -104,16 +89,30 @@ class Exchange:
             while True:
                 chunks.append(chunk := await self._next_chunk())
                 if self._is_gone:
-                    raise _gone()
-                if self._held + len(chunk) > limit:
+                    raise client_has_gone()
+                if self.budget.held + len(chunk) > limit:
                     raise TooLarge(limit)
-                self.spend(len(chunk))
+                self.budget.spend(len(chunk))
                 if self._is_read:
-                    return b"".join(chunks)
+                    return await convert(self.budget.held, b"".join, chunks)
                 stalled_at += len(chunk) / MIN_BYTES_PER_SECOND
                 stalled_at = min(stalled_at, trio.current_time() + timeout)
                 waiting.deadline = min(stalled_at, self.deadline)
         raise Error(Code.DEADLINE_EXCEEDED, "The request's body came too slowly.")
+
+    async def read_piece(self) -> bytes | None:
+        """Wait for more of a body that is a stream. Return None at its end."""
+        if self._is_read:
+            return None
+        if WHOLE_BODY in self.scope:
+            return await self.read()
+        stalled_at = trio.current_time() + self._settings.client_timeout
+        with trio.move_on_at(min(stalled_at, self.deadline)):
+            piece = await self._next_chunk()
+            if self._is_gone:
+                raise client_has_gone()
+            return piece
+        raise Error(Code.DEADLINE_EXCEEDED, "The request's next message came too slowly.")
 
     async def _next_chunk(self) -> bytes:
         message = await self._receive()
@@ -121,7 +120,7 @@ class Exchange:
         self._is_read = not message.get("more_body")
         return bytes(message.get("body", b""))
 
-    async def decompress(self, data: bytes, encoding: bytes) -> bytes:
+    async def decompress(self, data: bytes | memoryview, encoding: bytes) -> bytes:
         if encoding.lower() not in (b"gzip", b"deflate"):
             name = encoding.decode("latin-1")
             raise Error(Code.UNIMPLEMENTED, f"The encoding {name!r:.80} is not gzip or deflate.")
@@ -131,7 +130,7 @@ class Exchange:
             data = await convert(len(data) * _MAX_RATIO, decompressor.decompress, data, limit)
         except zlib.error:
             raise invalid("The request's body does not decompress.") from None
-        self.spend(len(data))
+        self.budget.spend(len(data))
         if not decompressor.eof:
             raise invalid("The request's compressed body is cut short.")
         return data
@@ -172,17 +171,31 @@ class Exchange:
             if not outcomes:
                 working.cancel()
         if not outcomes:
-            raise _gone() if self._is_gone else Error(Code.DEADLINE_EXCEEDED, _EXPIRED)
+            raise client_has_gone() if self._is_gone else Error(Code.DEADLINE_EXCEEDED, _EXPIRED)
         if isinstance(outcomes[0], Reply):
             return outcomes[0]
         raise cast(Exception, outcomes.pop())
 
+    async def send_piece(self, reply: Reply) -> None:
+        """Send a body ahead of the last, which `reply` sends. Only the first's headers count."""
+        await self._start(reply)
+        await self._send({"type": "http.response.body", "body": reply.body, "more_body": True})
+
+    async def _start(self, reply: Reply) -> None:
+        if not self.is_started:
+            self.is_started = True
+            headers = [*reply.headers, *CORS_HEADERS] if self._settings.cors else reply.headers
+            start = {"status": reply.status, "headers": headers}
+            await self._send(
+                {"type": "http.response.start", "trailers": bool(reply.trailers), **start}
+            )
+
     async def reply(self, reply: Reply) -> None:
         if self._is_gone:
             return
-        send, has_trailers, is_early = self._send, bool(reply.trailers), not self._is_read
-        start = {"type": "http.response.start", "status": reply.status, "headers": reply.headers}
-        await send(start | {"trailers": has_trailers})
+        send, has_trailers = self._send, bool(reply.trailers)
+        is_early = not (self._is_read or ENDS_EARLY in self.scope)
+        await self._start(reply)
         last: dict[str, Any] = {"type": "http.response.body", "body": reply.body}
         if has_trailers:
             await send(last)
@@ -198,7 +211,3 @@ class Exchange:
                 await self._next_chunk()
         if not self._is_gone:
             await send(last | {"headers": []} if has_trailers else last | {"body": b""})
-
-
-def _gone() -> Error:
-    return Error(Code.CANCELLED, "The client has gone.")

@@ -37,6 +37,8 @@ async def predict(
 ) -> Tensors:
     if (servable := version.servables.get(signature)) is None:
         raise Error(Code.FAILED_PRECONDITION, f'Serving signature key "{signature}" not found.')
+    if servable.streams:
+        raise Error(Code.UNIMPLEMENTED, "This function streams, which only REST's predict can do.")
     if version.settings.check_method_names:
         _check_method_name(version, signature, "prediction")
     if inputs.keys() != servable.inputs.keys():
@@ -166,11 +168,9 @@ async def _run(
         f"A {task} signature takes {{inputs}} and gives {' or '.join(outputs)}, but "
         f"{signature!r} takes {in_braces(servable.inputs)} and gives {in_braces(servable.outputs)}."
     )
-    if len(servable.inputs) != 1 or not 1 <= len(servable.outputs) <= len(outputs):
-        raise invalid(wanted)
     offered = [key for key in outputs if key in servable.outputs]
-    if "inputs" not in servable.inputs or not offered:
-        raise Error(Code.FAILED_PRECONDITION, wanted)
+    if [*servable.inputs] != ["inputs"] or not offered or len(servable.outputs) > len(outputs):
+        raise invalid(wanted)
     return await predict(version, signature, {"inputs": examples}, offered)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import trio
-from attrs import evolve, frozen
+from attrs import evolve
 
 from devices.device_set import device_named
 from devices.dtypes import STRING
@@ -24,6 +24,7 @@ from scheduler.formats.files import quoted
 from scheduler.formats.reading import read_meta_graph
 from scheduler.formats.saved_models import VARIABLE_OPS
 from scheduler.formats.serving import messages
+from scheduler.formats.serving.requests import parse_request
 from scheduler.formats.serving.warmup import WarmUpRequests, read_warmup
 from scheduler.formats.writing import encode_signature
 from scheduler.functions.model import Model, load
@@ -32,10 +33,11 @@ from scheduler.graph.definitions import SignatureDef, TensorInfo
 from scheduler.graph.nodes import Output
 from scheduler.runtime.balancer import Balancer
 from scheduler.serving.admission import SPARE_PLACES, AdmissionControl
-from scheduler.serving.exchange import TooLarge
+from scheduler.serving.budget import RequestBudget, ServerBudget
 from scheduler.serving.methods import METHODS
 from scheduler.serving.servable import DEFAULT_SIGNATURE, Endpoint, Servable, servables_of
 from scheduler.serving.settings import BATCHING_FILE_NAME, Settings, log, read_batching
+from scheduler.serving.sizes import convert
 from scheduler.serving.version import AppContext, Version
 from scheduler.text import printable
 
@@ -49,13 +51,15 @@ SYNTHETIC_CALL_SECONDS, SYNTHETIC_TRIES = 2, 30
 
 
 @asynccontextmanager
-async def open_threaded_runtime(settings: Settings) -> AsyncIterator[Runtime]:
+async def open_threaded_runtime(context: AppContext) -> AsyncIterator[Runtime]:
     """Open a runtime whose kernels run on threads, and so leave the event loop free."""
+    settings = context.settings
     devices = [device_named(name, threaded=True) for name in settings.devices]
     max_runs = settings.max_running_requests or sys.maxsize  # Admission control has the bound.
     async with open_runtime(devices, cluster=settings.cluster, max_runs=max_runs) as runtime:
         process = process_of(runtime)
         process.balancer = Balancer(process.devices, process.runs)
+        process.runs.memory = context.memory
         yield runtime
 
 
@@ -64,7 +68,7 @@ async def open_version(
     name: str, number: int, folder: Path, context: AppContext, required: Collection[str]
 ) -> AsyncIterator[Version]:
     """Load a version into a runtime of its own, so that restoring it holds up no other version."""
-    async with open_threaded_runtime(context.settings) as runtime:
+    async with open_threaded_runtime(context) as runtime:
         reading = process_of(runtime).background.start(partial(_read, folder, context.settings))
         await reading.wait()
         servables, metadata, warmup, batching = reading.result()
@@ -156,24 +160,16 @@ def _infos(specs: Mapping[str, Spec]) -> dict[str, TensorInfo]:
     return {k: TensorInfo(Output(k), spec.dtype, spec.partial_shape) for k, spec in specs.items()}
 
 
-@frozen
-class _WarmUpBudget:
-    """Holds a warm-up request to the same limit on size as a client's request."""
-
-    settings: Settings
-
-    def spend(self, size: int) -> None:
-        if size > self.settings.max_message_bytes:
-            raise TooLarge(self.settings.max_message_bytes)
-
-
 async def _replay(version: Version, warmup: WarmUpRequests) -> None:
     for number, name, data in warmup:
         method = METHODS[name]
         try:
-            request = messages.parse(method.request_class, data)
             for _ in range(version.settings.warm_up_iterations):
-                await method.answer(version, request, len(data), _WarmUpBudget(version.settings))
+                budget = RequestBudget(ServerBudget(version.settings.max_message_bytes))
+                request = await convert(
+                    len(data), parse_request, method.request_class, data, budget
+                )
+                await method.answer(version, request, budget)
         except Error as error:
             raise Error(error.code, f"Warm-up request {number} failed: {error}") from None
 

@@ -1,22 +1,30 @@
 """The methods that run a model, from a request message to a response message."""
 
+import math
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 from attrs import frozen
 from numpy.typing import NDArray
 
+from devices.dtypes import STRING
 from devices.errors import Code, Error, invalid
+from devices.kernels.operands import MAX_RANK
 from scheduler.formats.serving import messages
-from scheduler.formats.tensors import Budget, decode_tensor, encode_tensor, fill_listed
+from scheduler.formats.serving.requests import MAP_KEY, MAP_VALUE, Request
+from scheduler.formats.tensors import decode_dtype, decode_tensor, tensor_pieces
+from scheduler.formats.wire import as_field
 from scheduler.serving import inference
+from scheduler.serving.budget import ITEM_BYTES, RequestBudget, TooLarge, outputs_too_large
 from scheduler.serving.servable import DEFAULT_SIGNATURE, Tensors
 from scheduler.serving.sizes import convert, size_of, sizes_of
 from scheduler.serving.version import Version
 
-_MESSAGE_BYTES = 64  # A small message takes about as long to make as this many bytes of a tensor.
+Pieces = list[bytes]  # End to end, they are a message.
+
+_OUTPUTS = messages.PredictResponse.DESCRIPTOR.fields_by_name["outputs"].number
+_LISTING_COST = 4  # A byte of a tensor may take as long to list as this many take to parse.
 
 
 def model_spec(request: Any) -> Any:
@@ -34,20 +42,47 @@ def _answered_by(version: Version, request: Any) -> dict[str, Any]:
     return {"name": version.name, "version": number, "signature_name": _signature(request)}
 
 
-async def _predict(version: Version, request: Any, size: int, budget: Budget) -> Any:
-    inputs = await convert(size, _decode_inputs, request, budget)
+async def _predict(version: Version, received: Request, budget: RequestBudget) -> Pieces:
+    request, inputs = (
+        received.message,
+        await convert(received.size, _decode_inputs, received, budget),
+    )
     results = await inference.predict(version, _signature(request), inputs, request.output_filter)
-    response = messages.PredictResponse(model_spec=_answered_by(version, request))
-    fill = _fill_content if version.settings.tensor_content else fill_listed
-    await convert(size_of(results.values()), _fill_outputs, response, results, fill)
-    return response
+    size = size_of(results.values())
+    budget.hold(size)
+    return await convert(_LISTING_COST * size, _encode_outputs, version, request, results, budget)
 
 
-def _decode_inputs(request: Any, budget: Budget) -> Tensors:
+def _encode_outputs(
+    version: Version, request: Any, results: Tensors, budget: RequestBudget
+) -> Pieces:
+    pieces = [
+        messages.PredictResponse(model_spec=_answered_by(version, request)).SerializeToString()
+    ]
+    for key, array in results.items():
+        tensor = tensor_pieces(array, as_content=version.settings.tensor_content)
+        budget.hold(sum(map(len, tensor)))
+        pieces += as_field(
+            _OUTPUTS, as_field(MAP_KEY, [key.encode()]) + as_field(MAP_VALUE, tensor)
+        )
+    return pieces
+
+
+def _hold_answer(size: int, budget: RequestBudget) -> None:
+    if size > budget.limit:
+        raise outputs_too_large(budget.limit)
+    budget.hold(size)
+
+
+def _decode_inputs(received: Request, budget: RequestBudget) -> Tensors:
     inputs = {}
-    for key, proto in request.inputs.items():
+    for key, proto in received.message.inputs.items():
+        if decode_dtype(proto.dtype) == STRING:
+            sizes = (dim.size for dim in proto.tensor_shape.dim[:MAX_RANK])
+            if math.prod(sizes) * ITEM_BYTES > budget.limit:
+                raise TooLarge(budget.limit // ITEM_BYTES, "strings")
         try:
-            inputs[key] = decode_tensor(proto, budget, "tensor")
+            inputs[key] = decode_tensor(proto, budget, "tensor", received.raw_values.get(key))
         except Error as error:
             code = Code.INVALID_ARGUMENT if error.code is Code.UNIMPLEMENTED else error.code
             raise Error(code, f"tensor parsing error: {key:.200}. {error.message}") from None
@@ -56,21 +91,14 @@ def _decode_inputs(request: Any, budget: Budget) -> Tensors:
     return inputs
 
 
-def _fill_outputs(response: Any, results: Tensors, fill: Callable[[Any, Any], None]) -> None:
-    for key, array in results.items():
-        fill(response.outputs[key], array)
-
-
-def _fill_content(proto: Any, array: NDArray[Any]) -> None:
-    proto.CopyFrom(encode_tensor(np.asarray(array, order="C")))  # A broadcast would be one value.
-
-
-def _examples(request: Any, budget: Budget) -> NDArray[Any]:
+def _examples(request: Any, budget: RequestBudget) -> NDArray[Any]:
     given = getattr(request.input, request.input.WhichOneof("kind") or "example_list")
     return inference.with_context(given.examples, given.context, budget)
 
 
-async def _classify_into(result: Any, version: Version, task: Any, examples: NDArray[Any]) -> None:
+async def _classify_into(
+    result: Any, version: Version, task: Any, examples: NDArray[Any], budget: RequestBudget
+) -> None:
     def fill() -> None:
         for row in zip(labels.tolist(), scores.tolist(), strict=True):
             classes = result.classifications.add().classes
@@ -78,25 +106,30 @@ async def _classify_into(result: Any, version: Version, task: Any, examples: NDA
                 classes.add(label=label.decode(errors="replace"), score=score)
 
     labels, scores = await inference.classify(version, _signature(task), examples)
-    await convert(_MESSAGE_BYTES * scores.size, fill)
+    _hold_answer(ITEM_BYTES * scores.size, budget)
+    await convert(ITEM_BYTES * scores.size, fill)
 
 
-async def _regress_into(result: Any, version: Version, task: Any, examples: NDArray[Any]) -> None:
+async def _regress_into(
+    result: Any, version: Version, task: Any, examples: NDArray[Any], budget: RequestBudget
+) -> None:
     def fill() -> None:
         for value in values.tolist():
             result.regressions.add(value=value)
 
     values = await inference.regress(version, _signature(task), examples)
-    await convert(_MESSAGE_BYTES * values.size, fill)
+    _hold_answer(ITEM_BYTES * values.size, budget)
+    await convert(ITEM_BYTES * values.size, fill)
 
 
 async def _one_task(
-    response_class: Any, fill: Any, version: Version, request: Any, size: int, budget: Budget
-) -> Any:
-    examples = await convert(size, _examples, request, budget)
+    response_class: Any, fill: Any, version: Version, received: Request, budget: RequestBudget
+) -> Pieces:
+    request = received.message
+    examples = await convert(received.size, _examples, request, budget)
     response = response_class(model_spec=_answered_by(version, request))
-    await fill(response.result, version, request, examples)
-    return response
+    await fill(response.result, version, request, examples, budget)
+    return [await convert(budget.held, response.SerializeToString)]
 
 
 _classify = partial(_one_task, messages.ClassificationResponse, _classify_into)
@@ -113,8 +146,8 @@ def _first_tasks_spec(request: Any) -> Any:
     return model_spec(request.tasks[0])
 
 
-async def _multi_inference(version: Version, request: Any, size: int, budget: Budget) -> Any:
-    signatures: set[str] = set()
+async def _multi_inference(version: Version, received: Request, budget: RequestBudget) -> Pieces:
+    request, signatures = received.message, set[str]()
     for task in request.tasks:
         if task.model_spec.name != request.tasks[0].model_spec.name:
             raise invalid("All ModelSpecs in a MultiInferenceRequest must access the same model.")
@@ -125,19 +158,19 @@ async def _multi_inference(version: Version, request: Any, size: int, budget: Bu
         if (method := task.method_name) not in _TASKS:
             raise Error(Code.UNIMPLEMENTED, f"Unsupported signature method_name: {method:.200}")
         signatures.add(signature)
-    examples = await convert(size, _examples, request, budget)
+    examples = await convert(received.size, _examples, request, budget)
     response = messages.MultiInferenceResponse()
     for task in request.tasks:
         result = response.results.add(model_spec=_answered_by(version, task))
         fill, field = _TASKS[task.method_name]
-        await fill(getattr(result, field), version, task, examples)
-    return response
+        await fill(getattr(result, field), version, task, examples, budget)
+    return [await convert(budget.held, response.SerializeToString)]
 
 
 @frozen
 class Method:
     request_class: Any
-    answer: Callable[[Version, Any, int, Budget], Awaitable[Any]]  # The int is the request's size.
+    answer: Callable[[Version, Request, RequestBudget], Awaitable[Pieces]]
     model_spec: Callable[[Any], Any] = model_spec
 
 

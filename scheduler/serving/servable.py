@@ -18,6 +18,7 @@ from scheduler.functions.saved_trace import Form
 from scheduler.functions.signature import UncheckedSignature
 from scheduler.functions.values import OBJECT, Spec
 from scheduler.graph.graph import all_nodes
+from scheduler.ops.streams import is_stream_op
 
 DEFAULT_SIGNATURE = "serving_default"
 
@@ -33,6 +34,7 @@ class Servable:
     has_effects: bool  # If so, no call may be made up.
     defaults: Tensors = field(factory=dict)
     fixed: frozenset[str] = frozenset()  # A saved function's arguments that no request can give.
+    streams: bool = False  # It sends values to its caller as it runs.
 
     def admits(self, inputs: Tensors) -> bool:
         """Whether the inputs have the shapes that are declared."""
@@ -119,5 +121,7 @@ class Endpoint:
                     f"{name!r} of {served.name!r} is a Python object, which no request or answer "
                     "can hold. Take arrays or strings, and end with an op that has `returns`."
                 )
-        ops = (node.schema for node in all_nodes(body.graph))
-        return Servable(traced.inputs, outputs, lambda _: endpoint, _has_effects(ops))
+        nodes = list(all_nodes(body.graph))
+        streams = any(map(is_stream_op, nodes))
+        has_effects = streams or _has_effects(node.schema for node in nodes)
+        return Servable(traced.inputs, outputs, lambda _: endpoint, has_effects, streams=streams)

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import re
+import ssl
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
@@ -52,6 +53,21 @@ def _names(devices: str | Sequence[str]) -> Sequence[str]:
     return names
 
 
+def _is_for_a_server(_: object, __: object, context: ssl.SSLContext | None) -> None:
+    if context is not None and (
+        not isinstance(context, ssl.SSLContext) or context.protocol == ssl.PROTOCOL_TLS_CLIENT
+    ):
+        raise invalid(
+            "ssl_context must be a server's, as from ssl.create_default_context("
+            f"ssl.Purpose.CLIENT_AUTH); not {context!r:.80}."
+        )
+
+
+def _fits_32_bits(_: object, __: object, streams: int) -> None:
+    if not isinstance(streams, int) or streams >= 2**32:
+        raise invalid(f"max_concurrent_streams must be a whole number below 2**32, not {streams}.")
+
+
 @frozen(kw_only=True)
 class Settings:
     """`App`'s keywords. Times are in seconds, and math.inf means never."""
@@ -70,6 +86,7 @@ class Settings:
     tensor_content: bool = False
     check_method_names: bool = False
     access_log: bool = False
+    cors: bool = False
     poll_interval: float = field(default=1, validator=at_least(_MIN_SECONDS))
     config_poll_interval: float = field(default=math.inf, validator=at_least(_MIN_SECONDS))
     rest_timeout: float = field(default=30, validator=at_least(_MIN_SECONDS))
@@ -80,6 +97,18 @@ class Settings:
     max_message_bytes: int = field(default=64 << 20, validator=at_least(1))
     max_tensor_bytes: int = field(default=1 << 30, validator=at_least(1))
     metrics_paths: Collection[str] = ("/metrics", "/monitoring/prometheus/metrics")
+
+    ssl_context: ssl.SSLContext | None = field(default=None, validator=_is_for_a_server)
+    plain_rest_port: int | None = None  # It has no TLS and no gRPC, whatever the other ports have.
+    socket_path: str | os.PathLike[str] | None = None
+
+    # These are for HTTP/2. By default, a connection may idle for 12 times `client_timeout`.
+    max_concurrent_streams: int = field(default=128, validator=[at_least(1), _fits_32_bits])
+    max_connection_idle: float | None = field(default=None, validator=at_least(_MIN_SECONDS))
+    max_connection_age: float = field(default=math.inf, validator=at_least(_MIN_SECONDS))
+    max_connection_age_grace: float = field(default=math.inf, validator=at_least(0))
+    keepalive_time: float = field(default=7200, validator=at_least(_MIN_SECONDS))
+    keepalive_timeout: float = field(default=20, validator=at_least(_MIN_SECONDS))
 
 
 def read_model_configs(path: Path) -> dict[str, ModelConfig]:

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import trio
 from numpy.typing import NDArray
 
+from scheduler.serving.budget import ITEM_BYTES
+
 R = TypeVar("R")
 
 MAX_BYTES_ON_THE_LOOP = 256 << 10  # So many bytes take about a millisecond to convert.
@@ -21,8 +23,9 @@ def sizes_of(arrays: Iterable[NDArray[Any]]) -> Iterator[int]:
     A value that is repeated, and the other axes of an empty tensor, take no memory but do count.
     """
     for array in arrays:
-        yield math.prod(filter(None, array.shape)) * array.itemsize
-        if array.dtype.hasobject:
+        has_strings = array.dtype.hasobject
+        yield math.prod(filter(None, array.shape)) * (ITEM_BYTES if has_strings else array.itemsize)
+        if has_strings:
             yield sum(map(length_hint, array.flat))
 
 

@@ -1,26 +1,33 @@
 """One version of a model, ready for calls."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import trio
 from attrs import field, frozen
+from numpy.typing import NDArray
 
 from devices.errors import Code, Error
-from devices.shapes import max_tensor_bytes
 from scheduler.api.instance import Instance
 from scheduler.api.runtime import Runtime, process_of
 from scheduler.batching.batcher import Batcher
 from scheduler.ops.user import Work
 from scheduler.runtime.runs import refuses_late_calls
 from scheduler.serving.admission import AdmissionControl, LoopLoad
+from scheduler.serving.budget import outputs_too_large
 from scheduler.serving.metrics import Metrics
 from scheduler.serving.servable import Servable, Tensors
 from scheduler.serving.settings import Settings, log
 from scheduler.serving.sizes import sizes_of
+from scheduler.tracing import trees
+
+if TYPE_CHECKING:
+    from scheduler.runtime.memory import MemoryLimit
 
 MAX_INSTANCES = 64  # Past this many, a new choice of outputs runs the whole signature.
 
@@ -41,6 +48,7 @@ class AppContext:
     settings: Settings
     metrics: Metrics
     nursery: trio.Nursery
+    memory: "MemoryLimit | None"
     load: LoopLoad = field(factory=LoopLoad)
 
 
@@ -83,22 +91,38 @@ class Version:
         """Compute the `outputs`, alone or in a batch."""
         if signature in self.compile_errors:
             raise redacted(self.compile_errors[signature])
-        results = await self._execute(signature, inputs, outputs)
-        self._check_size(results)
+        with self._for_clients():
+            instance = await self._instance(signature, outputs)
+            if isinstance(instance, Batcher):
+                may_pad = instance.pads and self.servables[signature].admits(inputs)
+                results = await instance.call((), inputs, may_pad=may_pad)
+            else:
+                results = await self._admit(partial(instance, **inputs))
+        results = {key: results[key] for key in outputs}
+        self._checked_size(results.values())
         return results
 
-    async def _execute(self, signature: str, inputs: Tensors, outputs: tuple[str, ...]) -> Tensors:
+    async def stream(
+        self, signature: str, inputs: Tensors, send: Callable[[Any, int], Awaitable[None]]
+    ) -> Tensors:
+        """Give `send` each value that the function sends, with its size, and return the outputs."""
+        with self._for_clients():
+            instance = await self._instance(signature, tuple(self.servables[signature].outputs))
+            assert isinstance(instance, Instance)
+            async with instance.stream(**inputs) as stream:
+                await stream.send_eof()
+                async for value in stream:
+                    leaves = map(np.asarray, trees.flatten(value)[0])
+                    await send(value, self._checked_size(leaves))
+        results: Tensors = stream.result
+        self._checked_size(results.values())
+        return results
+
+    @contextmanager
+    def _for_clients(self) -> Iterator[None]:
+        """Turn what a run raises into what a client may see."""
         try:
-            instance = await self._instance(signature, outputs)
-            limit = max_tensor_bytes.set(self.settings.max_tensor_bytes)
-            try:
-                if isinstance(instance, Batcher):
-                    may_pad = instance.pads and self.servables[signature].admits(inputs)
-                    results = await instance.call((), inputs, may_pad=may_pad)
-                else:
-                    results = await self._admit(partial(instance, **inputs))
-            finally:
-                max_tensor_bytes.reset(limit)
+            yield
         except Error as error:
             if error.code is Code.DATA_LOSS and not error.node:
                 raise self._record_data_loss(error) from None
@@ -107,7 +131,6 @@ class Version:
             raise
         except BaseException as raised:  # An op's SystemExit, say, must end only its request.
             raise RuntimeError(f"An op raised {type(raised).__name__}.") from raised
-        return {key: results[key] for key in outputs}
 
     async def _admit(self, run: Work, batch_rows: int | None = None) -> Any:
         """Make one run: of a request, which is refused if it would be late, or of a batch."""
@@ -134,13 +157,17 @@ class Version:
             instance = await self.runtime.instantiate(
                 servable.function(outputs), placement=settings.placement, jit=settings.jit
             )
-            process, batching = process_of(self.runtime), settings.batching
+            process, batching = (
+                process_of(self.runtime),
+                None if servable.streams else settings.batching,
+            )
             batcher = batching and Batcher(process, instance.handle, batching, self._admit)
             self._instances.setdefault((signature, outputs), batcher or instance)
         return self._instances[signature, outputs]
 
-    def _check_size(self, results: Tensors) -> None:
-        limit = self.settings.max_message_bytes
-        if any(size > limit for size in accumulate(sizes_of(results.values()))):
-            message = f"The outputs are past the server's limit of {limit:,} bytes."
-            raise Error(Code.RESOURCE_EXHAUSTED, message)
+    def _checked_size(self, arrays: Iterable[NDArray[Any]]) -> int:
+        size = 0
+        for size in accumulate(sizes_of(arrays)):
+            if size > self.settings.max_message_bytes:
+                raise outputs_too_large(self.settings.max_message_bytes)
+        return size

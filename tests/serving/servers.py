@@ -136,8 +136,8 @@ def command(*arguments, host="127.0.0.1"):
         reader = threading.Thread(target=lambda: log.extend(process.stderr))
         reader.start()
         try:
-            eventually(lambda: "Listening" in "".join(log) or not reader.is_alive())
-            port = re.search(rf"{host}:(\d+)", "".join(log))
+            eventually(lambda: "Listening for gRPC" in "".join(log) or not reader.is_alive())
+            port = re.search(rf"gRPC and REST on {host}:(\d+)", "".join(log))
             assert port, log
             with closing(Client(int(port[1]), host)) as client:
                 client.process, client.log = process, log

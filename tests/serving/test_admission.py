@@ -79,7 +79,7 @@ async def served(**options):
         scheduler.open_runtime([device], timeslice=timeslice, **options) as runtime,
         trio.open_nursery() as nursery,
     ):
-        context = AppContext(Settings(warm_up=False), Metrics(), nursery)
+        context = AppContext(Settings(warm_up=False), Metrics(), nursery, memory=None)
         yield Clients(await version_of_functions("model", endpoints, runtime, context))
 
 

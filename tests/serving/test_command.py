@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from scheduler.cli.command import execute
+from scheduler.compiler.native.codegen import accounting
 from tests.cli.models import finish, start_python
 from tests.serving.models import ENDLESS, predict_request, write_half_plus
 from tests.serving.servers import PATIENCE, Client, command, eventually, free_port, post
@@ -91,11 +92,13 @@ def test_a_config_file_with_policies_and_labels_that_is_read_again(tmp_path):
 
 
 @pytest.mark.parametrize(("flags", "is_native"), [([], True), (["--jit=false"], False)])
-def test_native_code_is_the_default(flags, is_native):
+def test_native_code_is_the_default(flags, is_native, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRIOFLOW_CACHE", str(tmp_path))
     with command(*flags, Path(__file__).parents[2] / "examples/digits") as server:
         status, _ = server.call("", np.zeros((2000, 8, 8)).tolist())
         assert status == 200
-        assert ("llvmlite" in Path(f"/proc/{server.process.pid}/maps").read_text()) == is_native
+    compiled = list(tmp_path.glob("kernels/*"))
+    assert (len(compiled) > len(accounting.write_functions())) == is_native
 
 
 def test_one_saved_model_and_a_sigterm_during_a_batch(tmp_path):
@@ -155,7 +158,8 @@ def config(text):
         ("model --saved_model_tags=train", "", "no meta graph with the tags"),
         ("model --rest_api_timeout_in_ms=nan", "", "rest_timeout must be"),
         ("model --enable_batching=maybe", "", "not a valid boolean"),
-        ("model --ssl_config_file=file", "", "No such option"),
+        ("model --ssl_config_file=file", "", "needs a server_key"),
+        ("model --ssl_config=file", "", "No such option"),
         ("model --port={taken}", "", "already in use"),
         ("model --batching_parameters_file=file", "", "needs --enable_batching"),
         ("model --enable_batching --batching_parameters_file=file", "max_batch_size {}", "least 1"),

@@ -71,6 +71,28 @@ def test_large_messages(server):
     np.testing.assert_array_equal(y.float_val, x)
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"float_val": range(99_999)},
+        {"float_val": range(90_000)},
+        {"float_val": range(99_999), "tensor_content": bytes(4 * 99_999)},
+        {"double_val": range(99_999)},
+        {"dtype": 2, "double_val": range(99_999)},
+        {"dtype": 3, "tensor_content": bytes(range(4)) * 99_999},
+        {"dtype": 3, "float_val": range(99_999), "int_val": [7]},
+    ],
+)
+def test_a_large_tensor_means_what_protobuf_would_make_of_it(server, fields):
+    request = tensor_request(99_999, **fields)
+    x = decode_tensor(request.inputs["x"], PaddingBudget())
+    request.model_spec.signature_name = x.dtype.name
+    y = server.grpc("Predict", request).outputs["y"]
+    np.testing.assert_array_equal(decode_tensor(y, PaddingBudget()), x, strict=True)
+    again = request.SerializeToString() + predict_request(x.dtype.name, x=x[:2]).SerializeToString()
+    assert decode_tensor(server.grpc("Predict", again).outputs["y"], PaddingBudget()).shape == (2,)
+
+
 def test_an_output_filter_runs_only_what_it_needs(server):
     request = changed(predict_request("spin", x=[[ENDLESS]]), output_filter=["rows"])
     assert {k: y.int_val for k, y in server.grpc("Predict", request).outputs.items()} == {
@@ -147,7 +169,7 @@ FAULTS = [
     ("Predict", changed(predict_request(x=X), output_filter=["y", "y"]), BAD, "duplicate"),
     ("Regress", examples_request(REGRESS, {}), BAD, "Input is empty."),
     ("Regress", examples_request(REGRESS, {"example_list": {"examples": [b"\xff"]}}), BAD, ""),
-    ("Regress", examples_request("scores"), "FAILED_PRECONDITION", "gives outputs"),
+    ("Regress", examples_request("scores"), "INVALID_ARGUMENT", "gives outputs"),
     ("Classify", examples_request("no"), BAD, "No signature was found with the name: no"),
     ("MultiInference", multi_request(), BAD, "at least one task"),
     ("MultiInference", multi_request((spec("no"), "regress")), BAD, "not found in model graph"),

@@ -12,9 +12,9 @@ import h2.connection
 import h2.events
 import h2.settings
 import pytest
-from hypercorn.protocol.h2 import StreamBuffer
 
 from scheduler.serving import App
+from scheduler.serving.server.streams import Stream
 from tests.serving.conftest import MAX_MESSAGE_BYTES
 from tests.serving.models import ENDLESS, predict_request
 from tests.serving.servers import PREDICT, eventually, post, read_to_end, serving
@@ -131,11 +131,15 @@ def test_a_call_that_is_cancelled_as_it_arrives_never_starts(server):
     def count():
         return server.call("count", [[0, 0, 0]])[1]["outputs"]["n"]
 
-    before, cancelled = count(), server.metric("requests_total", status="CANCELLED")
+    before = count()
     client = http2_request({"signature_name": "count", "inputs": [[0, 0, 0]]})
     client.reset_stream(1)
-    with server.connect(client.data_to_send()):
-        eventually(lambda: server.metric("requests_total", status="CANCELLED") > cancelled)
+    client.ping(bytes(8))
+    events = []
+    with server.connect(client.data_to_send()) as connection:
+        while not any(isinstance(event, h2.events.PingAckReceived) for event in events):
+            events += client.receive_data(connection.recv(9999))
+        server.wait_for_in_flight(0)
     assert count() == before + 1
 
 
@@ -178,7 +182,7 @@ def test_a_client_that_does_not_read_is_dropped(impatient):
 def test_calls_leave_nothing_on_their_connection(everything):
     def buffers():
         gc.collect()
-        return sum(type(o) is StreamBuffer for o in gc.get_objects())
+        return sum(type(o) is Stream for o in gc.get_objects())
 
     with serving(App({"default": everything}, warm_up=False)) as server:
         predict, spin = server.stub("Predict"), predict_request("spin", x=[[ENDLESS]])

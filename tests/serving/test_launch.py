@@ -45,7 +45,8 @@ remove_unused_fields_from_bundle_metagraph=true prefer_tflite_model=false num_tf
 num_tflite_interpreters_per_pool=1 enable_signature_method_name_check=false enable_profiler=true
 xla_cpu_compilation_enabled=false xla_gpu_compilation_enabled=false mixed_precision=
 thread_pool_factory_config_file= skip_initialize_tpu=false enable_grpc_healthcheck_service=false
-enable_serialization_as_tensor_content=false""".split()
+enable_serialization_as_tensor_content=false grpc_socket_path= ssl_config_file=
+grpc_channel_arguments= rest_api_enable_cors_support=false""".split()
 
 
 @pytest.mark.parametrize("line", LAUNCH_LINES)

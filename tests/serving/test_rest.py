@@ -169,7 +169,8 @@ FAULTS = [
     (PREDICT, "[" * 1_000_000, 400, "nested too deeply"),
     (PREDICT, '{"inputs": ' + "[" * 65 + "]" * 65 + "}", 400, "at most 64 levels"),
     (PREDICT, " " * (MAX_MESSAGE_BYTES + 1), 413, "limit of 4,194,304 bytes"),
-    (PREDICT, "[" * (2**21 + 1), 429, "more than 2,097,152 lists and objects"),
+    (PREDICT, dict.fromkeys(range(99_999), 0), 429, "more than 16,384 members"),
+    (PREDICT, '{"inputs": [' + "1," * 99_999, 400, "ends too soon"),
     (PREDICT, [1], 400, "Is not object"),
     (PREDICT, {}, 400, "Missing 'inputs' or 'instances' key"),
     (PREDICT, {"inputs": 1, "instances": [1]}, 400, "only one of"),
@@ -226,6 +227,25 @@ def test_bad_input(server, everything, path, body, status, cause):
     assert (got, list(answer)) == (status, ["error"]), answer
     assert cause in answer["error"]
     assert len(answer["error"]) < 500 and everything.name not in answer["error"]
+
+
+@pytest.mark.parametrize("after", [b"\0", b"\r\n\r\n--boundary--", b"}\xff"])
+def test_bytes_after_the_json_are_ignored(server, after):
+    assert server.ok(PREDICT, b'{"inputs": 2}' + after) == {"outputs": 4}
+
+
+def test_an_encoding_that_is_no_compression_is_ignored(server):
+    def answer(encoding, body=b'{"inputs": 2}'):
+        return server.rest(PREDICT, body, {"Content-Encoding": encoding})
+
+    assert answer("UTF-8") == answer("x-gzip", gzip.compress(b'{"inputs": 2}')) == answer("")
+    assert answer("")[0] == 200 and answer("br")[0] == 501
+
+
+def test_a_name_may_hold_an_escaped_slash(everything):
+    with serving(App({"a/b:%41": everything})) as server:
+        assert server.ok("/v1/models/a%2Fb%3A%2541:predict", {"inputs": 2}) == {"outputs": 4}
+        assert server.states("a%2fb%3a%2541") == {123: "AVAILABLE"}
 
 
 def test_health_and_metrics(server):

@@ -4,9 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from google.protobuf import json_format, wrappers_pb2
-from google.protobuf.message import DecodeError
 
-from devices.errors import Code, Error
 from scheduler.formats.encoding import MAX_MESSAGE_BYTES
 from scheduler.formats.files import File
 from scheduler.formats.messages import add_descriptors, message_class
@@ -20,9 +18,7 @@ GetModelMetadataRequest = message_class("serving.GetModelMetadataRequest")
 GetModelMetadataResponse = message_class("serving.GetModelMetadataResponse")
 GetModelStatusRequest = message_class("serving.GetModelStatusRequest")
 GetModelStatusResponse = message_class("serving.GetModelStatusResponse")
-HealthCheckRequest = message_class("serving.HealthCheckRequest")
-HealthCheckResponse = message_class("serving.HealthCheckResponse")
-MultiInferenceRequest = message_class("serving.MultiInferenceRequest")
+MultiInferenceRequest = message_class("serving.MultiInferenceOutline")
 MultiInferenceResponse = message_class("serving.MultiInferenceResponse")
 PredictRequest = message_class("serving.PredictRequest")
 PredictResponse = message_class("serving.PredictResponse")
@@ -33,13 +29,12 @@ SignatureDefMap = message_class("serving.SignatureDefMap")
 BatchingParameters = message_class("serving.BatchingParameters")
 ModelServerConfig = message_class("serving.ModelServerConfig")
 MonitoringConfig = message_class("serving.MonitoringConfig")
+SSLConfig = message_class("serving.SSLConfig")
 
-
-def parse(kind: Any, data: bytes) -> Any:
-    try:
-        return kind.FromString(data)
-    except DecodeError:  # The code is the one that gRPC's own servers give.
-        raise Error(Code.INTERNAL, "The request's protobuf does not parse.") from None
+HealthCheckRequest = message_class("HealthCheckRequest", "grpc.health.v1")
+HealthCheckResponse = message_class("HealthCheckResponse", "grpc.health.v1")
+ServerReflectionRequest = message_class("ServerReflectionRequest", "grpc.reflection.v1")
+ServerReflectionResponse = message_class("ServerReflectionResponse", "grpc.reflection.v1")
 
 
 def read_text(kind: Any, path: Path) -> Any:

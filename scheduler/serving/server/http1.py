@@ -1,32 +1,31 @@
-"""HTTP/1.1: from llhttp's callbacks to ASGI, for an app that gives each reply's length.
+"""HTTP/1.1: from llhttp's callbacks to ASGI.
 
 A connection is one task, which calls the app. The socket is read when the app asks to receive.
+A reply that gives no length is sent in chunks.
 """
 
 import json
 import math
-import re
 import time
 from collections import deque
 from email.utils import formatdate
 from functools import lru_cache
 from http.client import responses
-from urllib.parse import unquote
 
 import httptools
 import trio
 
 from scheduler.serving.dispatch import Dispatcher
-from scheduler.serving.exchange import ARRIVAL, UNWATCHED_UNTIL, WHOLE_BODY, Message
-from scheduler.serving.server.connection import Connection
+from scheduler.serving.exchange import ARRIVAL, UNWATCHED_UNTIL, WHOLE_BODY, Message, raw_path_of
+from scheduler.serving.server.connection import MAX_HEAD_BYTES, Connection, path_of
 
-MAX_HEAD_BYTES = 64 << 10
 MAX_AHEAD_BYTES = 256 << 10
 # Polling for the client to go would cost a small request a twelfth of its time.
 UNWATCHED_SECONDS = 0.02
+PROBE_SECONDS, POLL_SECONDS = 1, 0.05
 
 _LONG_HEAD = f"The request's headers are past {MAX_HEAD_BYTES:,} bytes."
-_ORIGIN = re.compile(rb"^https?://[^/]*", re.IGNORECASE)  # A request for a proxy starts so.
+_CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 
 
 class _Request:
@@ -34,7 +33,7 @@ class _Request:
         self.scope, self.keeps_alive = scope, keeps_alive
         self.began_at = began_at  # How much of the connection had been read by then.
         self.chunks: list[bytes] = []  # The body's bytes that the app has not had yet.
-        self.is_complete = self.is_received = self.is_answered = False
+        self.is_complete = self.is_received = self.is_answered = self.is_chunked = False
         self.head: bytes | None = None  # The reply's head, held to go with its first bytes.
 
 
@@ -84,7 +83,7 @@ class Http1:
         scope = request.scope
         if request.is_complete:
             if scope["method"] == "POST" and (
-                refusal := self._dispatcher.shed(scope["path"], scope[ARRIVAL])
+                refusal := self._dispatcher.shed(raw_path_of(scope), scope[ARRIVAL])
             ):
                 keeps_alive = request.keeps_alive and not self._is_draining
                 await self._connection.write(_json_reply(503, refusal, keeps_alive))
@@ -94,7 +93,7 @@ class Http1:
         elif (b"expect", b"100-continue") in (
             (name, value.lower()) for name, value in scope["headers"]
         ):
-            await self._connection.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            await self._connection.write(_CONTINUE)
         await self._dispatcher.handle(scope, self._receive, self._send)
         return request.is_answered and request.keeps_alive and not self._is_draining
 
@@ -105,26 +104,57 @@ class Http1:
                 body, request.chunks = b"".join(request.chunks), []
                 request.is_received = request.is_complete
                 return {"type": "http.request", "body": body, "more_body": not request.is_complete}
-            # A client that sends ahead is read only so far, to see whether it has gone.
             if (
                 len(self._requests) > 1
                 and self._bytes_read - self._requests[1].began_at > MAX_AHEAD_BYTES
             ):
-                await trio.sleep_forever()
-            self._feed(await self._connection.read())
+                await self._wait_for_reset(request)
+            else:
+                self._feed(await self._connection.read())
         return {"type": "http.disconnect"}
+
+    async def _wait_for_reset(self, request: _Request) -> None:
+        """Wait until a client goes that has sent too far ahead for us to read on to its end.
+
+        Its system answers any bytes with a reset once it has gone, so it is sent interim replies.
+        """
+        connection, probe_at = self._connection, trio.current_time() + PROBE_SECONDS
+        while not connection.is_reset():
+            await trio.sleep(POLL_SECONDS)
+            may_probe = request.head is None and request.scope["http_version"] == "1.1"
+            if may_probe and trio.current_time() > probe_at and connection.is_writable():
+                probe_at = trio.current_time() + PROBE_SECONDS
+                await connection.write(_CONTINUE)
+        self._has_ended = True
 
     async def _send(self, message: Message) -> None:
         request = self._requests[0]
         if message["type"] == "http.response.start":
-            request.keeps_alive &= request.is_complete and not self._is_draining
-            headers = b"".join([b"%b: %b\r\n" % header for header in message["headers"]])
-            request.head = _head(message["status"], headers, request.keeps_alive)
+            self._start_reply(request, message)
             return
         head, request.head = request.head or b"", b""
-        body = b"" if request.scope["method"] == "HEAD" else message["body"]
+        body, is_last = message["body"], not message.get("more_body")
+        if request.scope["method"] == "HEAD":
+            body = b""
+        elif request.is_chunked:
+            body = b"%x\r\n%b\r\n" % (len(body), body) if body else b""
+            body += b"0\r\n\r\n" if is_last else b""
+        if len(body) > MAX_AHEAD_BYTES:  # It is not worth a copy to save a write.
+            await self._connection.write(head)
+            head = b""
         await self._connection.write(head + body)
-        request.is_answered = not message.get("more_body")
+        request.is_answered = is_last
+
+    def _start_reply(self, request: _Request, message: Message) -> None:
+        request.keeps_alive &= request.is_complete and not self._is_draining
+        status = message["status"]
+        headers = b"".join([b"%b: %b\r\n" % header for header in message["headers"]])
+        if b"content-length" not in dict(message["headers"]) and status not in (204, 304):
+            # HTTP/1.0 has no chunks, so there the reply ends with the connection.
+            request.is_chunked = request.scope["http_version"] == "1.1"
+            request.keeps_alive &= request.is_chunked
+            headers += b"transfer-encoding: chunked\r\n" if request.is_chunked else b""
+        request.head = _head(status, headers, request.keeps_alive)
 
     def _feed(self, data: bytes) -> None:
         self._has_ended = not data
@@ -182,11 +212,13 @@ class Http1:
         if self._head_size > MAX_HEAD_BYTES:
             self._refuse(431, _LONG_HEAD)
         elif not parser.should_upgrade():
-            target = _ORIGIN.sub(b"", self._url.partition(b"?")[0])
+            raw_path, path = path_of(self._url)
             scope = {
                 "type": "http",
+                "http_version": parser.get_http_version(),
                 "method": parser.get_method().decode(),
-                "path": unquote(target.decode(errors="replace")),
+                "path": path,
+                "raw_path": raw_path,
                 "headers": self._headers,
                 ARRIVAL: self._connection.arrival,
                 UNWATCHED_UNTIL: self._connection.arrival + UNWATCHED_SECONDS,

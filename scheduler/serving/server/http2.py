@@ -1,202 +1,255 @@
-"""HTTP/2: Hypercorn's protocol, on our connection."""
+"""HTTP/2: from h2's events to ASGI.
+
+A connection has one task that reads, one that writes, one for its timers, and one for each call.
+Calls start only once a read is parsed, so one that arrives with its own cancellation never does.
+"""
 
 import math
-from collections import deque
-from collections.abc import Awaitable, Callable, Container
-from typing import Any, cast
+import random
+from contextlib import suppress
+from typing import Any
 
 import trio
+from h2 import events
+from h2.config import H2Configuration
+from h2.connection import H2Connection
+from h2.errors import ErrorCodes
+from h2.exceptions import ProtocolError
 from h2.settings import SettingCodes
-from hypercorn.config import Config
-from hypercorn.events import Closed, Event, RawData, Updated
-from hypercorn.protocol.h2 import H2Protocol
-from hypercorn.trio.worker_context import WorkerContext
+from h2.settings import Settings as H2Settings
 from hyperframe.frame import GoAwayFrame
-from priority.priority import DeadlockError
 
 from scheduler.serving.dispatch import Dispatcher
-from scheduler.serving.exchange import ARRIVAL, Message, Send
-from scheduler.serving.server.connection import Connection
-
-PREFACE = b"PRI * HTTP/2.0\r\n"
-MAX_STREAMS = 128  # A client keeps further calls on that connection waiting.
-WINDOW_BYTES = 4 << 20
-PIECE_BYTES, MAX_PARSING_SECONDS = 4 << 10, 0.005
-
-_CONFIG = Config.from_mapping(
-    errorlog=None,
-    h2_max_concurrent_streams=MAX_STREAMS,
-    include_date_header=False,
-    include_server_header=False,
-    keep_alive_max_requests=math.inf,
+from scheduler.serving.exchange import ARRIVAL, WHOLE_BODY, Headers, Message
+from scheduler.serving.server.connection import GRACE_SECONDS, MAX_HEAD_BYTES, Connection
+from scheduler.serving.server.frames import MAX_BLOCK_BYTES, MAX_FRAME_BYTES, FrameFilter
+from scheduler.serving.server.header_blocks import (
+    CachingDecoder,
+    CachingEncoder,
+    is_too_long,
+    scope_of,
 )
-# This tells a client to start no more calls. h2's own would also forbid answering those in flight.
-_GOAWAY = GoAwayFrame(last_stream_id=2**31 - 1).serialize()
+from scheduler.serving.server.streams import Output, Stream
+from scheduler.serving.settings import Settings
+
+PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+WINDOW_BYTES = 4 << 20  # For each call, and for all the calls on a connection together.
+MAX_PARSING_SECONDS = 0.005
+CREDIT_PER_CALL = 8  # A call's own frames, with a reset, a ping and updates to windows.
+AGE_JITTER = 0.1  # Clients that connected together should not reconnect together.
+
+_ANY_STREAM = 2**31 - 1
+_KEEPALIVE_PING, _GOAWAY_PING = b"liveness", b"draining"
+_CONFIG = H2Configuration(
+    client_side=False,
+    validate_inbound_headers=False,  # `scope_of` does this.
+    normalize_inbound_headers=False,
+    validate_outbound_headers=False,  # They are all our own.
+    normalize_outbound_headers=False,
+)
 
 
-class _Streams(dict[int, Any]):
-    """The open streams by id. It drops the frames that Hypercorn hands to an answered one."""
+class _H2Connection(H2Connection):
+    MAX_CLOSED_STREAMS = 1024  # The default takes megabytes on a connection that lasts.
 
-    def __missing__(self, stream_id: int) -> "_Streams":
-        return self
-
-    async def handle(self, event: object) -> None:
-        pass
-
-
-class _RoundRobin:
-    """The streams that have something to send, in turn.
-
-    It replaces Hypercorn's tree of priorities, which took half of a busy connection's time.
-    """
-
-    def __init__(self, streams: Container[int]) -> None:
-        self._streams = streams
-        self._ready: dict[int, None] = {}
-
-    def __next__(self) -> int:
-        if not self._ready:
-            raise DeadlockError
-        stream_id = next(iter(self._ready))
-        self._ready[stream_id] = self._ready.pop(stream_id)
-        return stream_id
-
-    def unblock(self, stream_id: int) -> None:
-        if stream_id in self._streams:
-            self._ready[stream_id] = None
-
-    def block(self, stream_id: int) -> None:
-        self._ready.pop(stream_id, None)
-
-    remove_stream = block
-
-    def insert_stream(self, *_: object, **__: object) -> None:
-        pass
-
-    reprioritize = insert_stream
+    def __init__(self, max_streams: int) -> None:
+        super().__init__(_CONFIG)
+        self.encoder: CachingEncoder = CachingEncoder()
+        self.decoder = CachingDecoder(MAX_BLOCK_BYTES)
+        announced = {
+            SettingCodes.MAX_CONCURRENT_STREAMS: max_streams,
+            SettingCodes.INITIAL_WINDOW_SIZE: WINDOW_BYTES,
+            SettingCodes.MAX_FRAME_SIZE: MAX_FRAME_BYTES,
+            SettingCodes.MAX_HEADER_LIST_SIZE: MAX_HEAD_BYTES,
+        }
+        self.local_settings = H2Settings(client=False, initial_values=announced)
+        self.max_inbound_frame_size = MAX_FRAME_BYTES
+        self.initiate_connection()
+        self.increment_flow_control_window(WINDOW_BYTES - self.inbound_flow_control_window)
+        # h2 would end the connection for a stream too many, so we enforce that limit.
+        del self.local_settings[SettingCodes.MAX_CONCURRENT_STREAMS]
 
 
-class Http2(H2Protocol):
-    """Serves one HTTP/2 connection, and is also the task group that Hypercorn asks for.
+class Http2:
+    """Answers the calls of one HTTP/2 connection."""
 
-    Only `serve` and `_write` wait for the socket. So a call that arrives together with its own
-    cancellation never starts.
-    """
-
-    def __init__(self, connection: Connection, dispatcher: Dispatcher) -> None:
-        unused = cast(Any, None)
-        context, tasks, state = WorkerContext(None), cast(Any, self), cast(Any, {})
-        super().__init__(unused, _CONFIG, context, tasks, state, False, None, None, self._notice)
-        self.streams, self.priority = _Streams(), cast(Any, _RoundRobin(self.stream_buffers))
-        self.connection.config.validate_outbound_headers = False  # They are all our own.
-        self.connection.config.normalize_outbound_headers = False
-        self._client, self._dispatcher = connection, dispatcher
-        self._has_output = trio.Event()
-        self._goaway = b""
-        self._is_draining = False
+    def __init__(self, connection: Connection, dispatcher: Dispatcher, settings: Settings) -> None:
+        self._connection, self._dispatcher, self._settings = connection, dispatcher, settings
+        self._h2 = _H2Connection(settings.max_concurrent_streams)
+        self._frames = FrameFilter()
+        self._output = Output(self._h2, connection, self._frames)
+        self._streams: dict[int, Stream] = {}
+        self._unstarted: list[Stream] = []
+        self._last_headers: Headers | None = None  # Most calls repeat these, and so their scope.
+        self._last_scope: Message | None = None
+        self._last_stream_id = _ANY_STREAM  # Later streams are refused.
+        self._idle_since = trio.current_time()
+        self._in_service = trio.CancelScope()  # Cancelling it starts a graceful shutdown.
+        self._has_seen_goaway = trio.Event()
+        self._reads = trio.lowlevel.ParkingLot()  # A task waits here for the client's next bytes.
 
     async def serve(self, data: bytes, is_draining: bool) -> None:
+        self._connection.expiry = math.inf
+        if is_draining:
+            self.drain()
         async with trio.open_nursery() as self._nursery:
-            await self.initiate()
-            self.connection.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: WINDOW_BYTES})
-            self.connection.increment_flow_control_window(WINDOW_BYTES)
-            self._nursery.start_soon(self._write)
-            try:
-                with self._client.scope:
-                    self._client.close_if_idle()
-                    await self._feed(data)
-                    if is_draining:
-                        self.drain()
-                    while data := await self._client.read():
-                        await self._feed(data)
-            finally:
-                await self.handle(Closed())
-                self.connection.close_connection()
-                self._has_output.set()
+            self._nursery.start_soon(self._output.write)
+            with self._connection.scope:
+                async with trio.open_nursery() as timers:
+                    timers.start_soon(self._retire)
+                    timers.start_soon(self._keep_alive)
+                    await self._read(data)
+                    timers.cancel_scope.cancel()
 
     def drain(self) -> None:
-        self._is_draining, self._goaway = True, _GOAWAY
-        self._has_output.set()
-        if not self.streams:
-            self._client.scope.cancel()
+        self._in_service.cancel()
+
+    async def _read(self, data: bytes) -> None:
+        code, cause = ErrorCodes.NO_ERROR, ""
+        try:
+            self._h2.receive_data(PREFACE)
+            await self._feed(data.removeprefix(PREFACE))
+            while data := await self._connection.read():
+                if self._reads:
+                    self._reads.unpark()
+                await self._feed(data)
+        except ProtocolError as error:
+            code, cause = error.error_code, str(error)
+        finally:
+            for stream in self._streams.values():
+                stream.close()
+            self._go_away(self._h2.highest_inbound_stream_id, code, cause)
+            self._output.close()
 
     async def _feed(self, data: bytes) -> None:
-        """Parse a read in pieces, since it may hold a hundred calls and must delay no deadline."""
+        """Parse a read in steps, since it may hold a hundred calls and must delay no deadline."""
         pause_at = trio.current_time() + MAX_PARSING_SECONDS
-        for start in range(0, len(data), PIECE_BYTES):
-            if trio.current_time() > pause_at:
+        for step, frames in enumerate(self._frames.split(data)):
+            if step and trio.current_time() > pause_at:
                 await trio.lowlevel.checkpoint()
                 pause_at = trio.current_time() + MAX_PARSING_SECONDS
-            await self.handle(RawData(data[start : start + PIECE_BYTES]))
+            for event in self._h2.receive_data(frames):
+                self._handle(event)
+        for stream in self._unstarted:
+            if not stream.is_closed:
+                self._frames.credit += CREDIT_PER_CALL
+                self._nursery.start_soon(self._answer, stream)
+        self._unstarted.clear()
+        self._close_if_done()
+        if self._output.flush():
+            await self._output.wait()
 
-    async def _write(self) -> None:
-        is_last = False
-        while not is_last:
-            await self._has_output.wait()
-            self._has_output, is_last = trio.Event(), self.closed
-            data, self._goaway = self.connection.data_to_send() + self._goaway, b""
-            await self._client.write(data)
+    def _handle(self, event: Any) -> None:
+        match event:
+            case events.RequestReceived():
+                self._open(event.stream_id, event.headers)
+            case events.DataReceived():
+                if stream := self._streams.get(event.stream_id):
+                    self._frames.credit += bool(event.data)
+                    stream.add(event.data, event.flow_controlled_length)
+                else:
+                    self._h2.acknowledge_received_data(
+                        event.flow_controlled_length, event.stream_id
+                    )
+            case events.StreamEnded():
+                if stream := self._streams.get(event.stream_id):
+                    stream.complete()
+            case events.WindowUpdated():
+                self._output.wake()
+            case events.StreamReset():
+                if stream := self._streams.get(event.stream_id):
+                    self._forget(stream)
+                    self._output.wake()
+            case events.RemoteSettingsChanged():
+                self._h2.encoder.cache.clear()
+                self._output.wake()
+            case events.PingAckReceived(ping_data=data) if data == _GOAWAY_PING:
+                self._has_seen_goaway.set()
+            case events.ConnectionTerminated():
+                raise ProtocolError("The client has reported an error.")
 
-    # The rest are called by Hypercorn.
+    def _open(self, stream_id: int, headers: Headers) -> None:
+        is_full = len(self._streams) >= self._settings.max_concurrent_streams
+        if is_full or stream_id > self._last_stream_id:
+            self._output.reset(stream_id, ErrorCodes.REFUSED_STREAM)
+            return
+        if headers != self._last_headers:
+            if is_too_long(headers):
+                with suppress(ProtocolError):  # A later frame of this step may have reset it.
+                    self._h2.send_headers(stream_id, [(b":status", b"431")], end_stream=True)
+                self._output.reset(stream_id, ErrorCodes.NO_ERROR)
+                return
+            self._last_headers, self._last_scope = headers, scope_of(headers)
+        if self._last_scope is None:
+            self._output.reset(stream_id, ErrorCodes.PROTOCOL_ERROR)
+            return
+        scope = {**self._last_scope, ARRIVAL: self._connection.arrival}
+        self._streams[stream_id] = stream = Stream(stream_id, scope, self._output)
+        self._unstarted.append(stream)
 
-    async def _flush(self) -> None:
-        self._has_output.set()
+    async def _answer(self, stream: Stream) -> None:
+        try:
+            if stream.is_complete and not stream.is_closed:
+                stream.scope[WHOLE_BODY] = stream.take_body()
+            await self._dispatcher.handle(stream.scope, stream.receive, stream.send)
+        finally:
+            stream.reset(ErrorCodes.INTERNAL_ERROR)  # That does nothing to an answered stream.
+            self._forget(stream)
+            self._close_if_done()
 
-    async def _window_updated(self, stream_id: int | None) -> None:
-        """Wake one stream, or for the connection's window only those that have bytes waiting."""
-        waiting = (number for number, buffer in self.stream_buffers.items() if buffer.buffer)
-        for number in [stream_id] if stream_id else list(waiting):
-            await super()._window_updated(number)
+    def _forget(self, stream: Stream) -> None:
+        stream.close()
+        if self._streams.pop(stream.id, None) and not self._streams:
+            self._idle_since = trio.current_time()
 
-    async def _close_stream(self, stream_id: int) -> None:
-        await super()._close_stream(stream_id)
-        if buffer := self.stream_buffers.get(stream_id):  # Hypercorn leaks a reset stream's.
-            await buffer.close()
-            self.priority.unblock(stream_id)
-        if not self.streams:
-            self._client.close_if_idle()
-            if self._is_draining:
-                self._client.scope.cancel()
+    def _close_if_done(self) -> None:
+        if not self._streams and (self._frames.has_goaway or self._last_stream_id < _ANY_STREAM):
+            self._connection.scope.cancel()
 
-    async def _notice(self, event: Event) -> None:
-        if isinstance(event, Closed):
-            self._client.scope.cancel()
-        elif isinstance(event, Updated) and not event.idle:
-            self._client.expiry = math.inf
+    async def _retire(self) -> None:
+        """Shut down gracefully once the connection is too old or idle, or the server stops."""
+        settings, cause = self._settings, "max_age"
+        jitter = random.SystemRandom().uniform(1 - AGE_JITTER, 1 + AGE_JITTER)
+        max_idle = settings.max_connection_idle or self._connection.idle_timeout
+        with self._in_service:
+            with trio.move_on_after(settings.max_connection_age * jitter):
+                await trio.sleep(max_idle)
+                while self._streams or trio.current_time() < self._idle_since + max_idle:
+                    since = trio.current_time() if self._streams else self._idle_since
+                    await trio.sleep_until(since + max_idle)
+                cause = "max_idle"
+        if self._in_service.cancelled_caught:
+            cause = "shutdown"
+        # Calls may be on their way. The answer to a ping comes after the last of them.
+        self._go_away(_ANY_STREAM, ErrorCodes.NO_ERROR, cause)
+        self._ping(_GOAWAY_PING)
+        with trio.move_on_after(GRACE_SECONDS):
+            await self._has_seen_goaway.wait()
+        self._go_away(self._h2.highest_inbound_stream_id, ErrorCodes.NO_ERROR, cause)
+        self._close_if_done()
+        if cause == "max_age":
+            self._connection.scope.relative_deadline = settings.max_connection_age_grace
 
-    def spawn(self, function: Callable[[], Awaitable[None]]) -> None:
-        self._nursery.start_soon(function)
+    async def _keep_alive(self) -> None:
+        """Ping a silent client, and end the connection if it stays silent."""
+        connection = self._connection
+        while True:
+            await trio.sleep_until((heard_at := connection.arrival) + self._settings.keepalive_time)
+            if connection.arrival == heard_at:
+                self._ping(_KEEPALIVE_PING)
+                with trio.move_on_after(self._settings.keepalive_timeout) as waiting:
+                    await self._reads.park()
+                if waiting.cancelled_caught:
+                    connection.scope.cancel()
+                    return
 
-    async def spawn_app(self, app: object, config: Config, scope: Message, send: Send) -> Send:
-        scope[ARRIVAL] = self._client.arrival
-        call = _AsgiChannel(self._client, send)
-        self._nursery.start_soon(self._dispatcher.handle, scope, call.receive, call.send)
-        return call.put
+    def _ping(self, data: bytes) -> None:
+        with suppress(ProtocolError):  # The connection may have failed in this pass of the loop.
+            self._h2.ping(data)
+        self._output.flush()
 
-
-class _AsgiChannel:
-    """One stream's ASGI events. They need no bound: the app takes a body as fast as it comes."""
-
-    def __init__(self, client: Connection, send: Send) -> None:
-        self._client, self._send = client, send
-        self._messages: deque[Message] = deque()
-        self._receivers = trio.lowlevel.ParkingLot()
-        self._time_to_read = client.timeout
-
-    async def put(self, message: Message) -> None:
-        self._messages.append(message)
-        self._receivers.unpark()
-
-    async def receive(self) -> Message:
-        while not self._messages:
-            await self._receivers.park()
-        return self._messages.popleft()
-
-    async def send(self, message: Message) -> None:
-        """Send an event, or end the connection if the client stalls it with a shut window."""
-        if "body" in message:
-            self._time_to_read = self._client.time_to_read(message["body"])
-        with trio.move_on_after(self._time_to_read) as sending:
-            await self._send(message)
-        if sending.cancelled_caught:
-            self._client.scope.cancel()
+    def _go_away(self, last_stream_id: int, code: int, cause: str) -> None:
+        """Send a GOAWAY. After h2's own, the calls in flight could not be answered."""
+        self._last_stream_id = min(self._last_stream_id, last_stream_id)
+        debug_data = cause[:200].encode(errors="replace")
+        self._output.flush(GoAwayFrame(0, self._last_stream_id, code, debug_data).serialize())
