@@ -12,9 +12,9 @@ def cpu_model() -> str:
     return _field("/proc/cpuinfo", "model name") or "an unnamed CPU"
 
 
-def peak_bytes() -> int:
+def peak_bytes(process: int | str = "self") -> int:
     """The peak resident size. Not from `getrusage`, whose figure starts at the parent's."""
-    return int(_field("/proc/self/status", "VmHWM").removesuffix("kB")) * 1024
+    return int(_field(f"/proc/{process}/status", "VmHWM").removesuffix("kB")) * 1024
 
 
 def resident_bytes(process: int | str = "self") -> int:

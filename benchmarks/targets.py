@@ -44,6 +44,8 @@ TARGETS: dict[str, dict[str, float]] = {
         "minilm: time a request / peer": 1.0,
         "p99 / peer": 1.0,
         "share of peak lost": 0.2,
+        "gRPC / REST": 1.25,
+        "health check, ms": 100,
         "failures": 0,
         "idle after, ms": 100,
     },

@@ -6,7 +6,7 @@ Each is a module with a one-line docstring, for the help, and `measure(bench) ->
 from importlib import import_module
 
 _NAMES = """speed nursery tracing functions waiting stages gradients models text startup load burst
-    streams threads placement timeline serving cluster neighbours memory shapes leaks scaling
+    streams threads placement timeline serving stress cluster neighbours memory shapes leaks scaling
     deadline
     batching predict"""
 

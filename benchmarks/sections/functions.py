@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from functools import partial
 from itertools import count
-from time import perf_counter, process_time, sleep
+from time import perf_counter, sleep
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from benchmarks.numpy_cases import CASES, as_function, inputs
 from benchmarks.processes import in_fresh_process
 from benchmarks.report import Cell, Figure, Table
 from benchmarks.rounds import Reading, interleave
+from benchmarks.system import QUIET_SECONDS, settle
 from benchmarks.targets import TARGETS
 from scheduler.tracing import trees
 
@@ -23,7 +24,7 @@ RATIO = "traced / NumPy"
 SHAPES = {"small": (12, 12), "large": (2004, 2004), "larger": (4004, 4004)}
 QUICK_MICROSECONDS = 500  # Below this, a call's fixed cost shows, so larger arrays are timed too.
 TURN_SECONDS = 0.02
-NAP_SECONDS, SETTLING_SECONDS = 0.025, 0.35  # The time of other threads is counted in ticks.
+CROWDED_SECONDS = 0.25
 SHOWN = 20
 
 Times = dict[str, tuple[Figure, Figure]]
@@ -111,10 +112,10 @@ class _Laps:
 
 def _wait_for_idle_threads() -> None:
     """After a product, BLAS's threads spin on cores that ours need, and ours then keep away."""
-    used = process_time()
-    sleep(NAP_SECONDS)
-    if process_time() - used > NAP_SECONDS / 4:
-        sleep(SETTLING_SECONDS)
+    start = perf_counter()
+    settle()
+    if perf_counter() - start > 2 * QUIET_SECONDS:
+        sleep(CROWDED_SECONDS)
 
 
 def _copied(result: Any) -> list[Any]:

@@ -5,6 +5,7 @@ import math
 import shutil
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -23,7 +24,7 @@ from benchmarks.serving.load import MAX_CONNECTIONS, Answer, Load, predict_reque
 from benchmarks.serving.servers import HOST, Server, started, trioflow, wait_until
 from benchmarks.system import resident_bytes
 from benchmarks.targets import TARGETS
-from benchmarks.workloads import ANSWERS_FILE, INPUTS_FILE
+from benchmarks.workloads import ANSWERS_FILE, INPUTS_FILE, SIGNATURE
 
 DEFAULT = "trioflow serve"
 PEERS = {f"FastAPI and ONNX Runtime, {handler} handler": handler for handler in ("plain", "async")}
@@ -41,7 +42,13 @@ def measure(bench: Bench) -> list[Table]:
     folder, minilm = bench.build("mlp", "minilm")
     rounds = min(bench.rounds, MAX_ROUNDS)
     speeds = [_speed(bench, each, rounds) for each in (folder, minilm)]
-    return [*speeds, _overload(folder, rounds), _swaps(folder), _idle(rounds)]
+    return [
+        *speeds,
+        _protocols(folder, rounds),
+        _overload(folder, rounds),
+        _swaps(folder),
+        _idle(rounds),
+    ]
 
 
 def _target(name: str) -> float:
@@ -103,6 +110,48 @@ def _speed(bench: Bench, folder: Path, rounds: int) -> Table:
         rows.append([name, Figure(1).over(interval), p99, *held])
     header = ["server", "requests a second", "p99", "time a request / faster peer", "p99 / its"]
     return Table(f"Serving {folder.name} over REST, to {CONNECTIONS} connections", header, rows)
+
+
+def _protocols(folder: Path, rounds: int) -> Table:
+    """The server's own CPU time, since a gRPC client in Python is slower than the server."""
+    import grpc
+
+    from scheduler.formats.serving.messages import PredictRequest, PredictResponse
+    from scheduler.formats.tensors import encode_tensor
+
+    x = next(iter(np.load(folder / INPUTS_FILE).values()))
+    [name] = scheduler.load(folder).signatures[SIGNATURE].inputs
+    spec, inputs = {"name": "default"}, {name: encode_tensor(x)}
+    request = PredictRequest(model_spec=spec, inputs=inputs).SerializeToString()
+
+    def by_grpc() -> int:
+        options = [("grpc.enable_http_proxy", 0)]
+        with grpc.insecure_channel(f"{HOST}:{server.port}", options) as channel:
+            predict = channel.unary_unary("/tensorflow.serving.PredictionService/Predict")
+            calls = deque(predict.future(request) for _ in range(CONNECTIONS))
+            answers, is_done = [], _after(SECONDS)
+            while calls:
+                answers.append(calls.popleft().result())
+                calls.extend([] if is_done() else [predict.future(request)])
+        [y] = PredictResponse.FromString(answers[-1]).outputs.values()
+        check_answer(np.float32([y.float_val]), next(iter(np.load(folder / ANSWERS_FILE).values())))
+        return len(answers)
+
+    def by_rest() -> int:
+        with _load(server, folder, CONNECTIONS) as load:
+            return len(_successes(load.closed_loop(_after(SECONDS)), folder))
+
+    def turn(send: Callable[[], int]) -> Reading:
+        before, calls = server.cpu_seconds(), send()
+        return {"cpu": (server.cpu_seconds() - before) / calls}
+
+    with trioflow(folder) as server:
+        results = interleave(
+            {"REST": partial(turn, by_rest), "gRPC": partial(turn, by_grpc)}, rounds
+        )
+    rest, grpcs = (result.best("cpu", "µs") for result in results.values())
+    row: list[Cell] = [rest, grpcs, grpcs.over(rest).against(_target("gRPC / REST"))]
+    return Table("The server's CPU time for a call of mlp", ["REST", "gRPC", "ratio"], [row])
 
 
 def _overload(folder: Path, rounds: int) -> Table:
