@@ -122,14 +122,15 @@ def test_the_devices_share_one_packed_copy_of_a_models_weights(tmp_path, monkeyp
     handle = g.VarHandleOp(name="w", shared_name="w", dtype=w.dtype, shape=Shape(w.shape))
     given = g.placeholder("x", shape=(None, 512))
     g.signature("serving_default", {"x": given}, {"y": g.Tanh(g.MatMul(given, g.read(handle)))})
-    packed, add_form = [], Weight.add_form
-    monkeypatch.setattr(Weight, "add_form", lambda *a: packed.append(a[0].nbytes) or add_form(*a))
+    packed, add_form = set(), Weight.add_form
+    monkeypatch.setattr(Weight, "add_form", lambda *a: packed.add(a[0]) or add_form(*a))
     app = App({"default": write_graph(tmp_path / "1", g, w=w)}, devices=TWO, warm_up=False)
     with serving(app) as server:
         for call in at_once(server, 16, predict_request(x=x)):
             y = np.reshape(call.result().outputs["y"].float_val, x.shape)
             np.testing.assert_allclose(y, np.tanh(x @ w), atol=1e-3)
-    assert packed == [w.nbytes]
+    # Two threads may pack it at once, and then one of their copies is dropped.
+    assert [(weight.nbytes, len(weight.forms)) for weight in packed] == [(w.nbytes, 1)]
 
 
 @pytest.mark.parametrize("access_log", [False, True])
