@@ -73,8 +73,11 @@ def audio_spectrogram(
     strides = across, step * min(stride, length), step
     frames = as_strided(input, (channels, count, window_size), strides, writeable=False)
     # In float64, as TensorFlow does: a logarithm follows, which magnifies errors in quiet bands.
-    spectrum = np.fft.rfft(frames * _hann(window_size), fft_length)
-    power = (spectrum.real**2 + spectrum.imag**2).astype(FLOAT32)
+    padded = np.zeros((channels, count, fft_length))
+    np.multiply(frames, _hann(window_size), out=padded[..., :window_size])
+    parts = np.fft.rfft(padded).view(FLOAT64)
+    np.square(parts, out=parts)
+    power = np.add(parts[..., ::2], parts[..., 1::2], out=np.empty(shape, FLOAT32))
     return power if magnitude_squared else np.sqrt(power)
 
 

@@ -150,6 +150,8 @@ def range_(start: Tensor[Tidx], limit: Tensor[Tidx], delta: Tensor[Tidx], /) -> 
     else:
         raise invalid(f"The range from {first} to {end} in steps of {step} has no finite size.")
     checked_shape([count], dtype)
+    if step == 1 and dtype.kind == "i":
+        return np.arange(first, end, dtype=dtype)
     return start + np.arange(count, dtype=dtype) * delta
 
 

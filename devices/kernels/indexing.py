@@ -54,6 +54,9 @@ def gather_v2(
     batch_dims: int = 0,
 ) -> Tensor[Tparams]:
     dim = checked_axis(integer(axis, "axis"), params.ndim)
+    if params.ndim == indices.ndim == 1 and not batch_dims and len(indices) <= len(params):
+        check_indices(indices, len(params), "indices")  # It is the usual case, and can't be large.
+        return _take(params, indices, 0)
     batch = _batch_shape(params, indices, dim, batch_dims) if batch_dims else ()
     before, after = params.shape[:dim], params.shape[dim + 1 :]
     shape = checked_shape(before + indices.shape[len(batch) :] + after, params.dtype)

@@ -42,7 +42,7 @@ def nested_lengths(nested_splits: Sequence[Any], values: Any) -> list[Any]:
 def checked_splits_of(counts: Any, dtype: DType) -> Any:
     """The row splits for counts that come from data, and may add up to anything."""
     total = int(counts.sum(dtype=np.float64))
-    if total > np.iinfo(dtype).max:
+    if total >= 1 << (8 * dtype.itemsize - 1):
         raise invalid(f"{total} values are too many for row splits of type {name_of(dtype)}.")
     checked_shape((total,), INT64)
     return splits_of(counts, dtype)
@@ -183,6 +183,11 @@ def ragged_range(
     given = (starts, limits, deltas)
     if len(shapes := {x.shape for x in given if x.ndim}) > 1 or max(x.ndim for x in given) > 1:
         raise invalid("Starts, limits and deltas must be scalars, or vectors of one length.")
+    if shapes and starts.dtype.kind == "i" and not deltas.ndim and deltas == 1:
+        counts = np.maximum(np.subtract(limits, starts, dtype=INT64), 0)
+        if not np.count_nonzero((counts > 0) != (limits > starts)):  # If not, one has overflowed.
+            splits = checked_splits_of(counts, Tsplits)
+            return splits, runs(starts, counts).astype(starts.dtype, copy=False)
     rows = np.empty((3, *(shapes.pop() if shapes else (1,))), widened(starts).dtype)
     rows[0], rows[1], rows[2] = given
     start, limit, delta = rows

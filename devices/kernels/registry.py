@@ -113,6 +113,7 @@ def kernel(
     elementwise: bool = False,
     shaped_by: str | None = None,
     run: Callable[..., Any] | None = None,
+    prepare: Callable[..., Callable[[Any], Any] | None] | None = None,
     gpu: Iterable[DType] = (),
     on_host: str = "",
     **allowed: Iterable[DType],
@@ -127,6 +128,8 @@ def kernel(
                  "" for none, as `elementwise` implies. Without it, only a run can tell them.
     run:         what to call in the function's place, such as a ufunc. If the op is elementwise,
                  this must broadcast its inputs as a ufunc does.
+    prepare:     given the attrs, and all inputs but the first if they are constants, a quicker
+                 function of the first alone; or None, if they don't suit it.
     gpu:         a GPU can run it on inputs of these dtypes, if CuPy has them. The kernel then gets
                  CuPy arrays, unless `devices.gpu.kernels` has one in its place.
     on_host:     the inputs that it reads in host memory there, besides those in `shaped_by`.
@@ -141,7 +144,7 @@ def kernel(
         names = tuple(outputs.split())
         shaping = tuple((shaped_by or "").split()) if elementwise or shaped_by is not None else None
         on_gpu = frozenset(gpu), (*(shaping or ()), *on_host.split())
-        options = stateful, elementwise, shaping, *on_gpu, frozenset(traits)
+        options = stateful, elementwise, shaping, *on_gpu, frozenset(traits), prepare
         _ops[name] = Op(name, function, run or function, names, sets, *options)
         return function
 

@@ -129,6 +129,7 @@ class Op:
     gpu_dtypes: frozenset[DType] = frozenset()
     host_inputs: tuple[str, ...] = ()
     traits: frozenset[Trait] = frozenset()
+    prepare: Callable[..., Callable[[Any], Any] | None] | None = None
 
     @cached_property
     def _signature(self) -> inspect.Signature:

@@ -4,8 +4,9 @@ Loops ask for the same few shapes over and over, so the sizes are worked out onc
 """
 
 import math
-from functools import lru_cache
-from typing import TypeVar
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from devices.dtypes import ARRAYS, COMPLEX, INDICES, VARIANT
 from devices.errors import invalid
 from devices.kernels import T, Tensor, Trait, kernel
 from devices.kernels.operands import (
+    MAX_RANK,
     Ints,
     check_indices,
     check_rank,
@@ -27,7 +29,28 @@ Tdim = TypeVar("Tdim")
 Tperm = TypeVar("Tperm")
 
 
-@kernel("Reshape", Trait.VIEW, shaped_by="shape", T=ARRAYS | {VARIANT}, Tshape=INDICES, gpu=ARRAYS)
+def _constant_reshape(shape: Any) -> Callable[[Any], Any] | None:
+    """NumPy's rules are TensorFlow's, but for zeros and for sizes below -1."""
+    is_plain = shape.ndim == 1 and len(shape) <= MAX_RANK and ((shape > 0) | (shape == -1)).all()
+    return partial(_reshape_to, tuple(shape.tolist())) if is_plain else None
+
+
+def _reshape_to(sizes: Ints, tensor: Any) -> Any:
+    try:
+        return tensor.reshape(sizes)
+    except ValueError:
+        return tensor.reshape(_reshaped(tensor.shape, sizes))
+
+
+@kernel(
+    "Reshape",
+    Trait.VIEW,
+    shaped_by="shape",
+    prepare=_constant_reshape,
+    T=ARRAYS | {VARIANT},
+    Tshape=INDICES,
+    gpu=ARRAYS,
+)
 def reshape(tensor: Tensor[T], shape: Tensor[Tshape], /) -> Tensor[T]:
     # Old graphs give a scalar for a shape of rank one.
     sizes = per_axis(shape, "shape") if shape.ndim else (int(shape),)

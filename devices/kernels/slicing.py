@@ -1,12 +1,13 @@
 """Ops that take a regular part of a tensor, or read it in another order."""
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
 
 from devices.dtypes import ARRAYS, INDICES
-from devices.errors import invalid
+from devices.errors import Error, invalid
 from devices.kernels import T, Tensor, Trait, kernel
 from devices.kernels.operands import (
     ALL,
@@ -25,6 +26,8 @@ from devices.kernels.operands import (
 from devices.kernels.type_attrs import Index, Taxis, Tidx, Tindex, Tlen
 
 Tshift = TypeVar("Tshift")
+
+_ANY_SHAPE = (1 << 62,) * 32
 
 
 @kernel("Slice", Trait.VIEW, shaped_by="begin size", T=ARRAYS, Index=INDICES, gpu=ARRAYS)
@@ -114,8 +117,30 @@ def checked_strided_index(
 Masks = Annotated[Any, strided_index]
 
 
+def _constant_slice(*bounds: Any, **masks: int) -> Callable[[Any], Any] | None:
+    """The index is the same for every shape that it fits, and NumPy refuses the others."""
+    try:
+        index = strided_index(_ANY_SHAPE, *bounds, **masks)
+    except Error:
+        return None
+    return partial(_sliced, index, bounds, masks)
+
+
+def _sliced(index: Any, bounds: Any, masks: dict[str, int], input: Any) -> Any:
+    try:
+        return input[index]
+    except IndexError:
+        return strided_slice(input, *bounds, **masks)
+
+
 @kernel(
-    "StridedSlice", Trait.VIEW, shaped_by="begin end strides", T=ARRAYS, Index=POSITIONS, gpu=ARRAYS
+    "StridedSlice",
+    Trait.VIEW,
+    shaped_by="begin end strides",
+    prepare=_constant_slice,
+    T=ARRAYS,
+    Index=POSITIONS,
+    gpu=ARRAYS,
 )
 def strided_slice(
     input: Tensor[T],

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import numpy as np
+from attrs import evolve
 
 from devices.dtypes import BOOL, FLOAT32, FLOAT64, INDICES, UINT8, name_of
 from devices.kernels import Trait
@@ -57,7 +58,9 @@ def outline(
         assert make_native is not None
         return {
             "plain": Body.of(with_arrays(function, keep=False)),
-            "native": make_native(function),
+            "native": make_native(
+                _marked_as_repeated(function) if outliner.is_in_loop else function
+            ),
         }
 
     if early := [node for node in group if node.name in cached]:
@@ -65,6 +68,15 @@ def outline(
     if make_native and is_native:
         made.append(outliner.outline(late, REGION, region))
     return made
+
+
+def _marked_as_repeated(function: Graph) -> Graph:
+    """Such a region repays its compiling however small it is."""
+    nodes = (
+        evolve(node, attrs={**node.attrs, "repeated": True}) if node.schema is ARG else node
+        for node in function.nodes
+    )
+    return evolve(function, nodes=tuple(nodes))
 
 
 def _last_views(group: Sequence[Node], cached: Set[str]) -> set[str]:

@@ -1,6 +1,7 @@
 """Gather a partition's pure nodes into regions, each of which then runs as one node."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from functools import cached_property
 
 from attrs import evolve
 
@@ -70,6 +71,11 @@ class Outliner:
         for node in graph.nodes:
             for value in node.inputs:
                 self._readers.setdefault(value, []).append(node.name)
+
+    @cached_property
+    def is_in_loop(self) -> bool:
+        """Whether the graph is one iteration of a loop of TensorFlow 1's kind."""
+        return any(node.op == "LoopCond" for node in self.graph.nodes)
 
     def outline(self, group: Sequence[Node], op: Op, attrs: Callable[[Graph], Attrs]) -> Node:
         """Replace a group by a node of `op`. `attrs` makes its attrs from the group's function."""

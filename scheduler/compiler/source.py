@@ -206,6 +206,8 @@ class StrandWriter:
 
     def _call(self, node: Node, inputs: Sequence[str]) -> str:
         op = node.schema
+        if op.prepare and (prepared := self._prepared(node, op.prepare)):
+            return f"{self._module.bind(op.name, prepared)}({inputs[0]})"
         grouped = op.group_inputs(node.attrs, inputs)
         keywords = {"run": "run"} if op.takes_run else {}
         keywords |= self._scope.keywords(node)
@@ -214,6 +216,14 @@ class StrandWriter:
                 keywords[name] = self._module.expression(name, node.attrs[name])
         arguments = [*map(_listed, grouped), *(f"{k}={text}" for k, text in keywords.items())]
         return f"{self._module.bind(op.name, op.run)}({', '.join(arguments)})"
+
+    def _prepared(self, node: Node, prepare: Callable[..., Any]) -> Any:
+        """The op's kernel for these constant inputs, unless a backend has put in its own."""
+        op, others = node.schema, [self._node(value.node) for value in node.inputs[1:]]
+        if op.run is not op.declaration or not all(map(is_constant, others)):
+            return None
+        attrs = {name: node.attrs[name] for name in op.attrs}
+        return prepare(*(other.attrs["value"] for other in others), **attrs)
 
     def _targets(self, node: Node) -> str:
         """The left of the assignment, `=` included, or nothing if no output is read."""

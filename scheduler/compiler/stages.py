@@ -49,7 +49,8 @@ class NativeRegion:
 
     def __init__(self, graph: Graph, setting: "Setting") -> None:
         self._setting = setting
-        self._first = Stage(graph, setting)
+        is_repeated = any(graph[name].attrs.get("repeated") for name in graph.parameters)
+        self._first = Stage(graph, setting, is_small=False if is_repeated else None)
 
     def run(self, run: RunContext, args: Sequence[Any]) -> Waits[Sequence[Any] | None]:
         """The results, or None if it is for the plain code to find them or the error."""

@@ -56,6 +56,22 @@ async def test_products_in_tensorflow_1s_control_flow_are_native(runtime, build)
         assert "MatMul" not in {fallback.op for fallback in call.fallbacks}
 
 
+async def test_a_small_cell_in_a_loop_of_tensorflow_1s_is_native(runtime):
+    g = Graph()
+    x, w = g.placeholder("x"), W[:8, :8]
+    _, y = g.frame_loop(
+        lambda n, *_: g.Less(n, 5),
+        lambda n, x, w: (g.AddV2(n, 1), g.Tanh(g.MatMul(x, w))),
+        [0, x],
+        [w],
+    )
+    call, expected = await runtime.instantiate(g.subgraph([x], [y])), X[:1, :8]
+    for _ in range(5):
+        expected = np.tanh(expected @ w)
+    assert_close((await call(X[:1, :8]))[0], expected, 1e-5)
+    assert "MatMul" not in {fallback.op for fallback in call.fallbacks}
+
+
 @given(examples())
 def test_any_graph_gives_the_evaluators_results_with_all_that_can_be_native(example):
     async def run():
