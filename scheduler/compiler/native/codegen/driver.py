@@ -5,6 +5,7 @@ claims cells from its own lane and then from the others'. So the caller never wa
 start, only for cells that one has begun; and while it has the lanes, other callers work alone.
 """
 
+import os
 import platform
 import time
 from collections.abc import Callable
@@ -33,6 +34,8 @@ _WAITING_TIME, _NAP = 150_000, 20_000
 _LOOKS = 64  # Between two readings of the clock.
 _INT = Type("i32")
 _IS_X86 = platform.machine() == "x86_64"
+_HAS_AFFINITY = hasattr(os, "sched_setaffinity")
+_MASK_WORDS = 16  # The size of the C library's set of cores.
 
 # What the driver returns, unless it is a position to go on from.
 FINISHED, FAILED = -1, -2
@@ -66,6 +69,7 @@ class Pool(IntEnum):
     LANES = 0
     IS_STOPPING = 1
     IS_TAKEN = 8
+    CALLERS_CORE = 9
 
 
 class LaneField(IntEnum):
@@ -150,12 +154,14 @@ def write_worker() -> IrFunction:
                 code.call(_INT, "sched_yield")
             before, now.value = now.value, _clock(code)
             with code.when(now.value - before > _LONG_YIELD, rarely=True):
-                crowded_until.value = now.value + _CROWDED_TIME
+                has_moved = _leave_callers_core(code, pool)
+                crowded_until.value = has_moved.choose(0, now.value + _CROWDED_TIME)
         with code.when(is_idle()):
             # Work that is dealt just now may be missed, and then the caller does it.
             _publish(lane + LaneField.IS_ASLEEP, 1)
             alarm = _pointer(lane + LaneField.ALARM).address
             code.call(_INT, "PyThread_acquire_lock", alarm, code.constant(1, _INT))
+            _leave_callers_core(code, pool)
         _drain(code, lane)
         with code.loop(0, _observe(pool + Pool.LANES)) as number:
             _drain(code, _lane(pool, number))
@@ -164,11 +170,40 @@ def write_worker() -> IrFunction:
     return code
 
 
+def _leave_callers_core(code: IrFunction, pool: Pointer) -> Value:
+    """Linux may wake a worker on its caller's core, and leave it there beside an idle one.
+
+    Forbidding that core for a moment moves it. The result says whether it did.
+    """
+    has_moved = Local(code.constant(0))
+    if _HAS_AFFINITY:
+        core, mask = _core(code), code.stack("i64", _MASK_WORDS)
+        arguments = code.constant(0, _INT), code.constant(8 * _MASK_WORDS), mask.address
+        is_shared = core.equals(_observe(pool + Pool.CALLERS_CORE))
+        with (
+            code.when(is_shared & (core >= 0) & (core < 64 * _MASK_WORDS), rarely=True),
+            code.when(code.call(_INT, "sched_getaffinity", *arguments).equals(0)),
+        ):
+            allowed = (word := mask + (core >> 6)).load()
+            word.store(allowed & ~(code.constant(1) << (core & 63)))
+            with code.when(code.call(_INT, "sched_setaffinity", *arguments).equals(0)):
+                word.store(allowed)
+                code.call(_INT, "sched_setaffinity", *arguments)
+                has_moved.value = code.constant(1)
+    return has_moved.value.differs(0)
+
+
+def _core(code: IrFunction) -> Value:
+    return code.call(_INT, "sched_getcpu").resize("i64")
+
+
 def _share(
     code: IrFunction, pool: Pointer, row: Pointer, bases: Value, first: Value, last: Value
 ) -> None:
     grain, cells = _field(row, "grain"), last - first
     lanes = _observe(pool + Pool.LANES).at_most((cells + grain - 1) // grain)
+    if _HAS_AFFINITY:
+        _publish(pool + Pool.CALLERS_CORE, _core(code))
     with code.loop(0, lanes) as turn:
         number = lanes - 1 - turn
         lane = _lane(pool, number)
