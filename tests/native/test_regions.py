@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -124,11 +125,11 @@ async def test_a_large_matrix_by_a_vector_has_the_bits_of_its_parts():
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="It is only for Linux.")
 def test_a_worker_that_leaves_its_callers_core_may_use_it_again():
-    a, before = floats(400, 400), set(os.listdir("/proc/self/task"))
+    a, before = floats(400, 400), set(Path("/proc/self/task").iterdir())
     with scheduler.open_blocking_runtime() as runtime:
         call = runtime.instantiate(scheduler.function(lambda a, b: a @ b))
         for _ in range(20):
             assert_close(call(a, a + 1), a @ (a + 1), 1e-3)
             time.sleep(0.02)  # The workers go to sleep, and may wake on any core.
-        for thread in set(os.listdir("/proc/self/task")) - before:
-            assert os.sched_getaffinity(int(thread)) == os.sched_getaffinity(0)
+        for thread in set(Path("/proc/self/task").iterdir()) - before:
+            assert os.sched_getaffinity(int(thread.name)) == os.sched_getaffinity(0)
