@@ -157,6 +157,7 @@ class Runs:
             is_kept = not (isinstance(failure, Error) and failure.code is Code.CANCELLED)
             is_kept &= not (call and call.access.is_atomic)
             if account and (refusal := account.explain(failure)):
+                is_kept = False  # Its caller may well try again.
                 raise refusal from None
             raise
         finally:

@@ -43,10 +43,8 @@ def _answered_by(version: Version, request: Any) -> dict[str, Any]:
 
 
 async def _predict(version: Version, received: Request, budget: RequestBudget) -> Pieces:
-    request, inputs = (
-        received.message,
-        await convert(received.size, _decode_inputs, received, budget),
-    )
+    request = received.message
+    inputs = await convert(received.size, _decode_inputs, received, budget)
     results = await inference.predict(version, _signature(request), inputs, request.output_filter)
     size = size_of(results.values())
     budget.hold(size)
@@ -56,15 +54,13 @@ async def _predict(version: Version, received: Request, budget: RequestBudget) -
 def _encode_outputs(
     version: Version, request: Any, results: Tensors, budget: RequestBudget
 ) -> Pieces:
-    pieces = [
-        messages.PredictResponse(model_spec=_answered_by(version, request)).SerializeToString()
-    ]
+    head = messages.PredictResponse(model_spec=_answered_by(version, request))
+    pieces = [head.SerializeToString()]
     for key, array in results.items():
         tensor = tensor_pieces(array, as_content=version.settings.tensor_content)
         budget.hold(sum(map(len, tensor)))
-        pieces += as_field(
-            _OUTPUTS, as_field(MAP_KEY, [key.encode()]) + as_field(MAP_VALUE, tensor)
-        )
+        entry = as_field(MAP_KEY, [key.encode()]) + as_field(MAP_VALUE, tensor)
+        pieces += as_field(_OUTPUTS, entry)
     return pieces
 
 

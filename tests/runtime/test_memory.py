@@ -93,6 +93,20 @@ async def test_strings_count_for_more_than_their_pointers():
             await runtime.run(texts, LIMIT // 32)
 
 
+async def test_a_step_that_is_refused_its_memory_leaves_nothing():
+    calls = scheduler.Variable(np.int64(0))
+
+    @scheduler.function
+    def step(x):
+        calls.assign(calls.read() + 1)
+        return calls.read() + COSTLY["a broadcast"](x + calls.read()).sum()
+
+    async with scheduler.open_runtime(max_tensor_bytes=LIMIT) as runtime:
+        with fails("RESOURCE_EXHAUSTED"):
+            await runtime.run(step, np.ones(10_000))
+        assert await runtime.run(step, np.ones(1)) == 1
+
+
 async def test_what_a_caller_keeps_counts_against_no_later_call():
     async with scheduler.open_runtime(max_tensor_bytes=LIMIT) as runtime:
         call, x = await runtime.instantiate(scheduler.function(lambda x: x + 1)), np.ones(FLOATS)
