@@ -14,6 +14,7 @@ import h2.settings
 import pytest
 
 from scheduler.serving import App
+from scheduler.serving.server.http1 import MAX_AHEAD_BYTES
 from scheduler.serving.server.streams import Stream
 from tests.serving.conftest import MAX_MESSAGE_BYTES
 from tests.serving.models import ENDLESS, predict_request
@@ -212,8 +213,9 @@ def _any_refused(connections):
     return any(connection.recv(99).startswith(b"HTTP/1.1 503") for connection in readable)
 
 
-def test_a_client_that_sends_ahead_and_vanishes_holds_nothing(server):
-    with server.connect(post(SPIN) * 2):
+@pytest.mark.parametrize("ahead", [SPIN, {"inputs": [1] * (MAX_AHEAD_BYTES // 2)}])
+def test_a_client_that_sends_ahead_and_vanishes_holds_nothing(server, ahead):
+    with server.connect(post(SPIN) + post(ahead)):
         server.wait_for_in_flight(1)
         before = server.metric("requests_total", status="CANCELLED")
     server.wait_for_in_flight(0)
