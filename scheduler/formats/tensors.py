@@ -142,8 +142,7 @@ def decode_tensor(
         if not count:
             values = np.empty(0, dtype)
         elif raw:
-            values = np.frombuffer(raw.data, np.uint8).copy()  # The copy is aligned.
-            values = values.astype(dtype) if dtype == dtypes.BOOL else values.view(dtype)
+            values = from_bytes(raw.data, dtype, count).copy()  # The copy is aligned.
         elif not (content := proto.tensor_content):
             values = _listed_values(proto, dtype, count)
         elif dtype == dtypes.STRING:
@@ -186,7 +185,7 @@ def _listed_values(proto: Any, dtype: DType, count: int) -> NDArray[Any]:
     return items.astype(item_dtype, copy=False).view(dtype)
 
 
-def from_bytes(data: bytes, dtype: DType, count: int) -> NDArray[Any]:
+def from_bytes(data: bytes | memoryview, dtype: DType, count: int) -> NDArray[Any]:
     """A flat array of numbers, which shares the memory of `data` if it can."""
     if len(data) != count * dtype.itemsize:
         raise Malformed(f"{len(data)} bytes cannot be {count} values of type {name_of(dtype)}")

@@ -4,7 +4,7 @@ Such devices share one memory, and any thread may run a compiled function. So a 
 placed on one of them can start on any, with the same code and the same copy of its weights.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -15,9 +15,8 @@ from devices.device_set import DeviceSet
 from scheduler.compiler.program import Program
 from scheduler.graph.graph import Graph
 from scheduler.passes.choices import PlacedGraph
+from scheduler.runtime.executable import Execute
 from scheduler.runtime.runs import Runs
-
-Execute = Callable[[Sequence[Any]], Awaitable[Sequence[Any]]]
 
 
 class Balancer:

@@ -21,9 +21,8 @@ from scheduler.graph.definitions import ModelDef
 from scheduler.passes.check import UnknownOps
 from scheduler.passes.optimize import optimize
 from scheduler.passes.place import Site
-from scheduler.runtime.balancer import Execute
 from scheduler.runtime.environment import Environment, RemoteFunction
-from scheduler.runtime.executable import Executable, Request
+from scheduler.runtime.executable import Executable, Execute, Request
 from scheduler.runtime.resources import ModelState
 from scheduler.runtime.writers import Writers
 

@@ -14,6 +14,8 @@ from scheduler.graph.attributes import Attrs, fingerprint
 from scheduler.graph.definitions import ModelDef
 from scheduler.passes.place import Placement
 
+Execute = Callable[[Sequence[Any]], Awaitable[Sequence[Any]]]  # Flat tensors, in and out.
+
 if TYPE_CHECKING:
     from scheduler.runtime.environment import Environment
 
@@ -43,7 +45,7 @@ class Executable:
 
     function: Function
     concrete: Concrete
-    execute: Callable[[Sequence[Any]], Awaitable[Sequence[Any]]]  # Flat tensors, in and out.
+    execute: Execute
     models: frozenset[ModelDef]  # Unloading any of these removes it.
     program: Program | None = None  # The device-less function runtime compiles none.
     environment: "Environment | None" = None  # A RemoteCall's function has none of its own.

@@ -80,7 +80,7 @@ class Exchange:
             self._is_read = True
             self.budget.spend(len(body))
             return body
-        limit, timeout = self._settings.max_message_bytes, self._settings.client_timeout
+        limit, timeout = self.budget.limit, self._settings.client_timeout
         length = self.headers.get(b"content-length", b"")
         if length.isdigit() and float(length) > limit:
             raise TooLarge(limit)
@@ -125,7 +125,7 @@ class Exchange:
             name = encoding.decode("latin-1")
             raise Error(Code.UNIMPLEMENTED, f"The encoding {name!r:.80} is not gzip or deflate.")
         decompressor = zlib.decompressobj(_GZIP_OR_ZLIB)
-        limit = self._settings.max_message_bytes + 1
+        limit = self.budget.limit + 1
         try:
             data = await convert(len(data) * _MAX_RATIO, decompressor.decompress, data, limit)
         except zlib.error:

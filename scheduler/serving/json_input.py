@@ -181,7 +181,7 @@ def _small_tensor(value: Any, dtype: DType) -> NDArray[Any]:
 
 
 def _doubles(items: list[Any]) -> NDArray[Any] | None:
-    """The items if they are plainly all numbers, in a third of the time that a check takes."""
+    """The items if they are plainly all numbers, which is quicker than to check each one's type."""
     try:
         doubles = np.frombuffer(struct.pack(f"{len(items)}d", *items))
     except struct.error:

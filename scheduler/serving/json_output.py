@@ -36,19 +36,19 @@ def as_rows(results: Tensors) -> Pieces:
                 f"expecting: {first[0]}. Use 'inputs'."
             )
     if len(results) == 1:
-        return chain([b'{"predictions":'], _named(results), [b"}"])
+        return _document(b"predictions", _named(results))
     rows = range(max(map(len, results.values()), default=0))
     predictions = (_named({key: x[row, ...] for key, x in results.items()}) for row in rows)
-    return chain([b'{"predictions":'], _joined(predictions), [b"}"])
+    return _document(b"predictions", _joined(predictions))
 
 
 def as_columns(results: Tensors) -> Pieces:
-    return chain([b'{"outputs":'], _named(results), [b"}"])
+    return _document(b"outputs", _named(results))
 
 
 def as_streamed(value: Any) -> Pieces:
     """What a function has sent: an array, or tuples, lists and dicts of them."""
-    return chain([b'{"outputs":'], _nested("", value), [b"}"])
+    return _document(b"outputs", _nested("", value))
 
 
 def as_classes(labels: NDArray[Any], scores: NDArray[Any]) -> Pieces:
@@ -56,11 +56,15 @@ def as_classes(labels: NDArray[Any], scores: NDArray[Any]) -> Pieces:
         for label, score in zip(labels, scores, strict=True):
             yield _joined([_string("", label), [_numbers(score)]])
 
-    return chain([b'{"results":'], _joined(map(_joined, map(pairs, labels, scores))), [b"}"])
+    return _document(b"results", _joined(map(_joined, map(pairs, labels, scores))))
 
 
 def as_values(values: NDArray[Any]) -> Pieces:
-    return chain([b'{"results":'], _tensor("outputs", values), [b"}"])
+    return _document(b"results", _tensor("outputs", values))
+
+
+def _document(name: bytes, value: Pieces) -> Pieces:
+    return chain([b'{"%b":' % name], value, [b"}"])
 
 
 def _joined(items: Iterable[Pieces], brackets: bytes = b"[]") -> Iterator[bytes]:

@@ -157,10 +157,8 @@ class Version:
             instance = await self.runtime.instantiate(
                 servable.function(outputs), placement=settings.placement, jit=settings.jit
             )
-            process, batching = (
-                process_of(self.runtime),
-                None if servable.streams else settings.batching,
-            )
+            process = process_of(self.runtime)
+            batching = None if servable.streams else settings.batching
             batcher = batching and Batcher(process, instance.handle, batching, self._admit)
             self._instances.setdefault((signature, outputs), batcher or instance)
         return self._instances[signature, outputs]

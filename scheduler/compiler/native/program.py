@@ -51,7 +51,7 @@ class Scratch:
         self._idle: list[NDArray[Any]] = []
 
     def take(self, size: int) -> NDArray[Any]:
-        if size > MIN_IDLE_LIMIT and size > _idle_limit():
+        if size > _idle_limit():
             return aligned_empty((size,), UINT8)
         try:
             block = self._idle.pop()
