@@ -20,11 +20,16 @@ _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 _is_replaced = ContextVar("allocator_is_replaced", default=False)
 
 
+def numpy_api() -> int:
+    """The address of that table."""
+    address: int = _pointer_in(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
+    return address
+
+
 @cache
 def _numpys_own() -> tuple[ContextVar[Any], Any]:
     """The context variable, and the capsule of the default handler."""
-    api = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
-    table = ctypes.cast(_pointer_in(api, None), ctypes.POINTER(ctypes.c_void_p))
+    table = ctypes.cast(numpy_api(), ctypes.POINTER(ctypes.c_void_p))
     context = Context()
     default = context.run(ctypes.PYFUNCTYPE(ctypes.py_object)(table[_GET_HANDLER]))
     context.run(ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(table[_SET_HANDLER]), default)

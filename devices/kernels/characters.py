@@ -46,6 +46,8 @@ def utf8_widths(points: Any) -> Any:
 
 def character_edges(string: bytes) -> list[int]:
     """Where each character of one short string starts, and where the last one ends."""
+    with suppress(UnicodeDecodeError):
+        return [0, *accumulate(map(len, map(str.encode, string.decode())))]
     widths = (
         ord(each) - SURROGATES if "\ud800" < each < "\ue000" else len(each.encode())
         for each in string.decode(errors=_MARK)

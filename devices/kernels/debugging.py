@@ -46,7 +46,7 @@ def check_numerics(tensor: Tensor[T], /, *, message: bytes) -> Tensor[T]:
     raise invalid(f"{_quoted(message)}: the tensor has {found} values.")
 
 
-@kernel("EnsureShape", T=ANY)
+@kernel("EnsureShape", shaped_by="", T=ANY)
 def ensure_shape(input: Tensor[T], /, *, shape: Shape) -> Tensor[T]:
     if not shape.admits(input.shape):
         raise invalid(f"The tensor has the shape {list(input.shape)}, where {shape} is expected.")

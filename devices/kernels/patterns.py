@@ -3,13 +3,14 @@
 import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
+from itertools import islice, repeat
 from operator import methodcaller
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from devices.dtypes import BOOL, UINT8
-from devices.errors import invalid
+from devices.errors import Error, invalid
 from devices.kernels import Tensor, kernel
 from devices.kernels.characters import Characters, CharacterTable, run_edges
 from devices.kernels.texts import check_bytes, listed, shown, strings, text
@@ -25,6 +26,8 @@ _ONE = (
 )
 _ALTERNATIVES = rf"(?:(?P<run>{_ONE})\+|{_ONE})(?:\|(?:{_ONE}))*+"
 _CLASSES = re.compile(rf"(?P<group>\()?{_ALTERNATIVES}(?(group)\))")
+_SEQUENCE = re.compile(rf"(?:{_ONE}|\((?:{_ONE})\)){{1,8}}")
+_MIN_SCANNED_BYTES = 1000  # On less, RE2 is done before NumPy has begun.
 
 # The kinds of character, to a pattern that is only classes.
 OTHER, SINGLE, RUN = 1, 2, 3
@@ -34,11 +37,11 @@ Search: TypeAlias = Callable[[bytes | memoryview, int, int], Spans]  # Within tw
 
 
 @lru_cache(256)
-def compiled(pattern: bytes) -> Any:
+def compiled(pattern: bytes, *, captures: bool = True) -> Any:
     import re2
 
     options = re2.Options()
-    options.log_errors = False
+    options.log_errors, options.never_capture = False, not captures
     try:
         return re2.compile(pattern, options)
     except re2.error as error:
@@ -46,11 +49,23 @@ def compiled(pattern: bytes) -> Any:
 
 
 @lru_cache(256)
-def searcher(pattern: bytes) -> Search:
+def searcher(pattern: bytes, *, captures: bool = True) -> Search:
     """RE2's own search. The public one, which wraps it, takes four times as long on a word."""
     import re2
 
-    return partial(compiled(pattern)._regexp.Match, re2._Anchor.UNANCHORED)
+    return partial(compiled(pattern, captures=captures)._regexp.Match, re2._Anchor.UNANCHORED)
+
+
+@lru_cache(64)
+def is_one_group(pattern: bytes) -> bool:
+    """Whether its first group is all of it. RE2 is several times as quick if it captures none."""
+    if pattern[:1] != b"(" or pattern[1:2] == b"?" or pattern[-1:] != b")":
+        return False
+    try:
+        compiled(pattern[1:-1])  # This fails if the two parentheses are no pair.
+    except Error:
+        return False
+    return True
 
 
 @lru_cache(64)
@@ -93,6 +108,8 @@ def static_regex_replace(
         check_bytes(len(rewrite) * (sum(map(len, items)) * replace_global + len(items)))
     if replace_global and b"\\" not in rewrite and classes_of(pattern):
         return _replace_classes(items, pattern, rewrite).reshape(input.shape)
+    if replace_global and (replaced := _replace_sequences(items, pattern, rewrite)) is not None:
+        return replaced.reshape(input.shape)
     return strings(map(_replacer(pattern, rewrite, replace_global), items), input.shape)
 
 
@@ -139,6 +156,41 @@ def _replace_classes(items: list[bytes], pattern: bytes, rewrite: bytes) -> Any:
     return characters.replaced(starts, ends, [rewrite] * len(matches))
 
 
+@lru_cache(64)
+def _sequence_of(pattern: bytes) -> list[tuple[CharacterTable | None, bool]]:
+    """If it matches a few characters in a row: the classes of each, and whether it is a group."""
+    compiled(pattern)
+    if not _SEQUENCE.fullmatch(form := pattern.decode(errors="replace")) or "\ufffd" in form:
+        return []
+    atoms = re.findall(rf"(\(?)({_ONE})\)?", form)
+    return [(classes_of(atom.encode()), bool(group)) for group, atom in atoms]
+
+
+def _replace_sequences(items: list[bytes], pattern: bytes, rewrite: bytes) -> Any:
+    """Find all the matches of such a pattern at once. It gives None if it can't."""
+    sequence, (parts, is_whole) = _sequence_of(pattern), _template(rewrite)
+    groups = [(0, len(sequence)), *((n, n + 1) for n, (_, flag) in enumerate(sequence) if flag)]
+    is_usable = is_whole and all(isinstance(p, bytes) or p < len(groups) for p in parts)
+    if not (sequence and is_usable) or sum(map(len, items)) < _MIN_SCANNED_BYTES:
+        return None
+    if not (characters := Characters(items)).is_valid:
+        return None
+    firsts = np.arange(len(characters.points) + 1 - len(sequence))
+    for step, (classes, _) in enumerate(sequence):
+        assert classes
+        firsts = firsts[classes[characters.points[firsts + step]] != OTHER]
+    limits = characters.splits[characters.splits.searchsorted(firsts, "right")]
+    firsts = firsts[firsts + len(sequence) <= limits]
+    if not len(firsts):
+        return strings(items)
+    if np.count_nonzero(np.diff(firsts) < len(sequence)):
+        return None  # They overlap, so each depends on the ones before it.
+    spans = [[characters.offsets[firsts + edge] for edge in group] for group in groups]
+    columns = (repeat(p) if isinstance(p, bytes) else characters.cut(*spans[p]) for p in parts)
+    new = islice(map(b"".join, zip(*columns, strict=False)), len(firsts))
+    return characters.replaced(spans[0][0], spans[0][1], list(new))
+
+
 @lru_cache(256)
 def _ascii_replacer(pattern: bytes, rewrite: bytes) -> Callable[[bytes], bytes]:
     classes, points = classes_of(pattern), np.arange(128, dtype=UINT8)
@@ -165,13 +217,13 @@ def _template(rewrite: bytes) -> tuple[list[bytes | int], bool]:
     return parts, True
 
 
-def _replace(search: Search, parts: list[bytes | int], everywhere: bool, string: bytes) -> bytes:
+def _replace(search: Search, parts: list[Any], everywhere: bool, string: bytes) -> bytes:
     pieces, done = [], 0
     for spans in _matches(search, string):
         start, end = spans[0]
         pieces.append(string[done:start])
         for part in parts:
-            pieces.append(part if isinstance(part, bytes) else string[slice(*spans[part])])
+            pieces.append(part if type(part) is bytes else string[spans[part][0] : spans[part][1]])
         done = end
         if not everywhere:
             break

@@ -62,6 +62,7 @@ class Trait(StrEnum):
     # What it costs, and where it runs.
     INSTANT = auto()  # It is bookkeeping, which takes no time whatever the sizes of its values.
     CONTRACTION = auto()  # It is a matrix product or a convolution, worth native code by itself.
+    LOOPS_IN_PYTHON = auto()  # Its kernel does, so its fast path is worth native code by itself.
     FOLLOWS_INPUT = auto()  # Unless it asks for a device, it goes on that of its first input.
     # What a stateful op does. With none of the first three, it is taken to change shared state.
     READ_ONLY = auto()  # It reads the variable or table that it is given, and does not change it.

@@ -1,5 +1,6 @@
 """Splitting strings into tokens, and making n-grams of them."""
 
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -54,15 +55,13 @@ def string_split_v2(
 ) -> tuple[Tensor[np.int64], Tensor[bytes], Tensor[np.int64]]:
     check_rank(input, 1, "input")
     separator = text(sep, "sep") or None
-    # On white space, what follows the last allowed split counts even if it is empty.
-    short = maxsplit if separator is None and maxsplit else -1
-    tokens: list[bytes] = []
-    splits = [0]
-    for item in input.tolist():
-        row = item.split(separator, maxsplit) if maxsplit else [item]
-        tokens += [*row, b""] if len(row) == short else row
-        splits.append(len(tokens))
-    return _sparse(strings(tokens), np.array(splits, INT64))
+    rows = [item.split(separator, maxsplit) if maxsplit else [item] for item in input.tolist()]
+    if (
+        separator is None and maxsplit > 0
+    ):  # What follows the last split counts even if it is empty.
+        rows = [[*row, b""] if len(row) == maxsplit else row for row in rows]
+    indices, shape = sparse_layout(lengths(rows))
+    return indices, strings(chain.from_iterable(rows)), shape
 
 
 def _sparse(tokens: Any, splits: Any) -> tuple[Any, Any, Any]:

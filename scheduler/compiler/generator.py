@@ -11,7 +11,7 @@ from scheduler.compiler.backend import Bindings, TransferStubs
 from scheduler.compiler.call_graph import CallGraph, PlacedFunction
 from scheduler.compiler.fallbacks import Fallbacks
 from scheduler.compiler.module import Line, Module
-from scheduler.compiler.source import FunctionScope, StrandWriter
+from scheduler.compiler.source import FastPaths, FunctionScope, StrandWriter
 from scheduler.graph.graph import Body, Graph
 from scheduler.graph.nodes import Node, Output
 from scheduler.ops.calls import polling
@@ -24,10 +24,15 @@ from scheduler.passes.polling import polls_of
 
 class CodeGenerator:
     def __init__(
-        self, calls: CallGraph, devices: DeviceSet, bindings: Bindings | None = None
+        self,
+        calls: CallGraph,
+        devices: DeviceSet,
+        bindings: Bindings | None = None,
+        fast_paths: FastPaths | None = None,
     ) -> None:
         """Pure functions need no `bindings`."""
         self._calls, self._devices, self._bindings = calls, devices, bindings
+        self._fast_paths = fast_paths
         self._backends = bindings.backends if bindings else ()
         self._names: dict[PlacedFunction, str] = {}
         self._unwritten: deque[PlacedFunction] = deque()
@@ -57,7 +62,8 @@ class CodeGenerator:
         )
         stubs = next(filter(None, offered), TransferStubs())
         keywords = partial(self._keywords, caller=graph)
-        scope = FunctionScope(module, graph, _dead_in(graph, strands), edges, stubs.sends, keywords)
+        dead = _dead_in(graph, strands)
+        scope = FunctionScope(module, graph, dead, edges, stubs.sends, keywords, self._fast_paths)
         *others, main = (StrandWriter(scope, nodes) for nodes in self._wrapped(strands, graph))
         parameters = [main.local(Output(parameter)) for parameter in graph.parameters]
         start: list[Line] = []

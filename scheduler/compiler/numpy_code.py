@@ -15,6 +15,7 @@ from scheduler.compiler.generator import CodeGenerator
 from scheduler.compiler.module import Module
 from scheduler.compiler.outlining import outline, why_not_native
 from scheduler.compiler.regions import Outliner
+from scheduler.compiler.source import FastPaths
 from scheduler.graph.graph import Body, Graph, callees, with_callees
 from scheduler.graph.nodes import Node, Output
 from scheduler.graph.structure import ARG, is_constant
@@ -32,14 +33,16 @@ if TYPE_CHECKING:
     from scheduler.compiler.stages import Setting
 
 
-def link_plainly(graph: Graph, setting: "Setting") -> tuple[Callable[..., Steps], Module]:
-    return _PureWriter(setting).write(with_arrays(graph, keep=True))
+def link_plainly(
+    graph: Graph, setting: "Setting", fast_paths: FastPaths | None
+) -> tuple[Callable[..., Steps], Module]:
+    return _PureWriter(setting, fast_paths).write(with_arrays(graph, keep=True))
 
 
 def link_with_regions(
-    graph: Graph, setting: "Setting", *, returns_weights: bool
+    graph: Graph, setting: "Setting", fast_paths: FastPaths | None, *, returns_weights: bool
 ) -> tuple[Callable[..., Steps], Module]:
-    writer = _PureWriter(setting)
+    writer = _PureWriter(setting, fast_paths)
     taken: set[tuple[str, int]] = set()  # The inputs that are given weights, and not arrays.
     weights = weights_in(graph)
 
@@ -75,9 +78,9 @@ def _is_large_constant(node: Node) -> bool:
 
 
 class _PureWriter:
-    def __init__(self, setting: "Setting") -> None:
+    def __init__(self, setting: "Setting", fast_paths: FastPaths | None) -> None:
         self._setting, self._calls = setting, CallGraph()
-        self._code = CodeGenerator(self._calls, setting.devices)
+        self._code = CodeGenerator(self._calls, setting.devices, fast_paths=fast_paths)
 
     def write(self, graph: Graph) -> tuple[Callable[..., Steps], Module]:
         """A region is one step of a strand, so nothing in it needs a strand of its own."""

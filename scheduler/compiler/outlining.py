@@ -48,6 +48,7 @@ def outline(
     work = [n for n in late if not n.has(Trait.INSTANT) and {*n.dtypes} <= _NATIVE_DTYPES]
     calls = [node for node in late if node.schema.waits]
     is_native = len(work) >= MIN_NODES or any(map(is_heavy, (*work, *calls)))
+    is_native |= any(node.has(Trait.LOOPS_IN_PYTHON) for node in late)
 
     def derive(function: Graph) -> dict[str, Any]:
         derivation = Derivation(_recipes(function, group[0]), gives_weights=bool(make_native))

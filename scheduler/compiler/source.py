@@ -28,6 +28,9 @@ _SENDS = (SEND_EDGE, STREAM_SEND)
 _READINGS = (RECV_EDGE, RETURN)
 _RAN = -1  # In place of a slot: a value that is DEAD if the node did not run.
 
+# For a node, a function of its flat inputs to call in its kernel's place, if there is one.
+FastPaths = Callable[[Node], Callable[..., Any] | None]
+
 
 @frozen
 class FunctionScope:
@@ -40,6 +43,7 @@ class FunctionScope:
     sends: Mapping[str, str]  # For those to other processes, a statement to put key and value in.
     # Source for those of a kernel's keywords that the node alone doesn't give: callees, context.
     keywords: Callable[[Node], Mapping[str, str]]
+    fast_paths: FastPaths | None = None
 
 
 class StrandWriter:
@@ -180,7 +184,9 @@ class StrandWriter:
         elif op.name == "Identity":
             yield from [f"{targets}{inputs[0]}"] if targets else []
         elif op.name not in ("NoOp", "ControlTrigger"):
-            yield f"{targets}{'yield from ' if op.waits else ''}{self._call(node, inputs)}"
+            yield self._shortcut(node, inputs) or (
+                f"{targets}{'yield from ' if op.waits else ''}{self._call(node, inputs)}"
+            )
             yield from self._offer_to_yield(node, is_kept=bool(targets))
         if (ran := Output(node.name, _RAN)) in self._last_reader:
             yield f"{self.local(ran)} = True"
@@ -206,8 +212,6 @@ class StrandWriter:
 
     def _call(self, node: Node, inputs: Sequence[str]) -> str:
         op = node.schema
-        if op.prepare and (prepared := self._prepared(node, op.prepare)):
-            return f"{self._module.bind(op.name, prepared)}({inputs[0]})"
         grouped = op.group_inputs(node.attrs, inputs)
         keywords = {"run": "run"} if op.takes_run else {}
         keywords |= self._scope.keywords(node)
@@ -217,6 +221,16 @@ class StrandWriter:
         arguments = [*map(_listed, grouped), *(f"{k}={text}" for k, text in keywords.items())]
         return f"{self._module.bind(op.name, op.run)}({', '.join(arguments)})"
 
+    def _shortcut(self, node: Node, inputs: Sequence[str]) -> str | None:
+        """The statement that runs a node by a quicker function than its kernel, if it has one."""
+        op, fast_paths = node.schema, self._scope.fast_paths
+        if op.prepare and (function := self._prepared(node, op.prepare)):
+            inputs = inputs[:1]
+        elif not (function := fast_paths and fast_paths(node)):
+            return None
+        name = self._module.bind(op.name, function)
+        return f"{self._targets(node, is_flat=True)}{name}({', '.join(inputs)})"
+
     def _prepared(self, node: Node, prepare: Callable[..., Any]) -> Any:
         """The op's kernel for these constant inputs, unless a backend has put in its own."""
         op, others = node.schema, [self._node(value.node) for value in node.inputs[1:]]
@@ -225,12 +239,13 @@ class StrandWriter:
         attrs = {name: node.attrs[name] for name in op.attrs}
         return prepare(*(other.attrs["value"] for other in others), **attrs)
 
-    def _targets(self, node: Node) -> str:
+    def _targets(self, node: Node, *, is_flat: bool = False) -> str:
         """The left of the assignment, `=` included, or nothing if no output is read."""
         names = [self.local(o) if o in self._last_reader else "_" for o in node.outputs]
         if all(name == "_" for name in names):
             return ""
-        return f"{', '.join(map(_listed, node.schema.group_outputs(node.attrs, names)))} = "
+        grouped = names if is_flat else node.schema.group_outputs(node.attrs, names)
+        return f"{', '.join(map(_listed, grouped))} = "
 
     def _key(self, node: Node) -> str:
         return f"activation + {self._scope.edges[node.attrs['route']]}"

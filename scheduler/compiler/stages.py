@@ -12,17 +12,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from devices.device_set import DeviceSet
-from devices.dtypes import INEXACT
 from devices.kernels import Waits
 from devices.names import DeviceSpec
 from devices.shapes import max_tensor_bytes
 from devices.weights import Weight, as_weight
 from scheduler.background import Background, Job, holding_off_forks
 from scheduler.compiler.call_shapes import CallShapes, may_steer
-from scheduler.compiler.fallbacks import NEW_SHAPES, fallbacks_of
+from scheduler.compiler.churn import Churn
+from scheduler.compiler.fallbacks import fallbacks_of
 from scheduler.graph.graph import Graph, reachable
 from scheduler.graph.nodes import Output
-from scheduler.ops.calls import WHILES
 from scheduler.ops.protocol import Await, RunContext
 from scheduler.passes.weights import weights_in
 
@@ -38,10 +37,6 @@ MAX_BOUND_BYTES = 16 << 20
 MAX_NODES_ON_THE_LOOP = 100
 MAX_BYTES_ON_THE_LOOP = 1 << 20
 MAX_ELEMENTS_ON_THE_LOOP = 1 << 20
-# The index arithmetic of ragged and sparse tensors has a new shape at almost every call, and a
-# binding costs ten times what it saves. So past a few, such a shape is bound only once it recurs.
-FREE_BINDINGS, CALLS_BEFORE_BINDING = 4, 16
-MAX_UNBOUND_ELEMENTS, MAX_UNBOUND_NODES = 1 << 14, 1000
 
 
 class NativeRegion:
@@ -57,9 +52,7 @@ class NativeRegion:
         stage: Stage | None = self._first
         values: Sequence[Any] = self._first.with_weights(args)
         while stage:
-            key = stage.key(values)
-            bound = stage.bindings.get(key) or stage.without_binding(key, values)
-            plan, binding = bound or (yield from stage.bind(run, values))
+            plan, binding = stage.bound(values) or (yield from stage.bind(run, values))
             if plan.fallbacks.items:
                 run.fallbacks[plan.fallbacks] = None
             if program := plan.program:
@@ -89,7 +82,7 @@ class NativeRegion:
     def plans(self) -> Iterator["StagePlan"]:
         stages = [self._first]
         for stage in stages:  # The list grows as the loop goes.
-            yield from stage.plans
+            yield from filter(None, (stage.plain, *stage.plans))
             stages += (plan.rest for plan in stage.plans if plan.rest)
 
 
@@ -125,8 +118,8 @@ class Stage:
         self.bindings: dict[Hashable, tuple[StagePlan, Any]] = {}
         self._bound_bytes = 0
         self._steering: frozenset[int] = frozenset()
+        self.plain: StagePlan | None = None  # For the calls that are not worth a binding.
         self._job: Job[Any] | None = None
-        self._unbound_calls: dict[Hashable, int] = {}
 
     def with_weights(self, args: Sequence[Any]) -> list[Any]:
         """Wrap each steady array in a `Weight`. Whoever uses those must hold `args` meanwhile."""
@@ -147,29 +140,30 @@ class Stage:
         """What a plan takes for granted, with no guard."""
         return *map(len, call.shapes), *[call.shapes[n] for n in self.weight_positions]
 
-    def without_binding(self, key: Hashable, args: Sequence[Any]) -> "tuple[StagePlan, Any] | None":
-        """The plan for NumPy alone, if this call is not worth a binding."""
-        if len(self.bindings) < FREE_BINDINGS or self._node_count > MAX_UNBOUND_NODES:
-            return None
-        elements = sum([getattr(arg, "size", 1) for arg in args])
-        if elements > MAX_UNBOUND_ELEMENTS or self.setting.however_small or not self._plain_plan:
-            return None
-        if len(self._unbound_calls) >= MAX_BINDINGS:
-            self._unbound_calls = {}
-        calls = self._unbound_calls[key] = self._unbound_calls.get(key, 0) + 1
-        return (self._plain_plan, None) if calls < CALLS_BEFORE_BINDING else None
+    def bound(self, args: Sequence[Any]) -> "tuple[StagePlan, Any] | None":
+        """The plan and the binding for a call, if they are at hand."""
+        if self.plain and self._churn.never_binds(args):
+            return self.plain, None
+        return self.bindings.get(self.key(args))
 
     @cached_property
-    def _plain_plan(self) -> "StagePlan | None":
-        """Only a stage with no loop and no floats has one, since NumPy would round otherwise."""
+    def _churn(self) -> Churn:
+        return Churn(self.graph)
+
+    def _plan_plainly(self) -> None:
         from scheduler.compiler.native import plans
 
-        for node in (node for graph in reachable(self.graph) for node in graph.nodes):
-            if node.schema.name in WHILES or not INEXACT.isdisjoint(node.dtypes):
-                return None
-        return plans.plain_plan(self, None, NEW_SHAPES)
+        self.plain = self.plain or plans.plan_without_program(self)
 
     def bind(self, run: RunContext, args: Sequence[Any]) -> Waits[tuple["StagePlan", Any]]:
+        is_worth_it = self.setting.however_small or self._churn.is_worth_binding(
+            args, self.key(args), len(self.bindings)
+        )
+        if not is_worth_it:
+            while not self.plain:
+                run.end_speculation()
+                yield from self._off_the_loop(self._plan_plainly)
+            return self.plain, None
         call = CallShapes.of(args)
         while not (found := self._find(call)):
             run.end_speculation()

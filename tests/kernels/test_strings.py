@@ -174,3 +174,16 @@ def test_a_model_prints_nothing(capfd):
     assert call("Print", ints(3), strings(b"noise"), message=b"noise") == 3
     call("PrintV2", strings(b"noise"), output_stream="stdout")
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "rewrite"),
+    [(r"( )([^\s])", r"६\1\2"), (r"a(\pL)", r"\1\0\\"), ("aa", "b"), ("(é)b", r"\2"), (r"b\.", "")],
+)
+def test_many_strings_are_replaced_as_each_is_alone(pattern, rewrite):
+    rng, parts = np.random.default_rng(0), np.array(["a", "b", " ", "é", ".", "\n", "ab"])
+    items = ["".join(rng.choice(parts, rng.integers(9))).encode() for _ in range(400)]
+    attrs = {"pattern": pattern.encode(), "rewrite": rewrite.encode()}
+    for some in (items, [item.replace(b"aa", b"a.") for item in items], [*items, b"a\xff"]):
+        alone = [call("StaticRegexReplace", strings([item]), **attrs).item() for item in some]
+        assert call("StaticRegexReplace", strings(some), **attrs).tolist() == alone

@@ -97,7 +97,7 @@ class Lowered:
         setting = Setting(device.name, devices, OnTheSpot)
         setting.target, setting.however_small = target, however_small
         self.region = region = NativeRegion(self.graph, setting)
-        plain, module = link_plainly(self.graph, setting)
+        plain, module = link_plainly(self.graph, setting, None)
 
         def entry(run, *args):
             results = yield from region.run(run, list(args))

@@ -12,8 +12,9 @@ from hypothesis import given
 import scheduler
 from devices.dtypes import BOOL, INT64
 from scheduler.compiler import outlining
+from scheduler.compiler.churn import CALLS_BEFORE_BINDING, FREE_BINDINGS
 from scheduler.compiler.fallbacks import NEW_SHAPES
-from scheduler.compiler.stages import CALLS_BEFORE_BINDING, FREE_BINDINGS, Setting
+from scheduler.compiler.stages import Setting
 from tests.evaluator import Evaluator
 from tests.graphs import CPUS, Graph
 from tests.native.lowered import assert_close, floats

@@ -6,25 +6,32 @@ its map of characters are put back into two models, which SentencePiece's librar
 
 import re
 import struct
+from collections.abc import Callable
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from devices.dtypes import FLOAT32, INDICES, INT32, INT64, UINT32, DType
-from devices.kernels import Tensor, kernel
+from devices.kernels import Tensor, Trait, kernel
 from devices.kernels.operands import scalar
 from devices.kernels.text.models import Table, model_reader, trie_entries
-from devices.kernels.text.sentencepiece import SentencePiece, flattened, model_proto
+from devices.kernels.text.sentencepiece import SentencePiece, model_proto
 from devices.kernels.text.sequences import spelled
 from devices.kernels.text.unigram import Unigram
-from devices.kernels.texts import lengths, listed, splits_of, strings
+from devices.kernels.texts import lengths, listed, runs, splits_of, strings
 from devices.kernels.type_attrs import Tsplits, out_type
 
 _SPACES = re.compile(rb"[ \t\r\n][ \t\r\n]+")
 _TO_SPACE = bytes.maketrans(b"\t\r\n", b"   ")
 _ESCAPED_SPACE = "▁".encode()
 _UNKNOWN = "\x01unknown piece\x01"
+
+Untie = Callable[[Unigram, bytes], list[int]]
+
+
+def untied(unigram: Unigram, string: bytes) -> list[int]:
+    return [max(id, 0) for id, _, _ in unigram.split(string)]
 
 
 class _Encoder(NamedTuple):
@@ -36,16 +43,19 @@ class _Encoder(NamedTuple):
     squeezes: bool
     escapes: bool
 
-    def encode(self, items: list[bytes]) -> list[list[int]]:
-        items = [item and self._normalized(item) for item in items]
+    def normalized(self, items: list[bytes]) -> list[bytes]:
+        mapped = self.normalizer.normalize([item and self.prefix + item for item in items])
+        return list(map(self._with_spaces_settled, mapped))
+
+    def split(self, items: list[bytes], untie: Untie) -> tuple[Any, Any]:
+        """The splitter's ids for normalized strings, and how many each string has."""
         rows = self.splitter.encode(items)
         flat = np.fromiter(chain.from_iterable(rows), INT64)
-        for row in self.unigram.tied(flat, splits_of(lengths(rows))):
-            rows[row] = [max(id, 0) for id, _, _ in self.unigram.split(items[row])]
-        return rows
+        for row in (tied := self.unigram.tied(flat, splits_of(lengths(rows)))):
+            rows[row] = untie(self.unigram, items[row])
+        return np.fromiter(chain.from_iterable(rows), INT64) if tied else flat, lengths(rows)
 
-    def _normalized(self, string: bytes) -> bytes:
-        string = self.normalizer.normalize(self.prefix + string)
+    def _with_spaces_settled(self, string: bytes) -> bytes:
         if self.squeezes:
             string = string.rstrip(b" \t\r\n")
             if b"  " in string.translate(_TO_SPACE):  # This test is far quicker than the pattern.
@@ -95,6 +105,7 @@ def _check_version(config: Table) -> None:
 
 @kernel(
     "TFText>FastSentencepieceTokenize",
+    Trait.LOOPS_IN_PYTHON,
     outputs="output_values output_splits",
     out_type={INT32},
     Tsplits={INT32},
@@ -113,11 +124,21 @@ def fast_tokenize(
     Tsplits: DType = INT32,
 ) -> tuple[Tensor[out_type], Tensor[Tsplits]]:
     """As in TensorFlow, it never samples."""
-    encoder = _encoder(sp_model)
-    rows = encoder.encode(listed(input))
-    before, after = [-2] * bool(scalar(add_bos, "add_bos")), [-1] * bool(scalar(add_eos, "add_eos"))
-    ids = encoder.ids[flattened(rows, before, after, reverse, INT64)]
-    return ids, splits_of(lengths(rows) + len(before + after), Tsplits)
+    return tokenize(untied, sp_model, input, nbest_size, alpha, add_bos, add_eos, reverse)
+
+
+def tokenize(untie: Untie, model: Any, texts: Any, *options: Any) -> tuple[Any, Any]:
+    flags = zip(options[2:], ("add_bos", "add_eos", "reverse"), strict=True)
+    encoder, (has_start, has_end, is_reversed) = _encoder(model), (bool(scalar(*f)) for f in flags)
+    pieces, counts = encoder.split(encoder.normalized(listed(texts)), untie)
+    splits = splits_of(sizes := counts + has_start + has_end)
+    ids = np.full(splits[-1], encoder.ids[-1])
+    if has_start:
+        ids[splits[:-1]] = encoder.ids[-2]
+    ids[runs(splits[:-1] + has_start, counts)] = encoder.ids[pieces]
+    if is_reversed:
+        ids = ids[(splits[1:] - 1).repeat(sizes) - runs(0, sizes)]
+    return ids, splits.astype(INT32)
 
 
 @model_reader("fast SentencePiece")

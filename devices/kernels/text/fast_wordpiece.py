@@ -5,6 +5,7 @@ into words, at white space and around punctuation and Chinese characters.
 """
 
 from array import array
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from devices.dtypes import BOOL, INT64, STRING, UINT32
 from devices.errors import Code, Error
-from devices.kernels import Tensor, kernel
+from devices.kernels import Tensor, Trait, kernel
 from devices.kernels.characters import Characters, CharacterTable, run_edges
 from devices.kernels.operands import check_rank
 from devices.kernels.text import library
@@ -20,7 +21,7 @@ from devices.kernels.text.memo import Memo
 from devices.kernels.text.models import Table, model_reader, trie_entries
 from devices.kernels.text.sequences import spelled
 from devices.kernels.text.wordpiece import longest_pieces
-from devices.kernels.texts import lengths, splits_of, strings
+from devices.kernels.texts import check_bytes, lengths, splits_of, strings
 
 _LETTER, _SPACE, _ALONE = 1, 2, 3
 _CHINESE = (
@@ -37,10 +38,20 @@ _MAX_SUFFIX_BYTES = 64  # Most pieces get a copy of it.
 _RECORD = 3 * INT64.itemsize
 
 
+class Vocabulary:
+    """What splits a word into pieces."""
+
+    def __init__(self, ids: dict[bytes, int], suffix: bytes, unknown_id: int, max_bytes: int):
+        self.ids, self.suffix, self.unknown_id, self.max_bytes = ids, suffix, unknown_id, max_bytes
+        longest = max(map(len, ids), default=0)
+        # For each piece of a word: its id, start and end, as packed int64s.
+        self.records = Memo(partial(_records, ids, suffix, unknown_id, longest, max_bytes))
+
+
 class _Tokenizer(NamedTuple):
     splits_text: bool
     pieces: Any  # By id.
-    records: Memo[bytes]  # For each piece of a word: its id, start and end, as packed int64s.
+    vocabulary: Vocabulary
 
 
 @model_reader("fast WordPiece")
@@ -61,9 +72,8 @@ def _tokenizer(config: Table) -> _Tokenizer:
         ids[suffix] = alone[0]
     pieces = np.full(max([unknown_id, *ids.values()]) + 1, unknown, STRING)
     pieces[list(ids.values())] = strings(ids)
-    limits = max(map(len, ids), default=0), config.number(4, "i")
-    records = Memo(partial(_records, ids, suffix, unknown_id, *limits))
-    return _Tokenizer(config.number(10, "?"), pieces, records)
+    vocabulary = Vocabulary(ids, suffix, unknown_id, config.number(4, "i"))
+    return _Tokenizer(config.number(10, "?"), pieces, vocabulary)
 
 
 def _suffix(config: Table) -> bytes:
@@ -103,33 +113,50 @@ def _kinds() -> CharacterTable:
 
 @kernel(
     "FastWordpieceTokenizeWithOffsets",
+    Trait.LOOPS_IN_PYTHON,
     outputs="output_subwords output_ids output_row_splits start_values end_values",
 )
 def fast_wordpiece_tokenize(
     input_values: Tensor[bytes], wp_model: Tensor[np.uint8], /
 ) -> tuple[Tensor[bytes], Tensor[np.int64], Tensor[np.int64], Tensor[np.int64], Tensor[np.int64]]:
-    check_rank(input_values, 1, "input_values")
-    tokenizer, words = _tokenizer(wp_model), input_values.tolist()
-    if tokenizer.splits_text:
-        words, word_splits, word_starts = _words(Characters(words))
-    found = list(map(tokenizer.records.__getitem__, words))
-    ids, starts, ends = np.frombuffer(b"".join(found), INT64).reshape(-1, 3).T.copy()
+    return tokenize(split_words, input_values, wp_model)
+
+
+def tokenize(
+    split: Callable[[Vocabulary, bytes, Any, Any], Sequence[Any]], texts: Any, model: Any
+) -> tuple[Any, Any, Any, Any, Any]:
+    check_rank(texts, 1, "input_values")
+    tokenizer, items = _tokenizer(model), texts.tolist()
     if not tokenizer.splits_text:
-        return tokenizer.pieces[ids], ids, splits_of(lengths(found) // _RECORD), starts, ends
-    splits = np.append((starts == 0).nonzero()[0], len(ids))  # No word is empty here.
-    shifts = word_starts.repeat(splits[1:] - splits[:-1])
-    return tokenizer.pieces[ids], ids, splits[word_splits], starts + shifts, ends + shifts
+        edges = splits_of(lengths(items))
+        check_bytes(int(edges[-1]))
+        ids, starts, ends, counts = split(
+            tokenizer.vocabulary, b"".join(items), edges[:-1], edges[1:]
+        )
+        return tokenizer.pieces[ids], ids, splits_of(counts), starts, ends
+    characters = Characters(items)
+    words = _words(characters)
+    ids, starts, ends, counts = split(tokenizer.vocabulary, characters.whole, *words)
+    splits, bases = characters.rows(words[0])
+    shifts = (words[0] - bases).repeat(counts)
+    return tokenizer.pieces[ids], ids, splits_of(counts)[splits], starts + shifts, ends + shifts
 
 
-def _words(characters: Characters) -> tuple[list[bytes], Any, Any]:
-    """The words, their row splits, and where each starts in its string."""
+def split_words(vocabulary: Vocabulary, whole: bytes, starts: Any, ends: Any) -> Sequence[Any]:
+    """Each piece's id, and start and end in its word; and how many each word has."""
+    spans = zip(starts.tolist(), ends.tolist(), strict=True)
+    found = [vocabulary.records[whole[start:end]] for start, end in spans]
+    ids, starts, ends = np.frombuffer(b"".join(found), INT64).reshape(-1, 3).T.copy()
+    return ids, starts, ends, lengths(found) // _RECORD
+
+
+def _words(characters: Characters) -> tuple[Any, Any]:
+    """Where each word starts and ends."""
     kinds = _kinds()[characters.points]
     edges = run_edges(kinds, characters.splits, _ALONE)
     words = (kinds[edges[:-1]] != _SPACE).nonzero()[0]
     edges = characters.offsets[edges]
-    starts = edges[words]
-    splits, bases = characters.rows(starts)
-    return characters.cut(starts, edges[words + 1]), splits, starts - bases
+    return edges[words], edges[words + 1]
 
 
 @model_reader("fast WordPiece")

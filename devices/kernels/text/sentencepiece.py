@@ -188,7 +188,7 @@ def _best(handle: SentencePiece, items: list[bytes], form: Any) -> list[Any]:
     return rows
 
 
-def flattened(
+def _flattened(
     rows: Sequence[Sequence[Any]], before: list[Any], after: list[Any], reverse: Any, dtype: DType
 ) -> Any:
     """The rows end to end, each between its marks."""
@@ -227,7 +227,7 @@ def tokenize(
     if form is bytes:
         before, after = sp_handle.pieces[before].tolist(), sp_handle.pieces[after].tolist()
     splits = splits_of(lengths(rows) + len(before + after), Tsplits)
-    return flattened(rows, before, after, reverse, out_type), splits
+    return _flattened(rows, before, after, reverse, out_type), splits
 
 
 @kernel(
@@ -263,10 +263,10 @@ def tokenize_with_offsets(
     limits = [[piece.end for piece in row] for row in rows]
     zeros = [0] * len(before), [0] * len(after)
     return (
-        flattened(tokens, before, after, reverse, out_type),
+        _flattened(tokens, before, after, reverse, out_type),
         splits_of(lengths(rows) + len(before + after), Tsplits),
-        flattened(starts, *zeros, reverse, INT64),
-        flattened(limits, *zeros, reverse, INT64),
+        _flattened(starts, *zeros, reverse, INT64),
+        _flattened(limits, *zeros, reverse, INT64),
     )
 
 

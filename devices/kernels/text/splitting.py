@@ -1,20 +1,21 @@
 """Splitting strings at white space, at the matches of a pattern, and where the script changes."""
 
+from array import array
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from devices.dtypes import BOOL, INDICES, INT16, INT32, INT64
+from devices.dtypes import BOOL, INDICES, INT16, INT32
 from devices.errors import invalid
 from devices.kernels import Tensor, kernel
 from devices.kernels.characters import MAX_POINT, Characters, CharacterTable, run_edges
 from devices.kernels.operands import check_rank
-from devices.kernels.patterns import OTHER, SINGLE, classes_of, compiled, searcher
+from devices.kernels.patterns import OTHER, SINGLE, classes_of, compiled, is_one_group, searcher
 from devices.kernels.text import library
-from devices.kernels.text.memo import Memo
-from devices.kernels.texts import checked_splits, listed, shown, strings, text
+from devices.kernels.text.memo import Memo, Split, joined
+from devices.kernels.texts import checked_splits, listed, shown, splits_of, strings, text
 from devices.kernels.type_attrs import Tsplits
 
 LETTER, SPACE = 1, 2
@@ -34,17 +35,16 @@ def regex_split(
 ) -> tuple[Tensor[bytes], Tensor[np.int64], Tensor[np.int64], Tensor[np.int64]]:
     """The delimiter is what the pattern's first group matches."""
     pattern = text(delim_regex_pattern, "delim_regex_pattern")
-    is_kept = _keeper(text(keep_delim_regex_pattern, "keep_delim_regex_pattern"))
-    items = listed(input)
+    is_kept = _keeper(keep_pattern := text(keep_delim_regex_pattern, "keep_delim_regex_pattern"))
     # TensorFlow hands each string to RE2 as a C string, which ends at a NUL.
-    characters = Characters([item.partition(b"\0")[0] for item in items])
-    classes = classes_of(pattern)
-    if classes and characters.is_valid and compiled(pattern).groups:
+    items = [item.partition(b"\0")[0] if 0 in item else item for item in listed(input)]
+    classes = compiled(pattern).groups and classes_of(pattern)
+    if classes and (characters := Characters(items)).is_valid:
         starts, ends = _between_classes(characters, classes, is_kept)
-    else:
-        starts, ends = _between_matches(characters, pattern, is_kept)
-    splits, bases = characters.rows(starts)
-    return strings(characters.cut(starts, ends)), starts - bases, ends - bases, splits
+        splits, bases = characters.rows(starts)
+        return strings(characters.cut(starts, ends)), starts - bases, ends - bases, splits
+    tokens, counts, starts, ends = joined(map(_splitter(pattern, keep_pattern), items))
+    return tokens, starts, ends, splits_of(counts)
 
 
 @lru_cache(64)
@@ -67,36 +67,41 @@ def _between_classes(
     return starts[is_token], ends[is_token]
 
 
-def _between_matches(
-    characters: Characters, pattern: bytes, is_kept: Callable[[bytes], bool]
-) -> tuple[Any, Any]:
-    search, whole = searcher(pattern), characters.whole
-    has_group, view = compiled(pattern).groups > 0, memoryview(whole)
+@lru_cache(8)
+def _splitter(pattern: bytes, keep_pattern: bytes) -> Callable[[bytes], Split]:
+    """Tokenizers often split the words that an earlier pattern gave, and those recur."""
+    return Memo(partial(_between_matches, pattern, _keeper(keep_pattern))).__getitem__
+
+
+def _between_matches(pattern: bytes, is_kept: Callable[[bytes], bool], string: bytes) -> Split:
+    group = 0 if is_one_group(pattern) else 1
+    search, view = searcher(pattern, captures=bool(group)), memoryview(string)
+    tokens: list[bytes] = []
     edges: list[int] = []
-    position = 0
-    for stop in characters.byte_splits[1:].tolist():
-        # The rest is searched as a string of its own, so `^` matches after each delimiter.
-        while has_group and position < stop:
-            spans = search(view[position:stop], 0, stop - position)
-            (start, end), consumed = spans[1], spans[0][1]
-            if consumed < 0:
-                break
-            if start < 0 or not consumed:
-                raise invalid(
-                    f"The pattern {shown(pattern)} matches without a delimiter, so the string "
-                    f"can't be split at {shown(whole[position:stop])}."
-                )
-            start, end = position + start, position + end
-            if start > position:
-                edges += position, start
-            if is_kept(whole[start:end]):
-                edges += start, end
-            position += consumed
-        if position < stop:
-            edges += position, stop
-        position = stop
-    pairs = np.array(edges, INT64)
-    return pairs[::2], pairs[1::2]
+    position, stop, has_group = 0, len(string), compiled(pattern).groups > 0
+    # The rest is searched as a string of its own, so `^` matches after each delimiter.
+    while has_group and position < stop:
+        spans = search(view[position:], 0, stop - position)
+        (start, end), consumed = spans[group], spans[0][1]
+        if consumed < 0:
+            break
+        if start < 0 or not consumed:
+            raise invalid(
+                f"The pattern {shown(pattern)} matches without a delimiter, so the string "
+                f"can't be split at {shown(string[position:])}."
+            )
+        start, end = position + start, position + end
+        if start > position:
+            tokens.append(string[position:start])
+            edges += position, start
+        if is_kept(delimiter := string[start:end]):
+            tokens.append(delimiter)
+            edges += start, end
+        position += consumed
+    if position < stop:
+        tokens.append(string[position:])
+        edges += position, stop
+    return tokens, array("q", edges).tobytes()
 
 
 @kernel(

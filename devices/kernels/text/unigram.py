@@ -8,12 +8,14 @@ strings that may have a tie are therefore split again here, with TensorFlow Text
 from array import array
 from bisect import bisect_left
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from devices.dtypes import INT64
 from devices.kernels.characters import character_edges
+from devices.kernels.text.memo import Memo
 
 UNKNOWN = -1
 
@@ -25,8 +27,8 @@ class Unigram:
         self, pieces: Mapping[bytes, tuple[int, float]], size: int, unknown: float, is_fast: bool
     ) -> None:
         """`pieces` has each one's id and score, and every id is below `size`."""
-        self._keys = sorted(pieces)
-        self._pieces, self._unknown, self._is_fast = pieces, unknown, is_fast
+        self._prefixes = Memo(partial(_look_up, sorted(pieces), pieces))
+        self.pieces, self.unknown_score, self._is_fast = pieces, unknown, is_fast
         self._alphabets = np.arange(size, dtype=INT64)
         self._alphabets[[id for id, _ in pieces.values()]] = [
             hash(frozenset(piece.decode(errors="replace"))) for piece in pieces
@@ -43,24 +45,24 @@ class Unigram:
 
     def split(self, string: bytes) -> list[tuple[int, int, int]]:
         """The id, start and end of each piece of the best split, by Viterbi's algorithm."""
-        keys, edges = self._keys, character_edges(string)
+        prefixes, edges = self._prefixes, character_edges(string)
+        is_fast, count = self._is_fast, len(edges)
         best, single = array("f", bytes(4 * len(edges))), array("f", [0])  # These round.
         lasts: list[Any] = [None] * len(edges)
         for first, start in enumerate(edges[:-1]):
-            so_far, place = best[first], 0
-            if string[start : edges[first + 1]] not in self._pieces:
+            so_far = best[first]
+            if string[start : edges[first + 1]] not in self.pieces:
                 single[0] = so_far
-                for _ in range(edges[first + 1] - start if self._is_fast else 1):
-                    single[0] += self._unknown
+                for _ in range(edges[first + 1] - start if is_fast else 1):
+                    single[0] += self.unknown_score
                 if not lasts[first + 1] or single[0] > best[first + 1]:
                     best[first + 1], lasts[first + 1] = single[0], (UNKNOWN, first)
-            for last in range(first + 1, len(edges)):
-                place = bisect_left(keys, prefix := string[start : edges[last]], place)
-                if place == len(keys) or not keys[place].startswith(prefix):
+            for last in range(first + 1, count):
+                if (found := prefixes[string[start : edges[last]]]) is None:
                     break
-                if found := self._pieces.get(prefix):
+                if found:
                     single[0] = score = so_far + found[1]
-                    if not lasts[last] or (single[0] if self._is_fast else score) > best[last]:
+                    if not lasts[last] or (single[0] if is_fast else score) > best[last]:
                         best[last], lasts[last] = score, (found[0], first)
         spans: list[tuple[int, int, int]] = []
         last = len(edges) - 1
@@ -70,3 +72,9 @@ class Unigram:
             spans.append((id, edges[first], spans.pop()[2] if is_joined else edges[last]))
             last = first
         return spans[::-1]
+
+
+def _look_up(keys: list[bytes], pieces: Mapping[bytes, Any], prefix: bytes) -> Any:
+    """A piece's id and score; or (), if this only starts some piece; or else None."""
+    place = bisect_left(keys, prefix)
+    return pieces.get(prefix, ()) if place < len(keys) and keys[place].startswith(prefix) else None

@@ -3,20 +3,18 @@
 from array import array
 from collections.abc import Container, Iterator
 from functools import partial
-from itertools import chain
-from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from devices.dtypes import INT64, STRING
+from devices.dtypes import INT64
 from devices.errors import invalid
 from devices.kernels import Tensor, Trait, kernel
 from devices.kernels.characters import character_edges
 from devices.kernels.table_kinds import FixedTable, LookupTable
-from devices.kernels.text.memo import Memo
-from devices.kernels.texts import lengths, listed, splits_of, strings
+from devices.kernels.text.memo import Memo, Split, joined
+from devices.kernels.texts import listed, splits_of, strings
 
 _ABSENT = np.array(-1, INT64)  # A key with this value is not in the vocabulary.
 _NO_KEYS = strings([])
@@ -30,10 +28,7 @@ class _Options(NamedTuple):
     splits_unknown: bool
 
 
-# A word's pieces, and the start and the end of each as packed int64s.
-_Split = tuple[tuple[bytes, ...], bytes]
-
-_memos = WeakKeyDictionary[LookupTable, dict[_Options, Memo[_Split]]]()
+_memos = WeakKeyDictionary[LookupTable, dict[_Options, Memo[Split]]]()
 
 
 @kernel(
@@ -64,18 +59,13 @@ def wordpiece_tokenize(
         unknown_token if use_unknown_token else None,
         split_unknown_characters,
     )
-    splits = list(map(_memo(vocab_lookup_table.seen(), options).__getitem__, listed(input_values)))
-    pieces = list(map(itemgetter(0), splits))
-    offsets, counts = np.frombuffer(b"".join(map(itemgetter(1), splits)), INT64), lengths(pieces)
-    return (
-        np.fromiter(chain.from_iterable(pieces), STRING, len(offsets) // 2),
-        counts if output_row_partition_type == "row_lengths" else splits_of(counts),
-        offsets[::2].copy(),
-        offsets[1::2].copy(),
-    )
+    memo = _memo(vocab_lookup_table.seen(), options)
+    pieces, counts, starts, ends = joined(map(memo.__getitem__, listed(input_values)))
+    rows = counts if output_row_partition_type == "row_lengths" else splits_of(counts)
+    return pieces, rows, starts, ends
 
 
-def _memo(table: LookupTable, options: _Options) -> Memo[_Split]:
+def _memo(table: LookupTable, options: _Options) -> Memo[Split]:
     """How the table splits each word. That is kept between calls only if it can't change."""
     table.find(_NO_KEYS, _ABSENT)  # This fails for a table of other dtypes, or an unfilled one.
     if not isinstance(table, FixedTable) or table.pasts:
@@ -86,14 +76,14 @@ def _memo(table: LookupTable, options: _Options) -> Memo[_Split]:
     return memos[options]
 
 
-def _new_memo(table: LookupTable, options: _Options) -> Memo[_Split]:
+def _new_memo(table: LookupTable, options: _Options) -> Memo[Split]:
     known: Any = table.entries
     if -1 in known.values():
         known = {key for key, value in known.items() if value != -1}
     return Memo(partial(_split, known, max(map(len, known), default=0), options))
 
 
-def _split(known: Container[bytes], longest: int, options: _Options, word: bytes) -> _Split:
+def _split(known: Container[bytes], longest: int, options: _Options, word: bytes) -> Split:
     suffix, max_bytes, max_characters, unknown, splits_unknown = options
     whole = word if unknown is None else unknown
     if len(word) > max_bytes:  # Here TensorFlow gives the token's length for the word's end.

@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import frozen
 
+from devices.kernels import Trait
 from scheduler.compiler.call_shapes import CallShapes
-from scheduler.compiler.fallbacks import TOO_LITTLE, Fallbacks, fallbacks_of
+from scheduler.compiler.fallbacks import NEW_SHAPES, TOO_LITTLE, Fallbacks, fallbacks_of
 from scheduler.compiler.module import Module
 from scheduler.compiler.native.codegen.target import Target
+from scheduler.compiler.native.fast_paths import fast_path_of, has_fast_path
 from scheduler.compiler.native.program import NativeProgram
 from scheduler.compiler.native.rules.dispatch import objection
 from scheduler.compiler.native.rules.registry import RULES
@@ -24,7 +26,8 @@ from scheduler.compiler.native.views import View
 from scheduler.compiler.numpy_code import link_plainly, link_with_regions
 from scheduler.compiler.outlining import MIN_NODES, is_heavy
 from scheduler.compiler.regions import described
-from scheduler.graph.graph import Graph
+from scheduler.compiler.source import FastPaths
+from scheduler.graph.graph import Graph, reachable
 from scheduler.graph.nodes import Node, Output
 from scheduler.graph.outline import as_function, free_values
 from scheduler.graph.structure import ARG, is_constant
@@ -58,10 +61,12 @@ class StagePlan:
 
 
 def plan_if_small(stage: "Stage", call: CallShapes) -> StagePlan | None:
-    """The plan, if it has no program. This does not load LLVM."""
+    """The plan, if it has no native code. This does not load LLVM."""
     translation = Translation(stage.graph, call, _ANY_TARGET)
     with closing(translation.symbols):
-        return None if _is_worthwhile(stage, translation) else _plan(stage, call, translation, None)
+        if _is_worthwhile(stage, translation) or _repays_fast_paths(stage):
+            return None
+        return _plan(stage, call, translation, None, None)
 
 
 def plan(stage: "Stage", call: CallShapes) -> StagePlan:
@@ -74,18 +79,38 @@ def plan(stage: "Stage", call: CallShapes) -> StagePlan:
             if _is_worthwhile(stage, translation):
                 (*_, last), results = translation.nodes, translation.results()
                 program = NativeProgram(f"{last}/native", translation.builder, results)
-            return _plan(stage, call, translation, program)
+            return _plan(stage, call, translation, program, fast_path_of)
     except Exception as failure:
-        # NumPy is still right if LLVM is missing or the compiler fails.
-        reason = f"It could not be compiled: {failure!r:.300}"
-        return plain_plan(stage, stage.signature(call), reason)
+        return _after_a_failure(stage, stage.signature(call), failure)
 
 
-def plain_plan(stage: "Stage", signature: Any, reason: str) -> StagePlan:
-    """Plan for NumPy alone."""
+def plan_without_program(stage: "Stage") -> StagePlan:
+    """A plan for all shapes, which runs node by node."""
+    try:
+        fast_paths = fast_path_of if _repays_fast_paths(stage) else None
+        return _plain_plan(stage, None, NEW_SHAPES, fast_paths)
+    except Exception as failure:
+        return _after_a_failure(stage, None, failure)
+
+
+def _after_a_failure(stage: "Stage", signature: Any, failure: Exception) -> StagePlan:
+    """NumPy is still right if LLVM is missing or the compiler fails."""
+    return _plain_plan(stage, signature, f"It could not be compiled: {failure!r:.300}", None)
+
+
+def _plain_plan(
+    stage: "Stage", signature: Any, reason: str, fast_paths: FastPaths | None
+) -> StagePlan:
     fallbacks = fallbacks_of(stage.graph.nodes, lambda _: reason)
-    entry, module = link_plainly(stage.graph, stage.setting)
+    entry, module = link_plainly(stage.graph, stage.setting, fast_paths)
     return StagePlan(signature, SizeProgram(Symbols(), []), fallbacks, numpy=entry, module=module)
+
+
+def _repays_fast_paths(stage: "Stage") -> bool:
+    nodes = [node for graph in reachable(stage.graph) for node in graph.nodes]
+    if stage.setting.however_small or any(node.has(Trait.LOOPS_IN_PYTHON) for node in nodes):
+        return any(map(has_fast_path, nodes))
+    return sum(map(has_fast_path, nodes)) >= MIN_NODES_IF_SMALL
 
 
 def _is_worthwhile(stage: "Stage", translation: Translation) -> bool:
@@ -113,7 +138,11 @@ def _computes(node: Node) -> bool:
 
 
 def _plan(
-    stage: "Stage", call: CallShapes, translation: Translation, program: NativeProgram | None
+    stage: "Stage",
+    call: CallShapes,
+    translation: Translation,
+    program: NativeProgram | None,
+    fast_paths: FastPaths | None,
 ) -> StagePlan:
     graph, repeatable = stage.graph, translation.repeatable
     native = translation.nodes if program else {}
@@ -135,7 +164,9 @@ def _plan(
     entry = module = None
     if now or not {*passed} <= {*given} or (not rest and not stage.weights.isdisjoint(passed)):
         numpy = as_function(graph, graph.name, now, given, passed, described(stage.weights, {}))
-        entry, module = link_with_regions(numpy, stage.setting, returns_weights=bool(rest))
+        entry, module = link_with_regions(
+            numpy, stage.setting, fast_paths, returns_weights=bool(rest)
+        )
     return StagePlan(
         stage.signature(call),
         SizeProgram(translation.symbols, program.sizes if program else []),

@@ -82,6 +82,7 @@ class Value:
     __gt__ = _comparison("ogt", "sgt")
     __ge__ = _comparison("oge", "sge")
     equals = _comparison("oeq", "eq")
+    is_below = _comparison("", "ult")  # As unsigned numbers, so a negative one never is.
     differs = _comparison("une", "ne")
 
     def __str__(self) -> str:
@@ -267,6 +268,15 @@ class IrFunction:
         self.do(f"ret {self.constant(0).like(result)}")
         self.do(f"{self._label()}:")
 
+    def jump(self, label: str) -> None:
+        """Go to where `mark` puts this label."""
+        self.do(f"br label %{label}")
+        self.do(f"{self._label()}:")
+
+    def mark(self, label: str) -> None:
+        self.do(f"br label %{label}")
+        self.do(f"{label}:")
+
     @contextmanager
     def when(self, condition: Value, *, rarely: bool = False) -> Iterator[None]:
         label = self._label()
@@ -274,16 +284,15 @@ class IrFunction:
         self.do(f"br {condition}, label %{label}.then, label %{label}.end{weights}")
         self.do(f"{label}.then:")
         yield
-        self._go_on_to(f"{label}.end")
+        self.mark(f"{label}.end")
 
     @contextmanager
     def while_(self, condition: Callable[[], Value]) -> Iterator[None]:
         label = self._label()
-        self._go_on_to(label)
+        self.mark(label)
         with self.when(condition()):
             yield
-            self.do(f"br label %{label}")
-            self.do(f"{label}.unreached:")
+            self.jump(label)
 
     @contextmanager
     def loop(
@@ -296,7 +305,3 @@ class IrFunction:
 
     def _label(self) -> str:
         return f"b{len(self._lines)}"
-
-    def _go_on_to(self, label: str) -> None:
-        self.do(f"br label %{label}")
-        self.do(f"{label}:")
