@@ -17,7 +17,7 @@ _of_arrays: dict[int, "Weight"] = {}  # By the id of an array that something els
 
 
 class Layout(Protocol):
-    """A way to hold a weight's elements. Equal layouts must be one object."""
+    """A way to hold a weight's elements. Layouts that hold them alike must be equal."""
 
     def pack(self, weight: "Weight") -> Any: ...
 
@@ -56,6 +56,11 @@ class Weight:
     @property
     def is_freed(self) -> bool:
         return self._owned is None and not self._is_kept
+
+    @property
+    def may_be_freed(self) -> bool:
+        """Whether a form that can be unpacked would free the original."""
+        return self._owned is not None and not self._is_kept
 
     @property
     def is_borrowed(self) -> bool:

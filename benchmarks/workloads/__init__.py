@@ -15,6 +15,7 @@ class Group(Enum):
     MAIN = "main"
     BATCHED = "batched"
     PRETRAINED = "pretrained"
+    NARROW = "narrow"  # Their answers are checked by their cosines.
     HELD_OUT = "held-out"  # Never profile or tune on these: they show whether gains are general.
 
 
@@ -70,6 +71,14 @@ WORKLOADS = {
         _fixed("efficientnet", "efficientnet", (1, 224, 224, 3), Group.HELD_OUT),
         _fixed("tagger", "tagger", (1, 64), Group.HELD_OUT),
         _fixed("unet", "unet", (1, 128, 128, 3), Group.HELD_OUT),
+        _fixed("efficientnet32", "efficientnet", (32, 224, 224, 3), Group.HELD_OUT),
+        _fixed("tagger32", "tagger", (32, 64), Group.HELD_OUT),
+        _fixed("unet32", "unet", (32, 128, 128, 3), Group.HELD_OUT),
+        *(
+            _fixed(f"transformer_{dtype}", f"transformer_{dtype}", (1, 128, 256), Group.NARROW)
+            for dtype in ("int8", "float16", "bfloat16")
+        ),
+        _fixed("unet_float16", "unet_float16", (1, 128, 128, 3), Group.NARROW),
         _pretrained("minilm", "minilm", _texts(48, 5, 128)),
         _pretrained("minilm_short", "minilm", _texts(24, 4, 32)),
         _pretrained("vit", "vit", [(1, 3, 224, 224)] * 2),
@@ -77,6 +86,8 @@ WORKLOADS = {
         _pretrained("distilbert", "distilbert", _texts(16, 6, 96), Group.HELD_OUT),
         # On longer texts, TensorFlow gives one answer with its graph optimizer and another without.
         _pretrained("mpnet", "mpnet", _texts(12, 7, 64), Group.HELD_OUT),
+        _pretrained("distilbert32", "distilbert", [(32, 19), (32, 40)], Group.HELD_OUT),
+        _pretrained("mpnet32", "mpnet", [(32, 11), (32, 26)], Group.HELD_OUT),
         _pretrained("resnet_sizes", "resnet_sizes", _IMAGES, Group.HELD_OUT),
     ]
 }

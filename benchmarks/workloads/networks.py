@@ -1,5 +1,7 @@
 """Keras models with random weights. The caller seeds Keras."""
 
+from collections.abc import Callable
+
 import keras
 import numpy as np
 from keras import layers
@@ -23,6 +25,33 @@ def transformer() -> keras.Model:
         wide = layers.Dense(1024, activation="gelu")(h)
         h = layers.LayerNormalization()(h + layers.Dense(256)(wide))
     return keras.Model(tokens, h)
+
+
+def transformer_int8() -> keras.Model:
+    model = transformer()
+    model.quantize("int8")
+    return model
+
+
+def transformer_float16() -> keras.Model:
+    return _with_policy("mixed_float16", transformer)
+
+
+def transformer_bfloat16() -> keras.Model:
+    return _with_policy("bfloat16", transformer)
+
+
+def unet_float16() -> keras.Model:
+    return _with_policy("float16", unet)
+
+
+def _with_policy(policy: str, make: Callable[[], keras.Model]) -> keras.Model:
+    """The model computes in a narrow type, and takes and gives float32."""
+    keras.config.set_dtype_policy(policy)
+    inner = make()
+    keras.config.set_dtype_policy("float32")
+    x = keras.Input(inner.input_shape[1:])
+    return keras.Model(x, keras.ops.cast(inner(x), "float32"))
 
 
 def mobilenet() -> keras.Model:

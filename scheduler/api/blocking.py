@@ -18,6 +18,7 @@ from scheduler.functions.function import Function, P, R
 from scheduler.functions.model import Model
 from scheduler.functions.variable import ModelVariable, Variables
 from scheduler.passes.place import Placement
+from scheduler.runtime.executable import Precision
 from scheduler.runtime.mapping import DEFAULT_LIMIT
 from scheduler.runtime.statistics import RuntimeStatistics
 
@@ -44,11 +45,13 @@ class BlockingFunctionRuntime:
         attrs: Mapping[str, Any] | None = None,
         placement: Placement | None = None,
         jit: bool = True,
+        precision: Precision = None,
         batching: Batching | None = None,
         **named_examples: Any,
     ) -> BlockingInstance[P, R]:
         """Compile a function, with the options of `FunctionRuntime.instantiate`."""
-        named_examples |= {"target": target, "attrs": attrs, "placement": placement, "jit": jit}
+        named_examples |= {"target": target, "attrs": attrs, "placement": placement}
+        named_examples |= {"jit": jit, "precision": precision}
         inner = self._bridge(
             partial(
                 self._inner.instantiate, function, *examples, batching=batching, **named_examples

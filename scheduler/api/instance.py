@@ -43,7 +43,7 @@ class BaseInstance:
         self._is_released = False
         self._plans: WeakKeyDictionary[Program, Plan] = WeakKeyDictionary()
         self.handle = handle
-        """A number, shared by instances of one function, attrs, target, placement and `jit`."""
+        """A number, shared by instances of one function that have the same options."""
 
     def __repr__(self) -> str:
         return f"<Instance of {self._name!r}, handle {self.handle}>"

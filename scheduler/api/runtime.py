@@ -20,7 +20,7 @@ from scheduler.functions.function import Function, P, Polymorphic, R
 from scheduler.functions.model import Model
 from scheduler.functions.variable import ModelVariable, Variables
 from scheduler.passes.place import AUTO, Placement
-from scheduler.runtime.executable import Executable, Request
+from scheduler.runtime.executable import Executable, Precision, Request, check_precision
 from scheduler.runtime.mapping import DEFAULT_LIMIT
 from scheduler.runtime.process import ProcessRuntime
 from scheduler.runtime.specializations import Specializations
@@ -58,6 +58,7 @@ class FunctionRuntime:
         attrs: Mapping[str, Any] | None = None,
         placement: Placement | None = None,
         jit: bool = True,
+        precision: Precision = None,
         batching: Batching | None = None,
         **named_examples: Any,
     ) -> Instance[P, R]:
@@ -66,12 +67,13 @@ class FunctionRuntime:
         Examples, or `Spec`s in their place, fix a traced function's types. `target` is the device
         that takes the call, read relative to this one. `attrs` binds a library function's
         placeholders. `placement` is `"auto"`, or a function from a node to a device or None.
-        Without `jit`, every op runs on NumPy. With `batching`, concurrent calls are joined along
-        their first axis, if the function is shown to treat rows apart.
+        Without `jit`, every op runs on NumPy. With `precision="int8"`, large weights are quantized,
+        which is quicker and less exact. With `batching`, concurrent calls are joined along their
+        first axis, if the function is shown to treat rows apart.
         """
         if not isinstance(batching, Batching | None):
             raise invalid(f"batching must be a scheduler.Batching, not {batching!r:.80}.")
-        options = target, attrs, placement, jit
+        options = target, attrs, placement, jit, precision
         handle = await self._bridge(self._instantiate, function, examples, named_examples, *options)
         batcher = None
         if batching:
@@ -122,7 +124,9 @@ class FunctionRuntime:
         attrs: Mapping[str, Any] | None,
         placement: Placement | None,
         jit: bool,
+        precision: Precision,
     ) -> int:
+        check_precision(precision, jit)
         if isinstance(function, Polymorphic) and (examples or named_examples):
             function = function.for_examples(examples, named_examples)
         elif examples or named_examples:
@@ -140,7 +144,7 @@ class FunctionRuntime:
         wanted = own and (own if target is None else process.devices.require(spec_of(target), own))
         await trio.lowlevel.checkpoint()
         handle = await process.on[own].instantiate(
-            Request(function, attrs, wanted, placement, bool(jit))
+            Request(function, attrs, wanted, placement, bool(jit), precision)
         )
         if isinstance(specializations := process.handles[handle], Specializations):
             try:

@@ -73,6 +73,11 @@ cluster_option = click.option(
 jit_option = click.option(
     "--jit/--no-jit", default=True, help="Use native code, the default, or NumPy alone."
 )
+precision_option = click.option(
+    "--precision",
+    type=click.Choice(["int8"]),
+    help="Quantize large weights, which is quicker and less exact. Default: the model's own.",
+)
 timeout_option = click.option(
     "--timeout",
     metavar="SECONDS",

@@ -23,6 +23,7 @@ from scheduler.cli.options import (
     model_argument,
     names_option,
     ops_option,
+    precision_option,
     split_names,
     tags_option,
     timeout_option,
@@ -92,6 +93,7 @@ def _encoding(context: click.Context, _: click.Parameter, name: str) -> str:
 @device_options
 @cluster_option
 @jit_option
+@precision_option
 @timeout_option
 def predict(
     path: str,

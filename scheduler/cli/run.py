@@ -14,6 +14,7 @@ from scheduler.cli.options import (
     jit_option,
     model_argument,
     ops_option,
+    precision_option,
     tags_option,
     timeout_option,
 )
@@ -50,6 +51,7 @@ def _by_name(context: click.Context, _: click.Parameter, given: tuple[str, ...])
 @device_options
 @cluster_option
 @jit_option
+@precision_option
 @click.option(
     "--trace",
     metavar="FILE",

@@ -16,6 +16,7 @@ from scheduler.cli.options import (
     devices_option,
     ops_option,
     placement_option,
+    precision_option,
 )
 
 # These flags of TensorFlow Serving's tune parts that this server lacks, or turn on what is always
@@ -121,6 +122,7 @@ class _Command(click.Command):
 @cluster_option
 @placement_option
 @_switch("--jit", "Run native code; with =false, NumPy alone.", default=True)
+@precision_option
 @_count("--tensorflow_intra_op_parallelism", help="Threads for one op. Default: the cores.")
 @_count("--tensorflow_inter_op_parallelism", help="CPU devices, without --devices. Default: 1.")
 @_count("--tensorflow_session_parallelism", help="Both of those.")

@@ -135,7 +135,9 @@ class ClusterBackend(Backend):
         return evolve(context, store={}) if node.device in self.devices else context
 
     def native(self, region: Graph, device: DeviceSpec) -> NativeCode | None:
-        return cast(Any, OnArrival(_native, region, device)) if device in self.devices else None
+        if device not in self.devices:
+            return None
+        return cast(NativeCode, OnArrival(_native, region, device, self._environment.is_int8))
 
     def remote(self, body: Body, caller: DeviceSpec) -> Callable[..., Steps] | None:
         if self._environment.is_setup:
@@ -198,8 +200,8 @@ def _is_seeded(node: Node) -> bool:
     return node.schema.takes_context and bool(node.attrs.get("seed") or node.attrs.get("seed2"))
 
 
-def _native(peer: Any, region: Graph, device: DeviceSpec) -> NativeRegion:
-    return NativeRegion(region, Setting(device, peer.devices, peer.runtime.background))
+def _native(peer: Any, region: Graph, device: DeviceSpec, is_int8: bool) -> NativeRegion:
+    return NativeRegion(region, Setting(device, peer.devices, peer.runtime.background, is_int8))
 
 
 def _near_target(devices: DeviceSet, target: DeviceSpec, placement: Any, node: Node) -> Any:

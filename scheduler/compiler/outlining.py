@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from attrs import evolve
 
-from devices.dtypes import BOOL, FLOAT32, FLOAT64, INDICES, UINT8, name_of
+from devices.dtypes import BOOL, FLOATS, INDICES, INT8, UINT8, name_of
 from devices.kernels import Trait
 from scheduler.compiler.fallbacks import TOO_LITTLE
 from scheduler.compiler.regions import Outliner
@@ -21,7 +21,7 @@ from scheduler.passes.weights import weight_arithmetic, with_arrays
 
 MIN_NODES = 3  # Fewer gain less than it costs to enter native code, unless one is heavy.
 
-_NATIVE_DTYPES = INDICES | {BOOL, FLOAT32, FLOAT64, UINT8}
+_NATIVE_DTYPES = INDICES | FLOATS | {BOOL, INT8, UINT8}
 
 MakeNative = Callable[[Graph], NativeCode]
 

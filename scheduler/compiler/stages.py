@@ -92,8 +92,11 @@ class Setting:
     target: "Target | None" = None
     however_small = False
 
-    def __init__(self, device: DeviceSpec, devices: DeviceSet, background: Background) -> None:
+    def __init__(
+        self, device: DeviceSpec, devices: DeviceSet, background: Background, is_int8: bool = False
+    ) -> None:
         self.device, self.devices, self.background = device, devices, background
+        self.is_int8 = is_int8
 
     def region(self, graph: Graph) -> NativeRegion:
         return NativeRegion(graph, self)

@@ -98,7 +98,11 @@ class Builder:
             environment = function.environment
         else:
             environment = Environment(
-                self._process, self.state_of, is_visit=function.is_visit, jit=request.jit
+                self._process,
+                self.state_of,
+                is_visit=function.is_visit,
+                jit=request.jit,
+                is_int8=request.precision == "int8",
             )
         inherited = request.target if function.runs_at_target else ANYWHERE
         site = Site(request.target, inherited, shapes=concrete.shapes)

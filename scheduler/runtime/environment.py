@@ -37,9 +37,11 @@ class Environment:
         is_setup: bool = False,
         is_visit: bool = False,
         jit: bool = False,
+        is_int8: bool = False,
     ) -> None:
         """A setup or a visit gives a resource a device that its first function may yet change."""
         self.devices, self.is_setup, self.jit = process.devices, is_setup, jit
+        self.is_int8 = is_int8
         self._is_provisional = is_setup or is_visit
         self._process = process
         self._state_of = state_of
@@ -80,7 +82,7 @@ class Environment:
     def native(self, region: Graph, device: DeviceSpec) -> NativeCode:
         if elsewhere := next(filter(None, (b.native(region, device) for b in self.backends)), None):
             return elsewhere
-        setting = Setting(device, self.devices, self._process.background)
+        setting = Setting(device, self.devices, self._process.background, self.is_int8)
         self.regions.append(NativeRegion(region, setting))
         return self.regions[-1]
 

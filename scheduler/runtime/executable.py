@@ -1,10 +1,11 @@
 """What a handle stands for: a function, ready to be called on some device."""
 
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from attrs import frozen
 
+from devices.errors import invalid
 from devices.names import DeviceSpec
 from rendezvous import NOTHING_YET
 from scheduler.compiler.program import Program
@@ -15,9 +16,17 @@ from scheduler.graph.definitions import ModelDef
 from scheduler.passes.place import Placement
 
 Execute = Callable[[Sequence[Any]], Awaitable[Sequence[Any]]]  # Flat tensors, in and out.
+Precision: TypeAlias = Literal["int8"] | None
 
 if TYPE_CHECKING:
     from scheduler.runtime.environment import Environment
+
+
+def check_precision(precision: object, jit: bool) -> None:
+    if precision is not None and not (isinstance(precision, str) and precision == "int8"):
+        raise invalid(f"precision must be 'int8' or None, not {precision!r:.80}.")
+    if precision and not jit:
+        raise invalid("The precision 'int8' needs native code, which has been turned off (jit).")
 
 
 @frozen(eq=False)
@@ -29,6 +38,7 @@ class Request:
     target: DeviceSpec | None  # A full name, or None for the device-less function runtime.
     placement: Placement | None = None
     jit: bool = True
+    precision: Precision = None
 
     @property
     def key(self) -> Hashable:
@@ -36,7 +46,7 @@ class Request:
 
     def key_for(self, function: Function) -> Hashable:
         attrs = fingerprint(self.attrs) if self.attrs else None
-        return function.identity, attrs, self.target, self.placement, self.jit
+        return function.identity, attrs, self.target, self.placement, self.jit, self.precision
 
 
 @frozen(eq=False)

@@ -16,6 +16,7 @@ from scheduler.formats.files import quoted
 from scheduler.formats.serving import messages
 from scheduler.passes.place import Placement
 from scheduler.runtime.cluster import Cluster
+from scheduler.runtime.executable import Precision, check_precision
 
 log = logging.getLogger("trioflow.serving")
 
@@ -63,6 +64,10 @@ def _is_for_a_server(_: object, __: object, context: ssl.SSLContext | None) -> N
         )
 
 
+def _suits_jit(settings: "Settings", _: object, precision: object) -> None:
+    check_precision(precision, settings.jit)
+
+
 def _fits_32_bits(_: object, __: object, streams: int) -> None:
     if not isinstance(streams, int) or streams >= 2**32:
         raise invalid(f"max_concurrent_streams must be a whole number below 2**32, not {streams}.")
@@ -76,6 +81,7 @@ class Settings:
     cluster: Cluster | None = None
     placement: Placement | None = None
     jit: bool = True
+    precision: Precision = field(default=None, validator=_suits_jit)
     tags: Sequence[str] | None = None
     batching: Batching | None = None
     per_model_batching: bool = False

@@ -155,7 +155,10 @@ class Version:
             if len(self._instances) >= MAX_INSTANCES + len(self.servables):
                 return self._instances[signature, tuple(servable.outputs)]
             instance = await self.runtime.instantiate(
-                servable.function(outputs), placement=settings.placement, jit=settings.jit
+                servable.function(outputs),
+                placement=settings.placement,
+                jit=settings.jit,
+                precision=settings.precision,
             )
             process = process_of(self.runtime)
             batching = None if servable.streams else settings.batching

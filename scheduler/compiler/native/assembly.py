@@ -4,13 +4,26 @@ from collections.abc import Hashable, Sequence
 
 from attrs import define
 
-from scheduler.compiler.native.codegen import indexing
+from scheduler.compiler.native.codegen import indexing, quantized, winograd
 from scheduler.compiler.native.codegen.driver import TURN_TIME
 from scheduler.compiler.native.codegen.launch import LAUNCH_TIME, WORTH_SHARING, Launch, task_time
 from scheduler.compiler.native.codegen.sweep import launch_sweep
 from scheduler.compiler.native.codegen.target import Target
 from scheduler.compiler.native.codegen.tiles import launch_tiles
-from scheduler.compiler.native.steps import Block, Check, Choice, Gather, Nest, Scan, Scatter, Shift
+from scheduler.compiler.native.steps import (
+    WINOGRAD,
+    Block,
+    Check,
+    Choice,
+    Dequantize,
+    Gather,
+    Nest,
+    Quantize,
+    Scan,
+    Scatter,
+    Shift,
+    TransformSquares,
+)
 from scheduler.compiler.native.symbols import ceil_div
 
 # Workers may be busy elsewhere, so a turn's length counts on no more threads than this.
@@ -43,6 +56,10 @@ class _Assembler:
     def add_block(self, steps: Block) -> None:
         for step in steps:
             match step:
+                case Nest() if step.head and step.head.kind == WINOGRAD:
+                    self.add(winograd.launch_outputs(step, self.target))
+                case TransformSquares():
+                    self.add(winograd.launch_inputs(step, self.target))
                 case Nest():
                     self.add(*(launch_tiles if step.head else launch_sweep)(step, self.target))
                 case Gather():
@@ -51,6 +68,10 @@ class _Assembler:
                     self.add(indexing.launch_scatter(step))
                 case Scan():
                     self.add(indexing.launch_scan(step))
+                case Quantize():
+                    self.add(quantized.launch_quantize(step, self.target))
+                case Dequantize():
+                    self.add(quantized.launch_dequantize(step))
                 case Check():
                     self.add(indexing.launch_check(step))
                 case Shift():

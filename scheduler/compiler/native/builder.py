@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from devices.dtypes import INT64, DType, name_of
+from devices.dtypes import FLOAT16, FLOAT32, INT64, DType, name_of
 from devices.kernels.operands import MAX_RANK
 from devices.shapes import MAX_TENSOR_BYTES
 from devices.weights import Layout
 from scheduler.compiler.native.codegen.operations import OPERATIONS
 from scheduler.compiler.native.codegen.target import Target
-from scheduler.compiler.native.packing import LookupMatrix, Packed, Packing
+from scheduler.compiler.native.packing import LookupMatrix, Packed, Packing, Widened
 from scheduler.compiler.native.steps import (
     CAST,
     LITERAL,
@@ -28,6 +28,8 @@ from scheduler.compiler.native.steps import (
 )
 from scheduler.compiler.native.symbols import Size, equal, settled
 from scheduler.compiler.native.views import Buffer, View, broadcast_shapes
+
+_FEW_ELEMENTS = 64
 
 
 class Refusal(Exception):
@@ -58,8 +60,9 @@ def constant(view: View, name: str) -> NDArray[Any]:
 
 
 class StepBuilder:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, *, is_int8: bool = False) -> None:
+        self.target, self.is_int8 = target, is_int8
+        self.has_quantized = False
         self.steps: list[Step] = []  # The block that is being written.
         self._outer: list[list[Step]] = []  # The blocks around it.
         self._floor = 0  # The depth of the innermost branch, which no work is moved out of.
@@ -73,9 +76,11 @@ class StepBuilder:
         # For each copy of a weight: the original, and the layout that it is wanted in.
         self.forms: dict[Buffer, tuple[Buffer, Layout]] = {}
         self._forms: dict[tuple[Buffer, Layout], Buffer] = {}
-        self.tables: dict[Hashable, View] = {}
+        self.tables: dict[Hashable, Any] = {}  # What several nodes may share.
         # What is known of how some tensors were made, for the rules that can use it.
         self.unpadded: dict[View, tuple[View, Sequence[Sequence[Size]]]] = {}
+        self.made_by: dict[View, tuple[str, Sequence[View]]] = {}  # An operation, and its operands.
+        self.softmaxes: dict[Buffer, tuple[View, View]] = {}  # Its weights, and each row's factor.
         self.joins: dict[View, Any] = {}
         self.patched: dict[View, Any] = {}
         self.roots: dict[Buffer, frozenset[int]] = {}  # The integer arguments that decide it.
@@ -150,10 +155,24 @@ class StepBuilder:
         terms = [*dict.fromkeys(reads)]
         terms.append(Term(op, result.dtype, tuple(map(terms.index, reads))))
         self._nest(result.transpose(order), terms)
+        self.made_by[result] = op, views
         return result
 
     def cast(self, view: View, dtype: DType) -> View:
+        if FLOAT16 in (view.dtype, dtype) and not self.target.converts_float16:
+            raise Refusal("This CPU has no instructions for float16.")
         return view if view.dtype == dtype else self.apply(CAST, view, dtype=dtype)
+
+    def widened(self, view: View) -> View:
+        """A view of a narrow type as float32, which is no work for the program if it is steady."""
+        if not view.is_steady or view.is_empty:
+            return self.cast(view, FLOAT32)
+        if view.constant is not None and view.size <= _FEW_ELEMENTS:
+            return View.of(view.constant.astype(FLOAT32))
+        original, layout = self.original_of(view)
+        layout = Packed.by(*layout.packings, Widened(view.dtype))
+        wide = self.form(original, layout, FLOAT32, [view.buffer.size])
+        return View(wide.buffer, view.shape, view.strides, view.offset)
 
     def assign(self, target: View, source: View) -> None:
         order = target.order
@@ -174,14 +193,25 @@ class StepBuilder:
         """A contiguous copy of a steady view, which is no work for the program."""
         packing = Packing(weights.shape, weights.strides, weights.offset, width)
         shape = self.checked_shape(packing.packed_shape, weights.dtype)
-        original, earlier = self.forms.get(weights.buffer, (weights.buffer, Packed.by()))
-        assert isinstance(earlier, Packed)
-        layout = Packed.by(*earlier.packings, packing)
-        return View.whole(self._form(original, layout, weights.dtype, math.prod(shape)), shape)
+        original, earlier = self.original_of(weights)
+        return self.form(original, Packed.by(*earlier.packings, packing), weights.dtype, shape)
+
+    def original_of(self, weights: View) -> tuple[Buffer, Packed]:
+        """The weight that a steady view is of, and the layout in which the view finds it."""
+        original, layout = self.forms.get(weights.buffer, (weights.buffer, Packed.by()))
+        assert isinstance(layout, Packed)
+        return original, layout
+
+    def form(self, original: Buffer, layout: Layout, dtype: DType, shape: Sequence[int]) -> View:
+        """A weight in a layout."""
+        if (original, layout) not in self._forms:
+            form = Buffer(dtype, math.prod(shape), source=original.source, is_steady=True)
+            self._forms[original, layout], self.forms[form] = form, (original, layout)
+        return View.whole(self._forms[original, layout], shape)
 
     def table(self, matrix: View) -> View:
         """What a Gather step reads a weight's rows through."""
-        return View.whole(self._form(matrix.buffer, LookupMatrix.of(*matrix.shape), INT64, 2), [2])
+        return self.form(matrix.buffer, LookupMatrix.of(*matrix.shape), INT64, [2])
 
     def contiguous(self, view: View) -> View:
         if view.is_contiguous:
@@ -222,12 +252,6 @@ class StepBuilder:
         elif not 0 <= position.item() < rows.shape[0]:
             raise Refusal("Its index is out of range.")
         return self.shifted(rows.row(0), index, rows.strides[0])
-
-    def _form(self, original: Buffer, layout: Layout, dtype: DType, size: int) -> Buffer:
-        if (original, layout) not in self._forms:
-            form = Buffer(dtype, size, source=original.source, is_steady=True)
-            self._forms[original, layout], self.forms[form] = form, (original, layout)
-        return self._forms[original, layout]
 
     def _nest(self, target: View, terms: Sequence[Term], fold: str | None = None) -> None:
         if not target.is_empty:

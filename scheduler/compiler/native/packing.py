@@ -3,17 +3,19 @@
 import ctypes
 import math
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from contextlib import suppress
+from functools import cache, lru_cache
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from devices.dtypes import INT64
+from devices.dtypes import FLOAT32, INT64, DType
 from devices.weights import Layout, Weight
 from scheduler.background import checkpoint
+from scheduler.compiler.native.quantizing import Quantized, Spill
 from scheduler.compiler.native.symbols import ceil_div
 from scheduler.compiler.native.views import Ints, aligned_empty, strided
 
@@ -78,19 +80,44 @@ class Packing(NamedTuple):
             yield view[..., -rest:], packed[..., whole, :, :rest]
 
 
+class Conversion(Protocol):
+    """A packing that computes new elements."""
+
+    def pack(self, array: NDArray[Any], /) -> NDArray[Any]: ...
+
+    def covers(self, size: int) -> bool:
+        """Whether it has an `unpack`, which gives the old ones back."""
+
+
+class Widened(NamedTuple):
+    """The conversion of a narrow type to float32."""
+
+    dtype: DType
+
+    def pack(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array.astype(FLOAT32)
+
+    def covers(self, size: int) -> bool:
+        return False  # The original is the smaller, and stays.
+
+
 class Packed:
     """A weight after each of some packings. After none, it is the original."""
 
-    def __init__(self, packings: tuple[Packing, ...]) -> None:
+    def __init__(self, packings: tuple[Any, ...]) -> None:
         self.packings = packings
         self.shares_memory = not packings
 
     @staticmethod
-    def by(*packings: Packing) -> "Packed":
+    def by(*packings: "Packing | Conversion") -> "Packed":
         return _layouts.setdefault(packings, Packed(packings))
 
     def pack(self, weight: Weight) -> NDArray[Any]:
-        array = _elements(weight, keep=not self.packings)
+        return self.borrow(weight, keep=not self.packings)
+
+    def borrow(self, weight: Weight, *, keep: bool = False) -> NDArray[Any]:
+        """The weight in this layout, for another to be made from it."""
+        array = _elements(weight, keep=keep)
         for packing in self.packings:
             array = packing.pack(array)
         return array
@@ -149,10 +176,13 @@ class LookupMatrix:
 
 def pack_all(wanted: Sequence[tuple[Weight, Layout]]) -> None:
     """First the originals that must stay, and last the tables, which use what is left."""
-    freed = 0
+    freed, spill = 0, cache(Spill)
     for weight, layout in sorted(wanted, key=lambda pair: _turn(pair[1])):
         if layout not in weight.forms:
             weight.add_form(layout)
+            if isinstance(layout, Quantized) and weight.may_be_freed:
+                with suppress(OSError):  # With no room on the disk, the original stays in memory.
+                    weight.add_form(spill())
             freed += weight.nbytes * weight.is_freed
             if freed >= _TRIMMED_BYTES:
                 freed = _give_memory_back()

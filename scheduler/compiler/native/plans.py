@@ -62,7 +62,7 @@ class StagePlan:
 
 def plan_if_small(stage: "Stage", call: CallShapes) -> StagePlan | None:
     """The plan, if it has no native code. This does not load LLVM."""
-    translation = Translation(stage.graph, call, _ANY_TARGET)
+    translation = Translation(stage.graph, call, _ANY_TARGET, is_int8=stage.setting.is_int8)
     with closing(translation.symbols):
         if _is_worthwhile(stage, translation) or _repays_fast_paths(stage):
             return None
@@ -74,7 +74,8 @@ def plan(stage: "Stage", call: CallShapes) -> StagePlan:
         from scheduler.compiler.native.codegen.machine import HOST  # This loads LLVM.
 
         target = stage.setting.target or HOST
-        translation, program = Translation(stage.graph, call, target), None
+        translation = Translation(stage.graph, call, target, is_int8=stage.setting.is_int8)
+        program = None
         with closing(translation.symbols):
             if _is_worthwhile(stage, translation):
                 (*_, last), results = translation.nodes, translation.results()
@@ -117,6 +118,8 @@ def _is_worthwhile(stage: "Stage", translation: Translation) -> bool:
     builder = translation.builder
     if not translation.nodes:
         return False
+    if builder.has_quantized:  # Or an answer's precision would depend on the size of its batch.
+        return True
     if builder.has_loop or builder.computing >= MIN_NODES_IF_SMALL or stage.setting.however_small:
         return True
     if builder.computing < MIN_NODES and builder.multiplications == 0:

@@ -11,7 +11,7 @@ from scheduler.compiler.native.symbols import Size
 from scheduler.compiler.native.views import Buffer, Ints, Sizes, View
 
 LOAD, LITERAL, HEAD, CAST = "load", "literal", "head", "cast"
-PRODUCT, DEPTHWISE = "product", "depthwise"
+PRODUCT, DEPTHWISE, WINOGRAD = "product", "depthwise", "winograd"
 PADDING = -(2**31)  # In a table of taps.
 
 
@@ -40,6 +40,7 @@ class Head:
     A table says where in `source` each tap of each row begins. Without one, a row has one tap. A
     PRODUCT multiplies `depth` elements from there by weights. DEPTHWISE multiplies only the
     column's own element. Any other kind names an operation, which combines the column's own.
+    But WINOGRAD turns [places, squares, columns] into images, with `depth` for a square's side.
     """
 
     kind: str
@@ -142,6 +143,53 @@ class Scan(_OneTarget):
 
 
 @frozen(eq=False, slots=False)
+class TransformSquares(_Step):
+    """Winograd's transform of images. A square's flag is 1 if it has a value that is too large."""
+
+    source: View
+    zeros: View  # A pixel of padding.
+    target: View
+    flags: View
+    side: int
+    before: Sizes  # The padding above and to the left.
+
+    def loads(self) -> list[View]:
+        return [self.source, self.zeros]
+
+    def targets(self) -> list[View]:
+        return [self.target, self.flags]
+
+
+@frozen(eq=False, slots=False)
+class Quantize(_Step):
+    """Turn [rows, parts, length] into bytes, with a step and a level of zero for each row."""
+
+    source: View
+    target: View
+    steps: View
+    zeros: View
+
+    def loads(self) -> list[View]:
+        return [self.source]
+
+    def targets(self) -> list[View]:
+        return [self.target, self.steps, self.zeros]
+
+
+@frozen(eq=False, slots=False)
+class Dequantize(_OneTarget):
+    """Give the columns of a quantized matrix that valid indices name, as rows of floats."""
+
+    panels: View
+    steps: View
+    indices: View
+    target: View
+
+    def loads(self) -> list[View]:
+        return [self.panels, self.steps, self.indices]
+
+
+@frozen(eq=False, slots=False)
 class Check(_Step):
     """Give up unless all of some contiguous indices are in [0, limit)."""
 
@@ -186,7 +234,18 @@ class Choice(_Step):
         return Choice(test, self.flag, if_true, if_false, self.repeats)
 
 
-Step: TypeAlias = Nest | Gather | Scatter | Scan | Check | Shift | Choice
+Step: TypeAlias = (
+    Nest
+    | Gather
+    | Scatter
+    | Scan
+    | TransformSquares
+    | Quantize
+    | Dequantize
+    | Check
+    | Shift
+    | Choice
+)
 Block: TypeAlias = Sequence[Step]
 
 

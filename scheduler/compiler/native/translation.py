@@ -25,8 +25,8 @@ TYPICAL_BATCH = 4
 class Translation:
     """The nodes that one program can run: those whose rules accept them and all they need."""
 
-    def __init__(self, graph: Graph, call: CallShapes, target: Target) -> None:
-        self.graph, self._call, self._target = graph, call, target
+    def __init__(self, graph: Graph, call: CallShapes, target: Target, *, is_int8: bool) -> None:
+        self.graph, self._call, self._target, self._is_int8 = graph, call, target, is_int8
         self.symbols = Symbols()
         self.steering: set[int] = set()  # The arguments whose elements are symbols.
         self._repeatable = _repeatable(graph)
@@ -36,7 +36,7 @@ class Translation:
 
     def _attempt(self) -> bool:
         """Translate the graph. Return False if what it has learned calls for a fresh start."""
-        self.builder = StepBuilder(self._target)
+        self.builder = StepBuilder(self._target, is_int8=self._is_int8)
         self.nodes: dict[str, Node] = {}  # Those that were translated, and are not repeatable.
         self.refusals = dict(self._barred)
         self.postponed: set[str] = set()  # Their shapes depend on what this program computes.

@@ -13,10 +13,10 @@ _DIGEST_BYTES = 32
 _WRITABLE_BY_OTHERS = 0o022
 
 
-def _folder() -> Path:
-    """A folder that only this user can write to, since what is in it will run."""
+def private_folder(name: str) -> Path:
+    """A folder that only this user can write to, since what is in it may run."""
     root = os.environ.get("TRIOFLOW_CACHE") or platformdirs.user_cache_dir("trioflow")
-    folder = Path(root, "kernels")
+    folder = Path(root, name)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = folder.stat()
     if status.st_uid != os.getuid() or status.st_mode & _WRITABLE_BY_OTHERS:
@@ -30,7 +30,7 @@ def _digest(key: str, content: bytes) -> bytes:
 
 def read(key: str) -> bytes | None:
     with suppress(OSError):
-        path = _folder() / key
+        path = private_folder("kernels") / key
         entry = path.read_bytes()
         if entry[:_DIGEST_BYTES] == _digest(key, content := entry[_DIGEST_BYTES:]):
             with suppress(OSError):
@@ -41,7 +41,7 @@ def read(key: str) -> bytes | None:
 
 def write(key: str, content: bytes) -> None:
     with suppress(OSError):
-        folder = _folder()
+        folder = private_folder("kernels")
         with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
             file.write(_digest(key, content) + content)
         Path(file.name).replace(folder / key)
@@ -50,7 +50,7 @@ def write(key: str, content: bytes) -> None:
 def trim() -> None:
     """Delete the least recently used entries, down to the limit."""
     with suppress(OSError):
-        entries = [(path.stat(), path) for path in _folder().iterdir()]
+        entries = [(path.stat(), path) for path in private_folder("kernels").iterdir()]
         total = 0
         for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
             total += status.st_size

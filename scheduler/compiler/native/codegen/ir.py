@@ -13,7 +13,7 @@ from attrs import frozen
 
 Operand: TypeAlias = "Value | float"
 
-BITS = {"i1": 1, "i8": 8, "i32": 32, "i64": 64, "float": 32, "double": 64}
+BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "float": 32, "double": 64}
 FLOATS = ("float", "double")
 
 
@@ -125,6 +125,9 @@ class Value:
         target = self.type.of(element)
         return self.code.value(target, f"{opcode} {self} to {target}")
 
+    def reinterpret(self, type: Type) -> "Value":
+        return self.code.value(type, f"bitcast {self} to {type}")
+
     def resize(self, element: str) -> "Value":
         """This integer, with more or fewer bits."""
         growth = BITS[element] - BITS[self.type.element]
@@ -144,6 +147,13 @@ class Value:
             return self.code.value(picked, f"extractelement {self}, i32 {lanes[0]}")
         order = self.code.vector("i32", lanes)
         return self.code.value(picked, f"shufflevector {self}, {following or self}, {order}")
+
+    def fold(self, combine: "_Operator") -> "Value":
+        """Combine its lanes, whose number is a power of two."""
+        value = self
+        while half := value.type.lanes // 2:
+            value = combine(value.pick(range(half)), value.pick(range(half, 2 * half)))
+        return value
 
     def any(self) -> "Value":
         if self.type.lanes == 1:

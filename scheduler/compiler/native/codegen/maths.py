@@ -26,6 +26,13 @@ _ERFC = (
     *(0.51079136, 0.6871609, 0.55893993, 0.14574361, -0.17188145),
     *(-0.10303233, 0.09543237, 0.04843509, -0.059385665),
 )
+# log2(erfc(x)) / x, for 0 <= x <= 9.3. Past that it only falls further.
+_LOG_ERFC = (
+    *(-1.6279299, -0.9181653, -0.14943247, 0.029864578, -0.0021212571, -0.0009736049),
+    *(0.00041726287, -8.453064e-05, 1.0413328e-05, -7.901607e-07, 3.4013148e-08, -6.364317e-10),
+)
+# (2ʳ - 1) / r, for |r| <= 1/2
+_EXP2 = (0.693147, 0.24022242, 0.055507336, 0.009671513, 0.001326473)
 
 
 class _Format(NamedTuple):
@@ -241,6 +248,16 @@ def erfc(x: Value) -> Value:
     if x.type.element == "double":
         return by_the_c_library("erfc", x)
     tail = _erfc_of_size(x)
+    return (x < 0.0).choose(2.0 - tail, tail)
+
+
+def rough_erfc(x: Value) -> Value:
+    """For float32, in half the time. Its error is a few times what rounding `x` would cause."""
+    form, size = _format(x), abs(x)
+    power = (size * _polynomial(size, _LOG_ERFC)).at_least(-form.bias)
+    rounded = power + (form.rounder + form.bias)
+    rest = power - (rounded - (form.rounder + form.bias))
+    tail = _polynomial(rest, (1.0, *_EXP2)) * _from_bits(_bits(rounded) << form.mantissa)
     return (x < 0.0).choose(2.0 - tail, tail)
 
 

@@ -4,7 +4,21 @@ import operator
 from collections.abc import Callable, Iterable, Set
 from typing import NamedTuple
 
-from devices.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
+import numpy as np
+
+from devices.dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    HALVES,
+    INT8,
+    INT32,
+    INT64,
+    UINT8,
+    DType,
+)
 from devices.kernels.activations import SELU_SCALE, SELU_SCALED_ALPHA
 from scheduler.compiler.native.codegen import maths
 from scheduler.compiler.native.codegen.ir import BITS, Value
@@ -18,6 +32,9 @@ ELEMENTS = {
     INT64: "i64",
     BOOL: "i8",
     UINT8: "i8",
+    INT8: "i8",
+    FLOAT16: "i16",
+    BFLOAT16: "i16",
 }
 
 FLOATS = frozenset({FLOAT32, FLOAT64})
@@ -25,6 +42,7 @@ _INTEGER = frozenset({INT32, INT64})
 _NUMBER = FLOATS | _INTEGER
 _BOOL = frozenset({BOOL})
 _ANY = frozenset(ELEMENTS)
+COMMON = _ANY - HALVES  # Native code holds a half as its bits, which only a cast can read.
 
 
 class Operation(NamedTuple):
@@ -86,18 +104,38 @@ def _to_integer(x: Value, element: str) -> Value:
     return (abs(x) < limit).choose(x.convert("fptosi", element), -limit)
 
 
+def _from_half(x: Value, dtype: DType) -> Value:
+    if dtype == FLOAT16:
+        return x.convert("bitcast", "half").convert("fpext", "float")
+    return (x.convert("zext", "i32") << 16).convert("bitcast", "float")
+
+
+def _to_half(x: Value, dtype: DType) -> Value:
+    """Round a float32 to the nearest, or to the even one of two."""
+    if dtype == FLOAT16:
+        return x.convert("fptrunc", "half").convert("bitcast", "i16")
+    bits = x.convert("bitcast", "i32")
+    rounded = x.differs(x).choose(bits | 1 << 22, bits + 0x7FFF + (bits >> 16 & 1))
+    return (rounded >> 16).resize("i16")
+
+
 def cast(x: Value, source: DType, target: DType) -> Value:
-    if target == BOOL:
-        return x.differs(0)
+    if source in HALVES:
+        x, source = _from_half(x, source), FLOAT32
+    if target in HALVES:
+        return _to_half(cast(x, source, FLOAT32), target)
+    if target in (BOOL, source):
+        return x if target == source else x.differs(0)
     element = ELEMENTS[target]
     if source in FLOATS:
         if target in FLOATS:
             return x.convert("fpext" if target == FLOAT64 else "fptrunc", element)
-        if target == UINT8:  # This cast saturates.
-            return _to_integer(x.at_least(0).at_most(255), "i32").resize(element)
+        if target.itemsize == 1:  # These casts saturate.
+            limits = np.iinfo(target)
+            return _to_integer(x.at_least(limits.min).at_most(limits.max), "i32").resize(element)
         return _to_integer(x, element)
     if source not in _INTEGER:
-        x = x.convert("zext", "i32")
+        x = x.convert("sext" if source == INT8 else "zext", "i32")
     return x.convert("sitofp", element) if target in FLOATS else x.resize(element)
 
 
@@ -110,7 +148,7 @@ OPERATIONS = {
     "Div": Operation(operator.truediv, FLOATS, 4),
     "DivNoNan": Operation(lambda x, y: y.equals(0).choose(0, x / y), FLOATS, 6),
     "Elu": Operation(lambda x: x.at_least(0) + _exponential_part(x), FLOATS, 26),
-    "Equal": Operation(Value.equals, _ANY),
+    "Equal": Operation(Value.equals, COMMON),
     "Erf": Operation(maths.erf, FLOATS, 52),
     "Erfc": Operation(maths.erfc, FLOATS, 44),
     "Exp": Operation(maths.exp, FLOATS, 22),
@@ -134,7 +172,7 @@ OPERATIONS = {
     "Mul": Operation(operator.mul, _NUMBER),
     "MulNoNan": Operation(lambda x, y: y.equals(0).choose(0, x * y), FLOATS, 3),
     "Neg": Operation(operator.neg, _NUMBER),
-    "NotEqual": Operation(Value.differs, _ANY),
+    "NotEqual": Operation(Value.differs, COMMON),
     "RealDiv": Operation(operator.truediv, FLOATS, 4),
     "Reciprocal": Operation(lambda x: 1 / x, FLOATS, 4),
     "Relu": Operation(lambda x: x.at_least(0), _NUMBER),
@@ -162,6 +200,8 @@ OPERATIONS = {
     "sigmoid_grad": Operation(lambda y, dy: dy * y * (1 - y), FLOATS, 3),
     "tanh_grad": Operation(lambda y, dy: dy * (1 - y * y), FLOATS, 3),
     "leaky_relu": Operation(lambda slope, x: (x > 0).choose(x, x * slope), FLOATS, 3),
+    "rough_erfc": Operation(maths.rough_erfc, {FLOAT32}, 28),
+    "as_float": Operation(lambda bits: bits.convert("bitcast", "float"), {INT32}, 0),
     "max_but_for_nan": Operation(Value.at_least, FLOATS),
     "power": Operation(lambda x, y: maths.by_the_c_library("pow", x, y), FLOATS, 150),
     "floor_div": Operation(_floor_div, _INTEGER, 80),

@@ -8,6 +8,8 @@ from scheduler.compiler.native.codegen.formulas import Formula, from_bits
 from scheduler.compiler.native.codegen.ir import Local, Pointer, Value
 from scheduler.compiler.native.codegen.maths import multiply_add
 from scheduler.compiler.native.codegen.operations import OPERATIONS
+from scheduler.compiler.native.codegen.quantized import add_dots
+from scheduler.compiler.native.codegen.target import Dots
 from scheduler.compiler.native.codegen.tiling import LONGEST_SUM, Tile
 from scheduler.compiler.native.steps import DEPTHWISE, PADDING, PRODUCT
 from scheduler.compiler.native.views import Ints
@@ -28,6 +30,7 @@ class Form(NamedTuple):
     prefetches: bool
     in_bands: bool
     pairs_rows: bool  # Its formula is long, and is evaluated for two rows at once.
+    dots: Dots | None  # For a product of bytes.
 
 
 class TileGrid(NamedTuple):
@@ -130,7 +133,8 @@ class Sums:
                     return self._weight(k, vector)
                 return (copy + (k - first) * tile.columns + vector * tile.lanes).load(tile.lanes)
 
-            _add_outer_product(self._totals, [start + k for start in starts], weight)
+            inputs = [[start + k] for start in starts]
+            _add_outer_product(self._totals, inputs, lambda vector: [weight(vector)], None)
         self._store(results)
 
     def _row_starts(self) -> list[Pointer]:
@@ -161,12 +165,17 @@ class Sums:
         self, starts: Sequence[Pointer], before: Value, first: Value, last: Value
     ) -> None:
         """Add the products of these elements of each row. `before` weights have been used."""
-        with self._code.loop(first, last) as k:
+        dots = self._form.dots
+        words = range(dots.words if dots else 1)
+        with self._code.loop(first, last, len(words)) as k:
             if self._form.prefetches:
-                self._prefetch(before + k)
-            inputs = [start + k for start in starts]
+                for word in words:
+                    self._prefetch(before + k + word)
             _add_outer_product(
-                self._totals, inputs, lambda vector: self._weight(before + k, vector)
+                self._totals,
+                [[start + (k + word) for word in words] for start in starts],
+                lambda vector: [self._weight(before + k + word, vector) for word in words],
+                dots,
             )
 
     def _prefetch(self, index: Value) -> None:
@@ -192,19 +201,25 @@ class Sums:
 
 
 def _add_outer_product(
-    totals: list[list[Local]], inputs: list[Pointer], weights: Callable[[int], Value]
+    totals: list[list[Local]],
+    inputs: list[list[Pointer]],
+    weights: Callable[[int], list[Value]],
+    dots: Dots | None,
 ) -> None:
-    """The shorter of its sides stays in registers."""
+    """The shorter of its sides stays in registers. Only bytes come several at a step."""
     rows, vectors = len(totals), len(totals[0])
     pairs = [(row, vector) for row in range(rows) for vector in range(vectors)]
     if vectors > rows:
         pairs.sort(key=lambda pair: pair[1])
-    across: dict[int, Value] = {}
-    down: dict[int, Value] = {}
+    across: dict[int, list[Value]] = {}
+    down: dict[int, list[Value]] = {}
     for row, vector in pairs:
+        total = totals[row][vector]
         if vector not in across:
             across[vector] = weights(vector)
         if row not in down:
-            down[row] = inputs[row].load().splat(across[vector].type.lanes)
-        total = totals[row][vector]
-        total.value = multiply_add(down[row], across[vector], total.value)
+            down[row] = [x.load().splat(across[vector][0].type.lanes) for x in inputs[row]]
+        if dots:
+            total.value = add_dots(dots, total.value, down[row], across[vector])
+        else:
+            total.value = multiply_add(down[row][0], across[vector][0], total.value)

@@ -37,6 +37,7 @@ from scheduler.compiler.native.steps import PRODUCT, Head, Nest
 from scheduler.compiler.native.symbols import ceil_div, deferred, deferred_items, is_static, typical
 
 CYCLE_TIME = 0.28
+_DOTS_FACTOR = 1.5  # A step of bytes takes this much longer than one of floats.
 _BLOCK_TILES = 12  # A panel of weights serves this many tiles while it is near.
 _LONGEST_CELL = 100_000  # Nanoseconds.
 _NEAR_BYTES = 16 << 10  # Half of a first-level cache.
@@ -91,6 +92,7 @@ def _launch(nest: Nest, head: Head, rows: Any, target: Target) -> Launch:
         prefetches=is_far and tile.columns == panel,
         in_bands=in_bands,
         pairs_rows=tile.rows > 1 and cost_of(nest.terms) >= _LONG_FORMULA,
+        dots=target.dots if dtype.kind == "i" else None,
     )
     formula_time = tile.rows * tile.vectors * (cost_of(nest.terms) + 2) * INSTRUCTION_TIME
     shape = math.prod(batch), rows, columns, taps, head.depth
@@ -122,7 +124,7 @@ def _divide(
     """The grid's last two sizes, the rest of a `TileGrid`, and the time of all its cells."""
     tile, itemsize = form.tile, form.dtype.itemsize
     down, across = ceil_div(rows, tile.rows), ceil_div(columns, tile.columns)
-    step_time = cycles(form.kind, tile) * CYCLE_TIME
+    step_time = cycles(form.kind, tile) * CYCLE_TIME * (_DOTS_FACTOR if form.dots else 1)
     if taps * depth * columns * itemsize >= _FAR_BYTES:
         step_time = max(step_time, tile.columns * itemsize * 2 * BYTE_TIME / down)
     tile_time = taps * depth * step_time + formula_time

@@ -37,16 +37,20 @@ def choose_tile(
     """The tile that covers the results soonest, of those that are whole panels wide."""
     rows, columns = (size if is_static(size) else _MANY for size in (rows, columns))
     lanes = target.lanes_of(dtype)
-    return _quickest(kind, rows, columns, (panel or lanes) // lanes, lanes, target.registers)
+    words = target.dots.words if dtype.kind == "i" else 1
+    return _quickest(kind, rows, columns, (panel or lanes) // lanes, lanes, target.registers, words)
 
 
 @lru_cache(maxsize=1024)
-def _quickest(kind: str, rows: int, columns: int, step: int, lanes: int, registers: int) -> Tile:
+def _quickest(
+    kind: str, rows: int, columns: int, step: int, lanes: int, registers: int, words: int
+) -> Tile:
+    spare = 1 if words == 1 else 2 * words  # For the other side's operands, and partial sums.
     tiles = [
         Tile(height, vectors, lanes)
         for height in range(1, min(rows, MAX_ROWS) + 1)
         for vectors in range(step, _MAX_VECTORS + 1, step)
-        if height * vectors + min(height, vectors) + 1 <= registers
+        if height * vectors + words * min(height, vectors) + spare <= registers
     ]
 
     def total(tile: Tile) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 
 from devices.dtypes import ARRAYS, BOOL, INDICES, DType
 from scheduler.compiler.native.codegen.ir import Local, Value
-from scheduler.compiler.native.codegen.operations import ELEMENTS, FLOATS, OPERATIONS, cast
+from scheduler.compiler.native.codegen.operations import COMMON, ELEMENTS, FLOATS, OPERATIONS, cast
 from scheduler.compiler.native.fast_paths.arrays import Array, Vector, walk
 from scheduler.compiler.native.fast_paths.frames import Frame
 from scheduler.compiler.native.fast_paths.registry import MANY_PASSES, fast_path
@@ -67,14 +67,14 @@ fast_path("FloorDiv", T=INDICES)(partial(_binary, operation="floor_div"))
 fast_path("FloorMod", T=INDICES)(partial(_binary, operation="floor_mod"))
 
 
-@fast_path("Cast", SrcT=ELEMENTS, DstT=_NUMBERS | {BOOL}, Truncate={False})
+@fast_path("Cast", SrcT=COMMON, DstT=_NUMBERS | {BOOL}, Truncate={False})
 def _cast(frame: Frame, x: Array, *, SrcT: DType, DstT: DType) -> None:
     y = frame.output(x.dims)
     with frame.each(x.size) as place:
         value = x.read(place, SrcT)
         if SrcT in FLOATS and DstT in INDICES:  # What doesn't fit is the processor's choice.
             frame.require(abs(value) < 1 << 31)
-        y.write(place, DstT, value if SrcT == DstT else cast(value, SrcT, DstT))
+        y.write(place, DstT, cast(value, SrcT, DstT))
 
 
 @fast_path("SelectV2", T=ARRAYS)
@@ -105,7 +105,7 @@ def _initialize(output: Array, operation: str, dtype: DType) -> None:
         output.write(place, dtype, _identity(operation, dtype))
 
 
-@fast_path("ZerosLike", T=ELEMENTS)
+@fast_path("ZerosLike", T=COMMON)
 def _zeros_like(frame: Frame, x: Array, *, T: DType) -> None:
     _initialize(frame.output(x.dims), "Add", T)
 

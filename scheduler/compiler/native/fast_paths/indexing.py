@@ -4,7 +4,7 @@ from typing import Any
 
 from devices.dtypes import BOOL, INDICES, DType
 from scheduler.compiler.native.codegen.ir import Local, Value
-from scheduler.compiler.native.codegen.operations import ELEMENTS
+from scheduler.compiler.native.codegen.operations import COMMON
 from scheduler.compiler.native.fast_paths.arrays import Array, position, row_of, write_point
 from scheduler.compiler.native.fast_paths.frames import Frame
 from scheduler.compiler.native.fast_paths.registry import FEW_PASSES, MANY_PASSES, fast_path
@@ -50,7 +50,7 @@ def _scatter(frame: Frame, tensor: Array, indices: Array, updates: Array) -> Non
         output.copy(target * width, updates, number * width, width)
 
 
-@fast_path("Where", FEW_PASSES, T=ELEMENTS)
+@fast_path("Where", FEW_PASSES, T=COMMON)
 def _where(frame: Frame, input: Array, *, T: DType) -> None:
     def is_set(place: Value) -> Value:
         return input.read(place, T) if T == BOOL else input.read(place, T).differs(0)

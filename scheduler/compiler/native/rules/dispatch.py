@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
-from devices.dtypes import DType, name_of
+from attrs import evolve
+
+from devices.dtypes import FLOAT32, HALVES, DType, name_of
 from devices.errors import Error
 from scheduler.background import checkpoint
 from scheduler.compiler.native.builder import Refusal, StepBuilder
@@ -51,7 +53,10 @@ def _apply_rule(
         raise Refusal(reason)
     rule = RULES[node.schema.name]
     with nullcontext() if rule.takes_any else builder.hoisted(inputs):
-        outputs = rule.translate(builder, node, *inputs)
+        if rule.computes and not rule.takes_any and _computes_on_halves(node, dtypes):
+            outputs = _in_float32(builder, node, inputs)
+        else:
+            outputs = rule.translate(builder, node, *inputs)
     outputs = outputs if isinstance(outputs, list) else [outputs]
     if rule.computes and not rule.takes_any:
         builder.computing += 1
@@ -59,6 +64,18 @@ def _apply_rule(
     if not rule.takes_any and (not rule.computes or node.schema.name in ARITHMETIC):
         _pass_roots_on(builder, inputs, outputs)
     return outputs
+
+
+def _computes_on_halves(node: Node, dtypes: Sequence[DType]) -> bool:
+    return node.schema.name != "Cast" and not HALVES.isdisjoint((*dtypes, *node.dtypes))
+
+
+def _in_float32(builder: StepBuilder, node: Node, inputs: Sequence[View]) -> list[View]:
+    """Compute in float32 and round, as NumPy's kernels do. The casts fuse with their neighbours."""
+    wide = [builder.widened(view) if view.dtype in HALVES else view for view in inputs]
+    dtypes = tuple(FLOAT32 if dtype in HALVES else dtype for dtype in node.dtypes)
+    outputs = RULES[node.schema.name].translate(builder, evolve(node, dtypes=dtypes), *wide)
+    return [*map(builder.cast, outputs if isinstance(outputs, list) else [outputs], node.dtypes)]
 
 
 def _pass_roots_on(builder: StepBuilder, inputs: Sequence[View], outputs: Sequence[View]) -> None:

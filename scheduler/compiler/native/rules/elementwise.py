@@ -1,8 +1,10 @@
 """Ops whose every result comes from the same place in their inputs."""
 
+import math
 from functools import partial, reduce
+from typing import Any
 
-from devices.dtypes import BOOL, FLOAT32, INT32
+from devices.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, INT32
 from scheduler.compiler.native.builder import StepBuilder
 from scheduler.compiler.native.codegen.operations import FLOATS, OPERATIONS
 from scheduler.compiler.native.rules.registry import require, rule, same_shapes
@@ -11,6 +13,7 @@ from scheduler.compiler.native.views import View
 from scheduler.graph.nodes import Node
 
 _MAX_EXPONENT = 4
+_MAX_SHIFT = 100
 
 
 @rule(" ".join(name for name in OPERATIONS if name[0].isupper()))
@@ -18,8 +21,43 @@ def operation(builder: StepBuilder, node: Node, *operands: View) -> View:
     return builder.apply(node.schema.name, *operands, dtype=node.dtypes[0])
 
 
+@rule("Erfc")
+def erfc(builder: StepBuilder, node: Node, x: View) -> View:
+    return builder.apply("rough_erfc" if _is_rounded(builder, x) else "Erfc", x)
+
+
+@rule("Add AddV2")
+def add(builder: StepBuilder, node: Node, x: View, y: View) -> View:
+    for one, other in (x, y), (y, x):
+        op, operands = builder.made_by.get(other, ("", ()))
+        if op == "Erf" and _scalar(one) == 1 and _is_rounded(builder, operands[0]):
+            return builder.apply("rough_erfc", builder.apply("Neg", operands[0]))
+    return builder.apply(node.schema.name, x, y)
+
+
+def _is_rounded(builder: StepBuilder, x: View) -> bool:
+    """Whether it is a float32 that a product or a quotient has rounded, as in GELU."""
+    op, _ = builder.made_by.get(x, ("", ()))
+    return x.dtype == FLOAT32 and op in ("Mul", "Div", "RealDiv")
+
+
+def _scalar(view: View) -> Any:
+    return None if view.rank else view.constant
+
+
+@rule("RealDiv")
+def divide(builder: StepBuilder, node: Node, x: View, y: View) -> View:
+    if y.dtype in FLOATS and (divisor := _scalar(y)) is not None:
+        mantissa, exponent = math.frexp(divisor)
+        if mantissa == 0.5 and abs(exponent) < _MAX_SHIFT:  # Then its reciprocal is exact.
+            return builder.apply("Mul", x, View.of(1 / divisor))
+    return builder.apply("RealDiv", x, y)
+
+
 @rule("Cast")
 def cast(builder: StepBuilder, node: Node, x: View) -> View:
+    is_direct = node.attrs["Truncate"] or x.dtype == FLOAT64
+    require(not (is_direct and node.dtypes[0] in HALVES), "It does not round as a float32 would.")
     return builder.cast(x, node.dtypes[0])
 
 

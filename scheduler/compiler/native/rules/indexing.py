@@ -11,6 +11,7 @@ from devices.dtypes import BOOL, FLOAT32, INDICES, INT64, DType
 from devices.kernels.operands import checked_axis, integer, scalar
 from devices.kernels.resize import Mode, mode_of, nearest, neighbours
 from scheduler.compiler.native.builder import StepBuilder, constant, known
+from scheduler.compiler.native.rules import quantized
 from scheduler.compiler.native.rules.registry import require, rule
 from scheduler.compiler.native.steps import Gather
 from scheduler.compiler.native.symbols import Size, all_equal, ceil_div, deferred, typical
@@ -23,7 +24,8 @@ def counting(builder: StepBuilder, count: Size, dtype: DType) -> View:
     if (key := ("counting", count, dtype)) not in builder.tables:
         shape = builder.checked_shape([count], dtype)
         builder.tables[key] = View.computed(shape, dtype, partial(np.arange, dtype=dtype), *shape)
-    return builder.tables[key]
+    numbers: View = builder.tables[key]
+    return numbers
 
 
 @rule("Range", computes=False)
@@ -94,8 +96,12 @@ def gather(
 
 def _looked_up(builder: StepBuilder, table: View, indices: View) -> View:
     builder.check(indices := builder.contiguous(indices), table.shape[0])
-    result = builder.scratch((1, indices.size, table.shape[1]), table.dtype)
     flat = builder.reshape(indices, [indices.size])
+    if table.shape[0] >= quantized.MIN_TABLE_ROWS and quantized.is_quantized(
+        builder, table.transpose([1, 0])
+    ):
+        return quantized.lookup(builder, table, flat)
+    result = builder.scratch((1, indices.size, table.shape[1]), table.dtype)
     builder.steps.append(Gather(builder.table(table), flat, result, from_table=True))
     return result
 

@@ -2,13 +2,23 @@
 
 import math
 from collections.abc import Hashable, Sequence
+from functools import partial, reduce
 
+from devices.dtypes import INT8, INT32
 from scheduler.compiler.native.builder import StepBuilder
 from scheduler.compiler.native.codegen.operations import FLOATS
+from scheduler.compiler.native.rules import quantized
 from scheduler.compiler.native.rules.reductions import reduced
 from scheduler.compiler.native.rules.registry import require, rule
 from scheduler.compiler.native.rules.tiling import matrix_product
-from scheduler.compiler.native.symbols import all_equal, equal, is_static, typical
+from scheduler.compiler.native.symbols import (
+    all_equal,
+    equal,
+    exact_quotient,
+    is_static,
+    settled,
+    typical,
+)
 from scheduler.compiler.native.views import View, broadcast_shapes
 from scheduler.graph.nodes import Node
 
@@ -16,6 +26,7 @@ _PARTS = 8  # This is fixed, since no bit may depend on the number of threads.
 _MIN_SIZE_TO_SPLIT = 1 << 19
 _MIN_SYMMETRIC_SIDE = 256
 _MIN_LONG_DOT = 1 << 15
+_EXACT_BYTES, _MAX_PARTS = 1 << 10, 64  # So many products of int8s add up to 2**24 at most.
 
 
 @rule("MatMul")
@@ -27,9 +38,23 @@ def matmul(builder: StepBuilder, node: Node, a: View, b: View) -> View:
 
 @rule("BatchMatMul BatchMatMulV2 BatchMatMulV3")
 def batch_matmul(builder: StepBuilder, node: Node, x: View, y: View) -> View:
-    require(x.rank >= 2 and y.rank >= 2 and x.dtype == y.dtype == node.dtypes[0])
+    require(x.rank >= 2 and y.rank >= 2)
     require(node.schema.name != "BatchMatMul" or all_equal(x.shape[:-2], y.shape[:-2]))
-    return multiply(builder, _turned(x, node.attrs["adj_x"]), _turned(y, node.attrs["adj_y"]))
+    x, y = _turned(x, node.attrs["adj_x"]), _turned(y, node.attrs["adj_y"])
+    if (x.dtype, y.dtype, *node.dtypes) == (INT8, INT8, INT32):
+        return _of_bytes(builder, x, y)
+    require(x.dtype == y.dtype == node.dtypes[0], "It has no native code for its mix of dtypes.")
+    return multiply(builder, x, y)
+
+
+def _of_bytes(builder: StepBuilder, a: View, b: View) -> View:
+    """Multiply as floats, in parts whose sums are exact."""
+    require(equal(a.shape[-1], b.shape[-2]))
+    inner, a, b = settled(b.shape[-2]), builder.widened(a), builder.widened(b)
+    require(0 < inner <= _MAX_PARTS * _EXACT_BYTES, "Its sums are empty, or too long.")
+    spans = [(start, min(start + _EXACT_BYTES, inner)) for start in range(0, inner, _EXACT_BYTES)]
+    parts = (multiply(builder, a.part(-1, *span), b.part(-2, *span)) for span in spans)
+    return reduce(partial(builder.apply, "Add"), (builder.cast(part, INT32) for part in parts))
 
 
 def _turned(matrices: View, is_transposed: bool) -> View:
@@ -79,6 +104,8 @@ def multiply(builder: StepBuilder, a: View, b: View) -> View:
     if set(b.strides[:-2]) <= {0}:  # The whole batch shares one matrix.
         rows, b = math.prod(batch) * rows, b.transpose([-2, -1])
         a = builder.reshape(a, (rows, inner))
+        if quantized.is_quantized(builder, b):
+            return builder.reshape(quantized.product(builder, a, b), shape)
     turned = _turned(b, True)
     if columns == 1 and a.has_contiguous_rows:
         terms = builder.apply("Mul", a, builder.with_contiguous_rows(turned))
@@ -91,7 +118,22 @@ def multiply(builder: StepBuilder, a: View, b: View) -> View:
             )
         product = matrix_product(builder, turned, _turned(a, True))
         return builder.reshape(_turned(product, True), shape)
+    if unscaled := _before_scaling(builder, a):
+        product = builder.apply("Mul", matrix_product(builder, unscaled[0], b), unscaled[1])
+        return builder.reshape(product, shape)
     return builder.reshape(matrix_product(builder, a, b), shape)
+
+
+def _before_scaling(builder: StepBuilder, a: View) -> tuple[View, View] | None:
+    """For rows of a softmax, their weights and their factors. Attention then scales its result."""
+    if not (found := builder.softmaxes.get(a.buffer)):
+        return None
+    (weights, factors), length = found, a.shape[-1]
+    strides = [exact_quotient(stride, length) for stride in a.strides[:-1]]
+    if (length, a.strides[-1], a.offset) != (weights.shape[-1], 1, 0) or None in strides:
+        return None
+    scales = View(factors.buffer, (*a.shape[:-1], 1), (*strides, 0))
+    return View(weights.buffer, a.shape, a.strides), scales
 
 
 @rule("Einsum XlaEinsum")

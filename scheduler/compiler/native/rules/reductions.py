@@ -168,4 +168,7 @@ def softmax(builder: StepBuilder, node: Node, logits: View) -> View:
     total = reduced(builder, "Add", weights, last)
     if node.schema.name == "LogSoftmax":
         return builder.apply("Sub", shifted, builder.apply("Log", total))
-    return builder.apply("Div", weights, total)
+    result = builder.apply("Mul", weights, factors := builder.apply("Reciprocal", total))
+    if not builder.depth and all(view.is_whole for view in (result, weights, factors)):
+        builder.softmaxes[result.buffer] = weights, factors
+    return result

@@ -33,7 +33,7 @@ def matrix_product(builder: StepBuilder, x: View, weights: View) -> View:
     few = _FEW_ROWS_IN_BANDS if has_bands else _FEW_ROWS
     weights_read, is_packed = _as_read(builder, PRODUCT, weights, x.shape[-2], few)
     head = Head(PRODUCT, rows, None, None, 0.0, x.shape[-1], weights_read, is_packed)
-    return _nest(builder, (*rows.shape, weights.shape[-1]), head)
+    return with_head(builder, (*rows.shape, weights.shape[-1]), head)
 
 
 def over_windows(
@@ -45,10 +45,11 @@ def over_windows(
     *,
     initial: float = 0.0,
     padding: float = 0.0,
+    columns: int | None = None,
 ) -> View:
     """Map a non-empty [*batch, *window axes, channels] to [*batch, windows, columns].
 
-    `weights` are [*batch, taps * depth, columns].
+    `weights` are [*batch, taps * depth, columns], or if `columns` is given, already in panels.
     """
     x = builder.with_contiguous_rows(x)
     rank = x.rank - len(windows) - 1
@@ -71,13 +72,15 @@ def over_windows(
         margin,
         initial,
         channels if kind == PRODUCT else 1,
-        *(_as_read(builder, kind, weights, rows) if weights else (None, False)),
+        *(_as_read(builder, kind, weights, rows) if weights and not columns else (weights, True)),
     )
-    return _nest(builder, (*batch, rows, weights.shape[-1] if weights else channels), head)
+    columns = columns or (weights.shape[-1] if weights else channels)
+    return with_head(builder, (*batch, rows, columns), head)
 
 
-def _nest(builder: StepBuilder, shape: Sequence[Size], head: Head) -> View:
-    require(head.source.dtype in FLOATS, "It has native code only for floats.")
+def with_head(builder: StepBuilder, shape: Sequence[Size], head: Head) -> View:
+    is_quantized = head.source.dtype == INT32 and head.kind == PRODUCT
+    require(head.source.dtype in FLOATS or is_quantized, "It has native code only for floats.")
     result = builder.scratch(shape, head.source.dtype)
     builder.steps.append(Nest(result.shape, (Term(HEAD, result.dtype),), (Store(0, result),), head))
     return result

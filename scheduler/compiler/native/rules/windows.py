@@ -14,6 +14,7 @@ from devices.kernels.operands import per_axis
 from devices.kernels.pooling import lowest, pool_plan
 from devices.kernels.windows import Axis, Sliding, at_least_zero
 from scheduler.compiler.native.builder import StepBuilder, known
+from scheduler.compiler.native.rules import quantized, winograd
 from scheduler.compiler.native.rules.joining import padded
 from scheduler.compiler.native.rules.products import multiply
 from scheduler.compiler.native.rules.registry import require, rule
@@ -91,6 +92,10 @@ def _correlate(builder: StepBuilder, x: View, filter: View, windows: Sequence[Ax
     if groups == 1 and all(axis.is_identity for axis in windows):
         return multiply(builder, x, weights)
     x, windows = _without_padding(builder, x, windows)
+    if groups == 1 and quantized.is_quantized(builder, filter):
+        return _as_images(builder, quantized.convolution(builder, x, filter, windows), x, windows)
+    if groups == 1 and (side := winograd.side_for(filter, windows)):
+        return winograd.convolution(builder, x, filter, windows, side)
     if groups > 1:
         grouped = builder.reshape(x, (*x.shape[:-1], groups, depth)).move_axis(-2, 1)
         weights = builder.reshape(weights, (weights.shape[0], groups, outputs // groups))
