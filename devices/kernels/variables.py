@@ -48,6 +48,11 @@ class Variable(Versioned):
         return self.history()[0]._value is not None
 
     @property
+    def latest(self) -> Any:
+        """What it holds, which is what any call sees while no step is in progress."""
+        return self._value
+
+    @property
     def nbytes(self) -> int:
         return int(self._value.size * self._value.dtype.itemsize)
 
@@ -71,6 +76,8 @@ class Variable(Versioned):
 
     def read_weight(self, dtype: DType, missing: Code) -> Weight:
         """Read the value as a Weight, which native code may pack."""
+        if type(latest := self._value) is Weight and not self.pasts and latest.dtype is dtype:
+            return latest
         if type(value := self.check(dtype, missing)) is not Weight:
             self.seen()._value = value = Weight(value)
         weight: Weight = value
@@ -184,7 +191,8 @@ def var_handle(
 ) -> Variable:
     if shared_name == ANONYMOUS:
         return Variable(debug_name, is_shared=False)
-    return context.state(lambda: Variable(debug_name or shared_name))
+    found: Variable | None = context.store.get(context.key)  # A model has hundreds, at each call.
+    return found or context.state(partial(Variable, debug_name or shared_name))
 
 
 @kernel("ReadVariableOp", Trait.INSTANT, Trait.READ_ONLY, outputs="value", stateful=True, dtype=ANY)

@@ -20,6 +20,7 @@ from scheduler.ops.weights import DERIVE, Derivation, Recipe
 from scheduler.passes.weights import weight_arithmetic, with_arrays
 
 MIN_NODES = 3  # Fewer gain less than it costs to enter native code, unless one is heavy.
+_MANY_ADDENDS = 32
 
 _NATIVE_DTYPES = INDICES | FLOATS | {BOOL, INT8, UINT8}
 
@@ -27,7 +28,8 @@ MakeNative = Callable[[Graph], NativeCode]
 
 
 def is_heavy(node: Node) -> bool:
-    return node.has(Trait.CONTRACTION) or any(callees(node))
+    is_long_sum = node.op == "AddN" and len(node.inputs) > _MANY_ADDENDS
+    return node.has(Trait.CONTRACTION) or any(callees(node)) or is_long_sum
 
 
 def why_not_native(node: Node) -> str:

@@ -6,12 +6,16 @@ A function is placed when a call to it is first met, since its site depends on w
 
 from functools import cache, partial
 
+from attrs import evolve
+
 from scheduler.compiler.backend import Bindings
 from scheduler.compiler.call_graph import CallGraph, PlacedFunction
 from scheduler.compiler.generator import CodeGenerator
 from scheduler.compiler.program import Program
 from scheduler.compiler.region_pass import RegionPass
+from scheduler.compiler.shortcut import Shortcut
 from scheduler.graph.graph import Body, Graph
+from scheduler.passes.bundles import bundle_transfers
 from scheduler.passes.optimize import optimize
 from scheduler.passes.order import order_plain_ops, sends_first
 from scheduler.passes.partition import partition
@@ -48,7 +52,7 @@ def compile_program(
         graph = partition(graph)
         graph = graph if placement == AUTO else sends_first(graph, devices)  # AUTO has an order.
         graph = regions.outline(graph, function.site)
-        graph = reading_weights(graph)
+        graph = bundle_transfers(reading_weights(graph), devices)
         code.fallbacks[function.body] = regions.fallbacks(graph)
         return graph
 
@@ -59,7 +63,10 @@ def compile_program(
         graph = function.graph if function.body in calls.lowered else lower_function(function)
         strands = split_into_strands(graph, partial(calls.may_wait, caller=graph))
         code.write(function, graph, strands)
+        if function is entry:
+            shortcut = Shortcut.of(graph, bindings.context)
     program = Program.of(entry, calls, code, devices[site.device])
+    program = evolve(program, shortcut=shortcut)
     for backend in backends:
         program = backend.finish(program)
     return program

@@ -21,6 +21,7 @@ from scheduler.passes.deadlock import doomed_recvs
 if TYPE_CHECKING:
     from scheduler.compiler.call_graph import CallGraph, PlacedFunction
     from scheduler.compiler.generator import CodeGenerator
+    from scheduler.compiler.shortcut import Shortcut
 
 
 @frozen(eq=False)
@@ -38,6 +39,7 @@ class Program:
     threads: int = 1  # At most how many can work on its calls at once.
     is_repeatable: bool = False  # A run that is dropped midway leaves no trace.
     is_metered: bool = True  # Not so one that restores or saves variables, however large they are.
+    shortcut: "Shortcut | None" = None
     last_call: LastCall = field(factory=LastCall)
     forecasts: dict[int, Any] = field(factory=dict)  # Of its calls' times; see `runtime.tickets`.
     # On a cluster, this gives a new run its part there.

@@ -69,6 +69,7 @@ class StrandWriter:
             if send.schema is SEND_EDGE
             and recv.schema is RECV_EDGE
             and send.attrs["route"] not in scope.sends
+            and not send.inputs[1:]
         }
         joined = set(self._sends.values())
         self._nodes = nodes = [node for node in nodes if node not in joined]
@@ -143,7 +144,8 @@ class StrandWriter:
         op = node.schema
         if op is SEND_EDGE:
             text = self._scope.sends.get(node.attrs["route"], "run.send({}, {})")
-            yield text.format(self._key(node), self._value(node.inputs[0]))
+            values = ", ".join(map(self._value, node.inputs))
+            yield text.format(self._key(node), f"({values})" if node.inputs[1:] else values)
         elif send := self._sends.get(node.name):
             sent = self._value(send.inputs[0])
             is_spent = self._last_reader[send.inputs[0]] is node and send.inputs[0] in self._locals
@@ -154,9 +156,9 @@ class StrandWriter:
                 self._key(node),
                 f"({sent} := None)" if is_spent else "None",
             )
-            yield f"{self._targets(node)}yield {', '.join(request)}"
+            yield f"{self._targets(node, is_flat=True)}yield {', '.join(request)}"
         elif op is RECV_EDGE:
-            yield f"{self._targets(node)}yield {self._key(node)}"
+            yield f"{self._targets(node, is_flat=True)}yield {self._key(node)}"
         elif not (doubts := self._doubts(node)):
             yield from self._run(node)
         else:

@@ -7,6 +7,7 @@ table, with that call's sizes in it. The native compiler is imported only when a
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -37,6 +38,8 @@ MAX_BOUND_BYTES = 16 << 20
 MAX_NODES_ON_THE_LOOP = 100
 MAX_BYTES_ON_THE_LOOP = 1 << 20
 MAX_ELEMENTS_ON_THE_LOOP = 1 << 20
+
+_shape_of = attrgetter("shape")
 
 
 class NativeRegion:
@@ -70,9 +73,23 @@ class NativeRegion:
             if plan.numpy:
                 values = yield from plan.numpy(run, *values)
             else:
-                values = [values[position] for position in plan.picks]
+                values = plan.pick(values)
             stage = plan.rest
         return values
+
+    def run_at_once(
+        self, args: Sequence[Any], max_bytes: int, clock: Callable[[], float], end: float
+    ) -> Sequence[Any] | None:
+        """The results, if a program that is bound gives them all, in so much memory and time."""
+        if not (bound := self._first.bindings.get(self._first.key(args))):
+            return None
+        plan, binding = bound
+        if not plan.program or plan.numpy or plan.rest:
+            return None
+        if binding.total_bytes > max_bytes or binding.largest_tensor_bytes > max_bytes:
+            return None
+        results = plan.program.run_at_once(binding, args, self._setting.scratch, clock, end)
+        return results and plan.pick([*args, *results])
 
     def _give_up(self, run: RunContext, reason: str) -> None:
         run.end_speculation()  # Its limit on tensors is lower, and the plain code rounds otherwise.
@@ -134,7 +151,7 @@ class Stage:
         return values
 
     def key(self, args: Sequence[Any]) -> Hashable:
-        shapes = tuple([arg.shape for arg in args])
+        shapes = tuple(map(_shape_of, args))
         if not self._steering:
             return shapes
         return shapes, *[(n, may_steer(args[n]) and args[n].tobytes()) for n in self._steering]

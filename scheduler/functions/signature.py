@@ -80,11 +80,13 @@ class Signature(ModelFunction):
         return [values[key] for key in self.flat_inputs]
 
     def _put_together(self, results: Sequence[Any]) -> dict[str, Any]:
-        values = dict(zip(self.flat_outputs, results, strict=True))
+        values = dict(zip(self.flat_outputs, results))  # noqa: B905 (A keyword slows it by half.)
+        if not self._definition.composite_outputs:
+            return values
         for key, composite in self._definition.composite_outputs.items():
             spec: Any = self.outputs[key]
             values[key] = spec.kind.of_parts([*map(values.pop, composite.keys.values())])
-        return dict(sorted(values.items())) if self._definition.composite_outputs else values
+        return dict(sorted(values.items()))
 
     def needed_nodes(self) -> list[Node]:
         return self._subgraph.needed_nodes()

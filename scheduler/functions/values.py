@@ -170,21 +170,21 @@ def copy_of(tensor: Any) -> Any:
 
 def hand_over(results: Sequence[Any], args: Sequence[Any]) -> list[Any]:
     """Results as arrays that are the caller's alone, or as the objects that they hold."""
-    taken = {id(_owner(arg)) for arg in args}
+    taken = set(map(_owner_id, args))
     arrays = []
     for value in results:
         if type(value) is Box:
             arrays.append(value.value)
-            continue
-        is_free = _is_all_of_its_memory(value) and id(_owner(value)) not in taken
-        arrays.append(value if is_free else np.array(value, order="C"))
-        if is_free:
-            taken.add(id(_owner(value)))
+        elif _is_all_of_its_memory(value) and (owner := _owner_id(value)) not in taken:
+            taken.add(owner)
+            arrays.append(value)
+        else:
+            arrays.append(np.array(value, order="C"))
     return arrays
 
 
-def _owner(value: Any) -> Any:
-    return value if not isinstance(value, np.ndarray) or value.base is None else value.base
+def _owner_id(value: Any) -> int:
+    return id(value if not isinstance(value, np.ndarray) or value.base is None else value.base)
 
 
 def _is_all_of_its_memory(value: Any) -> bool:

@@ -67,6 +67,7 @@ def recv(
 
 @internal("SendEdge")
 def SEND_EDGE(tensor: Tensor[T], /, *, route: str) -> None:
+    """Send a cut edge, or several as a tuple once `passes.bundles` has joined them."""
     raise NotImplementedError("The compiler writes it out, with the activation in its key.")
 
 

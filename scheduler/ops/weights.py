@@ -50,6 +50,15 @@ class Derivation:
     # The sources' serial numbers, the weights that were derived, and the node's outputs.
     latest: tuple[list[int], Sequence[Weight], Sequence[Any]] | None = None
 
+    def outputs_for(self, weights: Sequence[Any]) -> Sequence[Any] | None:
+        """The latest outputs, if they are of these weights."""
+        latest = self.latest
+        return latest[2] if latest and latest[0] == _serial_numbers(weights) else None
+
+
+def _serial_numbers(weights: Sequence[Any]) -> list[int]:
+    return [*map(_serial_number, map(as_weight, weights))]
+
 
 @internal("Derive")
 def DERIVE(
@@ -62,8 +71,8 @@ def DERIVE(
     Tout: tuple[DType, ...],
 ) -> Waits[Mixed[Tout]]:
     """Give `f(*weights)`, which runs again only once one of them has been written."""
-    numbers = [*map(_serial_number, map(as_weight, weights))]
-    if (latest := derivation.latest) is None or latest[0] != numbers:
+    if (outputs := derivation.outputs_for(weights)) is None:
+        numbers = _serial_numbers(weights)
         keys = [(digest, *(numbers[n] for n in own)) for digest, own in derivation.recipes]
         derived = [*map(_derived.get, keys)]
         if None in derived:
@@ -71,9 +80,9 @@ def DERIVE(
             derived = [*map(_derived.setdefault, keys, map(_weight_of, values))]
         found = [weight for weight in derived if weight]
         outputs = found if derivation.gives_weights else [w.lend(keep=True) for w in found]
-        latest = derivation.latest = numbers, found, outputs
+        derivation.latest = numbers, found, outputs
         yield
-    return latest[2]
+    return outputs
 
 
 def _weight_of(value: Any) -> Weight:

@@ -44,6 +44,13 @@ def _quiet_numpy() -> list[tuple[contextvars.ContextVar[Any], Any]]:
 _QUIET_NUMPY = _quiet_numpy()
 
 
+def _for_kernels() -> contextvars.Context:
+    context = contextvars.copy_context()  # A copy, so that kernels can't change the caller's.
+    for variable, value in _QUIET_NUMPY:
+        context.run(variable.set, value)
+    return context
+
+
 def never_swap(sent: Key, wanted: Key, waiter: Waiter) -> None:
     """Refuse the direct swap of two strands, for a run in which none may be handed off to."""
 
@@ -80,7 +87,13 @@ class Run:
     _tell_caller: Callable[[], None] | None = None  # While it is ENDING.
     _caller_is_waiting = _is_driven = False
 
-    def __init__(self, program: Program, timeslice: Timeslice, watcher: Watcher | None = None):
+    def __init__(
+        self,
+        program: Program,
+        timeslice: Timeslice,
+        watcher: Watcher | None = None,
+        context: contextvars.Context | None = None,
+    ):
         self.program = program
         self.timeslice = timeslice
         self._watcher = watcher
@@ -92,9 +105,7 @@ class Run:
             self._table = WatchedTable(self.rendezvous, watcher)
         self.send: Callable[[Key, Any], None] = self._table.send
         self._take: Callable[[Key, Strand], Any] = self._table.take
-        self.context = contextvars.copy_context()  # A copy, so that kernels can't change it.
-        for variable, value in _QUIET_NUMPY:
-            self.context.run(variable.set, value)
+        self.context = _for_kernels() if context is None else context
         self.ready: list[Strand] = []  # Runnable, and neither handed off to nor queued yet.
         self.strands: set[Strand] = set()
         self.fallbacks: dict[Any, None] = {}
@@ -389,7 +400,10 @@ class Run:
             return returned
         self.strands.remove(strand)
         if strand is self._main:
-            self._end(partial(self._return, returned))
+            if self._is_speculative:  # Nobody is waiting to be told.
+                self._results = returned
+            else:
+                self._end(partial(self._return, returned))
         return NOTHING_YET
 
     def enqueue(self, strand: Strand) -> None:

@@ -11,11 +11,12 @@ far less than to start a run, so a burst spends its time on answers.
 """
 
 from collections.abc import Sequence
+from contextvars import Context
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import trio
 
-from devices import transactions
 from devices.device_set import DeviceSet
 from devices.shapes import max_tensor_bytes
 from devices.timeslice import Timeslice
@@ -31,6 +32,7 @@ QUICK = 0.5  # Of a slice. It leaves a run room to be slower than the call befor
 CALLS_AFTER_A_MISS = 4  # This many quick runs must follow a dropped one, before the next.
 # A size that comes from data is in no forecast, and a kernel can't be stopped once it has begun.
 MAX_TENSOR_BYTES, MAX_HELD_BYTES = 4 << 20, 16 << 20
+UNCOUNTED_BYTES = 1 << 20
 AWAKE_IN_LINE = 16  # This many at the front of the line try for each pass, and the others sleep.
 
 
@@ -43,6 +45,10 @@ class Speculator:
         self._threaded = [device for device in devices if not device.takes_turns]
         self._front = trio.Semaphore(AWAKE_IN_LINE)
         self.callers_waiting = 0
+        # It has none of a caller's variables: an op's call must not see the past that its run sees.
+        self._context = Context()
+        self._context.run(np.seterr, all="ignore")
+        self._context.run(_confine, MAX_TENSOR_BYTES)
 
     def is_expected_quick(self, program: Program, args: Sequence[Any]) -> bool:
         if not program.last_call.was_quick or (program.access and self._isolation.has_steps):
@@ -70,10 +76,22 @@ class Speculator:
         """The results of a call, or None if it needs an ordinary run."""
         if not self.is_expected_quick(program, args):
             return None
-        run = Run(program, self._timeslice)
+        timeslice, limit = self._timeslice, min(max_tensor_bytes.get(), MAX_TENSOR_BYTES)
+        if shortcut := program.shortcut:
+            # No account counts its bytes, so it may take only what any run is granted.
+            room = min(limit, memory.run_bytes, UNCOUNTED_BYTES) if memory else limit
+            end = timeslice.clock() + timeslice.length
+            if (results := shortcut.call(args, room, timeslice.clock, end)) is not None:
+                program.last_call.records = ()
+                return results
+            if timeslice.clock() > end:
+                forecast_for(program, args).runs_before_speculating = CALLS_AFTER_A_MISS
+                return None
+        run = Run(program, timeslice, context=self._context.copy())
         account = memory and memory.open_account(run.context, MAX_HELD_BYTES)
         try:
-            run.context.run(_confine)
+            if account or limit < MAX_TENSOR_BYTES:
+                run.context.run(_confine, limit)
             results = run.speculate(args)
         finally:
             if account:
@@ -94,6 +112,5 @@ class Speculator:
                 forecast.runs_before_speculating -= 1
 
 
-def _confine() -> None:
-    max_tensor_bytes.set(min(max_tensor_bytes.get(), MAX_TENSOR_BYTES))
-    transactions.current.set(None)  # An op's call must not see the past that its own run sees.
+def _confine(limit: int) -> None:
+    max_tensor_bytes.set(min(max_tensor_bytes.get(), limit))

@@ -160,6 +160,7 @@ def forecast_for(program: Program, args: Sequence[Any]) -> Forecast:
         if type(arg) is np.ndarray and arg.dtype is STRING:
             size += size_in_bytes(arg)
     size_class = size.bit_length() // 2
-    forecast: Forecast = program.forecasts.get(size_class) or Forecast()
-    program.forecasts[size_class] = forecast
+    forecast: Forecast | None = program.forecasts.get(size_class)
+    if forecast is None:
+        forecast = program.forecasts[size_class] = Forecast()
     return forecast

@@ -88,7 +88,7 @@ class Follower:
         if frame.f_code is _NATIVE:
             self._is_in_kernel, frame.f_trace_lines = True, False
             label = Label(frame.f_locals["self"].name, "Native", None)
-            self._listener.enters(label, again="position" in frame.f_locals)
+            self._listener.enters(label, again="block" in frame.f_locals)
             return self._in_native_code
         return None
 

@@ -5,7 +5,7 @@ that has no native code needs no shape rule either.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +25,7 @@ from scheduler.compiler.native.translation import Translation, with_repeatable
 from scheduler.compiler.native.views import View
 from scheduler.compiler.numpy_code import link_plainly, link_with_regions
 from scheduler.compiler.outlining import MIN_NODES, is_heavy
+from scheduler.compiler.picking import Pick, picker
 from scheduler.compiler.regions import described
 from scheduler.compiler.source import FastPaths
 from scheduler.graph.graph import Graph, reachable
@@ -56,7 +57,7 @@ class StagePlan:
     program: NativeProgram | None = None
     numpy: Callable[..., Steps] | None = None  # From those values to the ones that are passed on.
     module: Module | None = None  # The module that holds `numpy`.
-    picks: Sequence[int] = ()  # Without it, the positions of the values that are passed on.
+    pick: Pick = tuple  # Without it, this takes the values that are passed on.
     rest: "Stage | None" = None  # The next stage. Without one, those values are the results.
 
 
@@ -178,7 +179,7 @@ def _plan(
         program,
         entry,
         module,
-        () if entry else [*map(given.index, passed)],
+        tuple if entry else picker([*map(given.index, passed)]),
         rest,
     )
 

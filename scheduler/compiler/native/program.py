@@ -1,9 +1,10 @@
 """A compiled program, its table for one set of shapes, and the memory that a run of it works in."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import islice
-from typing import Any, NamedTuple
+from itertools import islice, starmap
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,7 @@ from devices.shapes import max_tensor_bytes
 from devices.weights import Layout, Weight, as_weight
 from scheduler.compiler.native.assembly import assemble, kernels, pace
 from scheduler.compiler.native.builder import StepBuilder
-from scheduler.compiler.native.codegen.driver import FINISHED, Header, Instruction
+from scheduler.compiler.native.codegen.driver import FINISHED, NOT_IN_C_ORDER, Header, Instruction
 from scheduler.compiler.native.codegen.launch import Base, Start
 from scheduler.compiler.native.fusion import optimize
 from scheduler.compiler.native.memory import ScratchPlan
@@ -22,6 +23,7 @@ from scheduler.compiler.native.packing import Packed, pack_all
 from scheduler.compiler.native.steps import walk
 from scheduler.compiler.native.symbols import Size, deferred_items, is_static
 from scheduler.compiler.native.views import Buffer, Ints, View, aligned_empty
+from scheduler.compiler.picking import picker
 from scheduler.ops.protocol import RunContext
 
 MAX_IDLE_BLOCKS = 4
@@ -37,6 +39,7 @@ class Binding(NamedTuple):
     computed: Sequence[NDArray[Any]]  # The table points into these.
     scratch_bytes: int
     largest_tensor_bytes: int
+    total_bytes: int  # Of the scratch and the results.
     results: Sequence[tuple[Ints, Any]]  # The shape and the dtype of each.
 
     @property
@@ -51,7 +54,7 @@ class Scratch:
         self._idle: list[NDArray[Any]] = []
 
     def take(self, size: int) -> NDArray[Any]:
-        if size > _idle_limit():
+        if size > MIN_IDLE_LIMIT and size > _idle_limit():
             return aligned_empty((size,), UINT8)
         try:
             block = self._idle.pop()
@@ -63,7 +66,8 @@ class Scratch:
         return aligned_empty((min(size + size // 2, _idle_limit()),), UINT8)
 
     def give_back(self, block: NDArray[Any]) -> None:
-        if len(self._idle) < MAX_IDLE_BLOCKS and len(block) <= _idle_limit():
+        is_kept = len(block) <= MIN_IDLE_LIMIT or len(block) <= _idle_limit()
+        if is_kept and len(self._idle) < MAX_IDLE_BLOCKS:
             self._idle.append(block)
 
     @staticmethod
@@ -99,7 +103,7 @@ class NativeProgram:
         weights = [b for b in used if isinstance(b.source, int) and b.is_steady]
         own = [b for b in used if b in builder.forms and not isinstance(b.source, int)]
         layouts = {b: builder.forms[b][1] if b in builder.forms else Packed.by() for b in used}
-        self._inputs: list[Any] = [buffer.source for buffer in inputs]
+        self._inputs = picker([cast(int, buffer.source) for buffer in inputs])
         self._weights: list[tuple[Any, Layout]] = [(b.source, layouts[b]) for b in weights]
         pack_all([(as_weight(buffer.source), layouts[buffer]) for buffer in own])
         self._own_forms = [as_weight(buffer.source).forms[layouts[buffer]] for buffer in own]
@@ -181,7 +185,9 @@ class NativeProgram:
         places, numbers = self._relocations
         table[places] += np.array([*starts, *(a.ctypes.data for a in computed)], INT64)[numbers]
         results = [(tuple(take(rank)), dtype) for rank, dtype in self._results]
-        return Binding(table, table.ctypes.data, computed, end, max(values, default=0), results)
+        total = end + sum(math.prod(shape) * dtype.itemsize for shape, dtype in results)
+        largest = max(values, default=0)
+        return Binding(table, table.ctypes.data, computed, end, largest, total, results)
 
     def elements_computed(self, sizes: Sequence[Any]) -> int:
         """How many `bind` would make for such a call, which is most of its work."""
@@ -209,21 +215,41 @@ class NativeProgram:
         scratch: Scratch,
     ) -> Waits[list[Any] | None]:
         """The results, or None if a check has failed."""
-        inputs = []
-        for source in self._inputs:
-            array = np.asarray(args[source])
-            if not array.flags.c_contiguous:
-                array = yield from _in_c_order(run, array)
-            inputs.append(array)
-        results = [np.empty(*result) for result in binding.results]
+        inputs = [*map(np.asarray, self._inputs(args))]
+        results = [*starmap(np.empty, binding.results)]
         block = scratch.take(binding.scratch_bytes)
-        arrays, position = (block, *results, *inputs, *forms, *self._own_forms), 0
         try:
-            while (position := self._drive(binding.address, arrays, position)) >= 0:
+            arrays = (block, *results, *inputs, *forms, *self._own_forms)
+            if (position := self._drive(binding.address, arrays, 0)) == NOT_IN_C_ORDER:
+                for number, array in enumerate(inputs):
+                    if not array.flags.c_contiguous:
+                        inputs[number] = yield from _in_c_order(run, array)
+                arrays, position = (block, *results, *inputs, *forms, *self._own_forms), 0
+            while position >= 0:
                 if run.clock() > run.slice_end:
                     yield
+                position = self._drive(binding.address, arrays, position)
         finally:
             scratch.give_back(block)
+        return results if position == FINISHED else None
+
+    def run_at_once(
+        self,
+        binding: Binding,
+        args: Sequence[Any],
+        scratch: Scratch,
+        clock: Callable[[], float],
+        end: float,
+    ) -> list[Any] | None:
+        """As `run`, but give up where that would yield, pack a weight or copy an argument."""
+        if (forms := self.forms(args)) is None:
+            return None
+        results = [*starmap(np.empty, binding.results)]
+        block, position = scratch.take(binding.scratch_bytes), 0
+        arrays = (block, *results, *map(np.asarray, self._inputs(args)), *forms, *self._own_forms)
+        while (position := self._drive(binding.address, arrays, position)) >= 0 and clock() <= end:
+            pass
+        scratch.give_back(block)
         return results if position == FINISHED else None
 
 

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
+from scheduler.compiler.native.codegen import objects
 from scheduler.compiler.native.codegen.ir import (
     ADDRESS,
     VOID,
@@ -22,6 +23,7 @@ from scheduler.compiler.native.codegen.ir import (
     Type,
     Value,
 )
+from scheduler.compiler.native.codegen.objects import ArrayField
 
 # How threads wait, in nanoseconds. An idle worker looks for work for a while, and then sleeps. It
 # yields its core between looks, and so learns whether another thread wants it. If one does, the
@@ -38,7 +40,7 @@ _HAS_AFFINITY = hasattr(os, "sched_setaffinity")
 _MASK_WORDS = 16  # The size of the C library's set of cores.
 
 # What the driver returns, unless it is a position to go on from.
-FINISHED, FAILED = -1, -2
+FINISHED, FAILED, NOT_IN_C_ORDER = -1, -2, -3
 # The driver returns after about this many nanoseconds. A longer instruction is done in pieces.
 TURN_TIME = 400_000
 
@@ -88,19 +90,24 @@ LANE_WORDS = 16  # Two cache lines, since CPUs fetch them in pairs.
 
 
 def write_driver() -> IrFunction:
-    """(table, arrays, position) -> FINISHED, FAILED, or the position at which its turn ended.
+    """(table, arrays, position) -> how it ended, or the position at which its turn did.
 
     `arrays` is a Python tuple of NumPy arrays, whose addresses are quicker to find here than in
     Python. A position has an instruction's number in its low half, and a cell's in its high half.
     """
-    code = IrFunction(ADDRESS, ADDRESS, WORD)
+    code = IrFunction(ADDRESS, WORD, WORD)
     table, arrays, start = code.parameters
     words = Pointer(table, "i64")
     pool = _pointer(words + Header._fields.index("pool"))
     end, count = ((words + Header._fields.index(f)).load() for f in ("instructions", "arrays"))
-    bases = _data(arrays, code.constant(0))
+    given = objects.items_of(arrays)
+    bases = objects.field(given.load(), ArrayField.DATA).convert("inttoptr", "ptr")
     with code.loop(0, start.equals(0).choose(count, 0)) as number:
-        (Pointer(bases, "ptr") + number).store(_data(arrays, number))
+        array = (given + number).load()
+        flags = objects.field(array, ArrayField.FLAGS, "i32")
+        with code.when((flags & objects.C_CONTIGUOUS).equals(0), rarely=True):
+            code.return_(NOT_IN_C_ORDER)
+        (Pointer(bases, "i64") + number).store(objects.field(array, ArrayField.DATA))
     (Pointer(bases, "i64") + count).store(code.constant(0))
 
     position, cell = Local(start & 0xFFFFFFFF), Local(start >> 32)
@@ -126,13 +133,6 @@ def write_driver() -> IrFunction:
     ending = (position.value > end).choose(FAILED, code.constant(FINISHED))
     code.return_((position.value < end).choose(position.value | (cell.value << 32), ending))
     return code
-
-
-def _data(arrays: Value, number: Value) -> Value:
-    """An array's first field, after the header of any object, is the address of its elements."""
-    items = Pointer((Pointer(arrays, "i8") + tuple.__basicsize__).address, "ptr")
-    array = Pointer((items + number).load(), "i8")
-    return Pointer((array + object.__basicsize__).address, "ptr").load()
 
 
 def write_worker() -> IrFunction:

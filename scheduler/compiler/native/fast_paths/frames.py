@@ -10,11 +10,9 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from devices.dtypes import BOOL, INT64, DType
+from scheduler.compiler.native.codegen import objects
 from scheduler.compiler.native.codegen.ir import FLAG, VOID, WORD, IrFunction, Local, Type, Value
-from scheduler.compiler.native.codegen.operations import ELEMENTS
-from scheduler.compiler.native.fast_paths import objects
-from scheduler.compiler.native.fast_paths.arrays import Array, Vector, Word
-from scheduler.compiler.native.fast_paths.objects import (
+from scheduler.compiler.native.codegen.objects import (
     INT,
     ArrayField,
     DTypeField,
@@ -22,6 +20,8 @@ from scheduler.compiler.native.fast_paths.objects import (
     field,
     items_of,
 )
+from scheduler.compiler.native.codegen.operations import ELEMENTS
+from scheduler.compiler.native.fast_paths.arrays import Array, Vector, Word
 
 MAX_ARRAYS = 64  # The most inputs, and the most arrays that a call makes.
 _MAX_RANK = 16

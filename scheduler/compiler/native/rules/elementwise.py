@@ -69,6 +69,7 @@ def like(builder: StepBuilder, node: Node, x: View) -> View:
 @rule("AddN")
 def add_n(builder: StepBuilder, node: Node, *addends: View) -> View:
     same_shapes(*addends)
+    builder.computing += max(len(addends) - 2, 0)  # NumPy makes a call for each addition.
     return reduce(partial(builder.apply, "Add"), addends)
 
 

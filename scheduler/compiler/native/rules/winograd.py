@@ -18,7 +18,7 @@ from scheduler.compiler.native.views import View
 
 MIN_CHANNELS = 32  # With fewer, the transforms cost what the products save.
 # A transformed filter is larger, and takes as long to read as to use for some 15 squares.
-_MIN_SQUARES = {4: 16, 2: 12}
+_MIN_SQUARES = {4: 32, 2: 12}
 _LARGE_FILTER = 9 << 15  # Where the image's size varies, such a filter is taken for a small one's.
 
 
