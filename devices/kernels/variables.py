@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 from attrs import frozen
@@ -22,6 +22,12 @@ from devices.weights import Weight
 ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 
 
+class Watcher(Protocol):
+    """What keeps a variable's Weight from call to call."""
+
+    def forget(self) -> None: ...
+
+
 class Variable(Versioned):
     """What a resource handle and a reference both are at run time.
 
@@ -29,7 +35,7 @@ class Variable(Versioned):
     next write in place copies it first. Once native code has read the array, a `Weight` holds it.
     """
 
-    __slots__ = ("__weakref__", "_lent", "_value", "declared_shape", "name")
+    __slots__ = ("__weakref__", "_lent", "_value", "_watchers", "declared_shape", "name")
 
     def __init__(
         self, name: str = "", declared_shape: Shape = UNKNOWN_SHAPE, *, is_shared: bool = True
@@ -39,6 +45,7 @@ class Variable(Versioned):
         self.declared_shape = declared_shape
         self._value: Any = None
         self._lent = False
+        self._watchers: weakref.WeakSet[Watcher] | None = None
 
     def __str__(self) -> str:
         return f"variable {self.name!r}" if self.name else "variable"
@@ -47,10 +54,18 @@ class Variable(Versioned):
     def is_initialized(self) -> bool:
         return self.history()[0]._value is not None
 
-    @property
-    def latest(self) -> Any:
-        """What it holds, which is what any call sees while no step is in progress."""
-        return self._value
+    def watch(self, watcher: Watcher) -> Weight | None:
+        """The Weight that every call sees, if there is one. The watcher is told when that ends."""
+        if type(value := self._value) is not Weight or self.pasts:
+            return None
+        self._watchers = self._watchers or weakref.WeakSet()
+        self._watchers.add(watcher)
+        return value
+
+    def _tell_watchers(self) -> None:
+        watchers, self._watchers = self._watchers, None
+        for watcher in watchers or ():
+            watcher.forget()
 
     @property
     def nbytes(self) -> int:
@@ -62,6 +77,7 @@ class Variable(Versioned):
         return copy
 
     def take_value(self, copy: Self) -> None:
+        self._tell_watchers()
         self._value, self._lent = copy._value, True
 
     def read(self, *, keep: bool = True) -> Any:
@@ -113,12 +129,14 @@ class Variable(Versioned):
         self._replace(None, is_lent=False)
 
     def _replace(self, value: Any, *, is_lent: bool) -> None:
+        self._tell_watchers()
         self.before_replacing()
         self._value, self._lent = value, is_lent
 
     def writable(self, part: Any) -> Any:
         """The array that `peek` has found, made safe to change in place at the index `part`."""
         if type(self._value) is Weight:
+            self._tell_watchers()
             weight, is_lent = weakref.ref(self._value), self._value.is_lent
             self._value = self._value.array()
             # A run in flight that has read the weight keeps it alive.

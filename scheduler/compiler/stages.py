@@ -39,7 +39,7 @@ MAX_NODES_ON_THE_LOOP = 100
 MAX_BYTES_ON_THE_LOOP = 1 << 20
 MAX_ELEMENTS_ON_THE_LOOP = 1 << 20
 
-_shape_of = attrgetter("shape")
+shape_of = attrgetter("shape")
 
 
 class NativeRegion:
@@ -65,7 +65,7 @@ class NativeRegion:
                 while (forms := program.forms(values)) is None:
                     run.end_speculation()
                     yield from stage.pack(plan, values, args)
-                results = yield from program.run(run, binding, values, forms, self._setting.scratch)
+                results = yield from program.run(run, binding, values, forms, self.scratch)
                 if results is None:
                     self._give_up(run, "A check failed in native code.")
                     return None
@@ -77,19 +77,20 @@ class NativeRegion:
             stage = plan.rest
         return values
 
-    def run_at_once(
-        self, args: Sequence[Any], max_bytes: int, clock: Callable[[], float], end: float
-    ) -> Sequence[Any] | None:
-        """The results, if a program that is bound gives them all, in so much memory and time."""
-        if not (bound := self._first.bindings.get(self._first.key(args))):
-            return None
-        plan, binding = bound
-        if not plan.program or plan.numpy or plan.rest:
-            return None
-        if binding.total_bytes > max_bytes or binding.largest_tensor_bytes > max_bytes:
-            return None
-        results = plan.program.run_at_once(binding, args, self._setting.scratch, clock, end)
-        return results and plan.pick([*args, *results])
+    def whole_binding(self, args: Sequence[Any]) -> "tuple[StagePlan, Any] | None":
+        """The plan and the binding for all calls of these shapes, if they are all native code."""
+        bound = self._first.bindings.get(self._first.key(args))
+        is_whole = bound and not (bound[0].numpy or bound[0].rest or self._first.steering)
+        return bound if is_whole else None
+
+    @property
+    def generation(self) -> int:
+        """How often its bindings have been dropped."""
+        return self._first.generation
+
+    @property
+    def scratch(self) -> "Scratch":
+        return self._setting.scratch
 
     def _give_up(self, run: RunContext, reason: str) -> None:
         run.end_speculation()  # Its limit on tensors is lower, and the plain code rounds otherwise.
@@ -136,8 +137,8 @@ class Stage:
         self.weight_positions = [n for n, value in parameters if value in self.weights]
         self.plans: list[StagePlan] = []
         self.bindings: dict[Hashable, tuple[StagePlan, Any]] = {}
-        self._bound_bytes = 0
-        self._steering: frozenset[int] = frozenset()
+        self._bound_bytes = self.generation = 0
+        self.steering: frozenset[int] = frozenset()
         self.plain: StagePlan | None = None  # For the calls that are not worth a binding.
         self._job: Job[Any] | None = None
 
@@ -151,10 +152,10 @@ class Stage:
         return values
 
     def key(self, args: Sequence[Any]) -> Hashable:
-        shapes = tuple(map(_shape_of, args))
-        if not self._steering:
+        shapes = tuple(map(shape_of, args))
+        if not self.steering:
             return shapes
-        return shapes, *[(n, may_steer(args[n]) and args[n].tobytes()) for n in self._steering]
+        return shapes, *[(n, may_steer(args[n]) and args[n].tobytes()) for n in self.steering]
 
     def signature(self, call: CallShapes) -> Hashable:
         """What a plan takes for granted, with no guard."""
@@ -238,7 +239,7 @@ class Stage:
     def _add(self, plan: "StagePlan | None", call: CallShapes) -> bool:
         if plan:
             assert plan.tape.evaluate(call.find) is not None, "It would be planned for ever."
-            self._steering |= plan.steering
+            self.steering |= plan.steering
             self.plans = [*self.plans[1 - MAX_PLANS :], plan]
         return plan is not None
 
@@ -259,6 +260,7 @@ class Stage:
         size = binding.nbytes if binding else 0
         if len(self.bindings) >= MAX_BINDINGS or self._bound_bytes + size > MAX_BOUND_BYTES:
             self.bindings, self._bound_bytes = {}, 0
+            self.generation += 1
         self.bindings[key] = plan, binding
         self._bound_bytes += size
 

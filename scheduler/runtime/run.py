@@ -143,7 +143,7 @@ class Run:
         self._caller_context, self._args = contextvars.copy_context(), args
         try:
             async with trio.open_nursery() as self._nursery:
-                self._main = self._new_strand(self.program.device, self.program.entry(self, *args))
+                self._main = self._new_strand(self.program.device, self._first_steps(args))
                 self._start(self._main)
                 if self._results is None:
                     self._caller_is_waiting, self._ticket = True, self.ticket
@@ -166,6 +166,13 @@ class Run:
             raise failure
         finally:
             del failure
+
+    def _first_steps(self, args: Sequence[Any]) -> Steps:
+        """Threads, simulations and timelines all need the generated code."""
+        program = self.program
+        if program.shortcut and type(self) is Run and not self._watcher:
+            return program.shortcut.steps(program.entry, self, args)
+        return program.entry(self, *args)
 
     def speculate(self, args: Sequence[Any]) -> Sequence[Any] | None:
         """Run for one slice on this thread, without trio. Give the results if that is enough."""

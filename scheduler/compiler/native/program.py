@@ -237,13 +237,12 @@ class NativeProgram:
         self,
         binding: Binding,
         args: Sequence[Any],
+        forms: list[Any],
         scratch: Scratch,
         clock: Callable[[], float],
         end: float,
     ) -> list[Any] | None:
-        """As `run`, but give up where that would yield, pack a weight or copy an argument."""
-        if (forms := self.forms(args)) is None:
-            return None
+        """As `run`, but give up where that would yield, or copy an argument."""
         results = [*starmap(np.empty, binding.results)]
         block, position = scratch.take(binding.scratch_bytes), 0
         arrays = (block, *results, *map(np.asarray, self._inputs(args)), *forms, *self._own_forms)

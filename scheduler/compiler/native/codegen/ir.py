@@ -191,10 +191,10 @@ class Pointer:
             name, arguments = self._masked("scatter", value.type, None)
             code.call(VOID, name, value, *arguments)
 
-    def prefetch(self) -> None:
-        """Have it read into the second-level cache. Any address will do."""
+    def prefetch(self, *, to_write: bool = False) -> None:
+        """Have it read into the second-level cache, or the first to write. Any address will do."""
         code = self.address.code
-        options = (code.constant(number, Type("i32")) for number in (0, 2, 1))
+        options = (code.constant(n, Type("i32")) for n in (to_write, 3 if to_write else 2, 1))
         code.call(VOID, "llvm.prefetch.p0", self.address, *options)
 
     def _masked(self, kind: str, type: Type, mask: Value | None) -> tuple[str, list[Value]]:

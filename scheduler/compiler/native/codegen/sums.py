@@ -14,7 +14,7 @@ from scheduler.compiler.native.codegen.tiling import LONGEST_SUM, Tile
 from scheduler.compiler.native.steps import DEPTHWISE, PADDING, PRODUCT
 from scheduler.compiler.native.views import Ints
 
-_LINE_BYTES = 64
+LINE_BYTES = 64
 
 
 class Form(NamedTuple):
@@ -30,6 +30,7 @@ class Form(NamedTuple):
     prefetches: bool
     in_bands: bool
     pairs_rows: bool  # Its formula is long, and is evaluated for two rows at once.
+    fetches_results: bool
     dots: Dots | None  # For a product of bytes.
 
 
@@ -125,7 +126,7 @@ class Sums:
         with code.loop(first, last) as k:
             if copy:  # The next band comes in while this one is multiplied.
                 ahead = self._weights[0] + (k + (last - first)) * self._taps.weights.strides[0]
-                for column in range(0, tile.columns, _LINE_BYTES // self._form.dtype.itemsize):
+                for column in range(0, tile.columns, LINE_BYTES // self._form.dtype.itemsize):
                     (ahead + column).prefetch()
 
             def weight(vector: int) -> Value:

@@ -23,6 +23,7 @@ from scheduler.compiler.native.codegen.launch import (
     BYTE_TIME,
     INSTRUCTION_TIME,
     LAUNCH_TIME,
+    WORTH_SHARING,
     KernelScope,
     Launch,
     block_size,
@@ -30,7 +31,7 @@ from scheduler.compiler.native.codegen.launch import (
     unravel,
 )
 from scheduler.compiler.native.codegen.operations import ELEMENTS, cost_of
-from scheduler.compiler.native.codegen.sums import Form, Sums, Taps, TileGrid
+from scheduler.compiler.native.codegen.sums import LINE_BYTES, Form, Sums, Taps, TileGrid
 from scheduler.compiler.native.codegen.target import Target
 from scheduler.compiler.native.codegen.tiling import LONGEST_SUM, choose_tile, cycles
 from scheduler.compiler.native.steps import PRODUCT, Head, Nest
@@ -50,6 +51,8 @@ _BAND_ROWS, _BAND_BYTES, _BAND_TILES_DOWN = 64, 2048, 8
 _THIN_BAND_ROWS, _THIN_BAND_BYTES = 8, 16384  # For one row of results.
 _LONGEST_BANDED_CELL = 1_000_000
 _LONG_FORMULA = 20
+_ROWS_ADVANTAGE = 4
+_LONG_TILE = 64  # So many steps hide the time that fetching the lines of its results takes.
 
 _Span = tuple[Value, Value]  # The extent of a cell's tiles along one axis.
 
@@ -92,6 +95,7 @@ def _launch(nest: Nest, head: Head, rows: Any, target: Target) -> Launch:
         prefetches=is_far and tile.columns == panel,
         in_bands=in_bands,
         pairs_rows=tile.rows > 1 and cost_of(nest.terms) >= _LONG_FORMULA,
+        fetches_results=is_product and typical(inner) >= _LONG_TILE and tile.rows > 1,
         dots=target.dots if dtype.kind == "i" else None,
     )
     formula_time = tile.rows * tile.vectors * (cost_of(nest.terms) + 2) * INSTRUCTION_TIME
@@ -146,9 +150,13 @@ def _divide(
             down, min(_BLOCK_TILES, wanted if is_narrow else _LONGEST_CELL / tile_time)
         )
         block_across = block_size(across, wanted / block_down)
+    # Threads take neighbouring cells, so each reads only its share of the larger operand. But rows
+    # have the advantage, since a thread then finds the last layer's results in its own cache.
+    columns_first = form.kind == PRODUCT and columns * taps > _ROWS_ADVANTAGE * rows
+    if matrices == 1 and not (form.in_bands or columns_first):
+        shares = ceil_div(ceil_div(down, block_down), target.threads) * target.threads
+        block_down = ceil_div(down, shares) if time >= WORTH_SHARING else block_down
     blocks = ceil_div(down, block_down), ceil_div(across, block_across)
-    # Threads take neighbouring cells, so each reads only its share of the larger operand.
-    columns_first = form.kind == PRODUCT and columns * taps > rows
     short = min((down * tile.rows - rows) // _SHORTER_BY, down) * form.has_short_tiles
     ahead = ceil_div(tile.columns * itemsize, down if columns_first else block_down)
     order = blocks[::-1] if columns_first else blocks
@@ -200,6 +208,8 @@ def _write_by_tiles(
         number, column = (slow, fast) if form.by_rows else (fast, slow)
         top, height = number * tile.rows, code.constant(tile.rows)
         turn = number - is_swapped.choose(0, down[0])  # Among the tiles that share a panel.
+        if form.fetches_results:
+            _fetch_results(form, matrix, top, column * tile.columns)
         if form.has_short_tiles:
             is_tall = number < grid.tall_tiles
             top -= (number - grid.tall_tiles).at_least(0) * _SHORTER_BY
@@ -211,6 +221,14 @@ def _write_by_tiles(
             Sums(form, tile.rows, grid, own, top, column, turn).write(results)
         height = (grid.rows - top).at_most(height)
         _write_formula(form, matrix, results, top, height, column * tile.columns, grid.columns)
+
+
+def _fetch_results(form: Form, matrix: Operands, top: Value, left: Value) -> None:
+    """Another core may hold the lines that a tile will write."""
+    for target in matrix.targets[-1:]:
+        with top.code.loop(top, top + form.tile.rows) as row:
+            for column in range(0, form.tile.columns, LINE_BYTES // form.dtype.itemsize):
+                (target.at(row).start + (left + column)).prefetch(to_write=True)
 
 
 def _write_in_bands(
