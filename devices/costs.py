@@ -47,11 +47,16 @@ class Link:
         return self.latency + size / self.bandwidth
 
 
-# The figures below were measured on float32, on one core of an AMD EPYC with OpenBLAS.
-_CALL = 2e-6
-_PER_ELEMENT = 1e-10  # Read or written.
-_PER_MULTIPLY_ADD = 2.3e-11  # In BLAS.
-_PER_DEPTHWISE_MULTIPLY_ADD = 2e-10
+@frozen
+class Speeds:
+    """The seconds that the parts of a float32 kernel take on one core."""
+
+    call: float
+    element: float  # Read or written.
+    multiply_add: float
+    depthwise_multiply_add: float
+    slower: Mapping[str, float]  # By op, how many times as long as an addition an element takes.
+    has_im2col: bool  # Whether a convolution first copies its windows out.
 
 
 def _each(table: Mapping[str, float]) -> dict[str, float]:
@@ -70,7 +75,6 @@ _GATHERS = frozenset({"Gather", "GatherNd", "GatherV2", "ResourceGather"})
 _PRODUCTS = frozenset({"BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum", "MatMul"})
 _CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")  # And their gradients.
 
-# How many times as long as an addition they take over an element.
 _SLOWER = _each(
     {
         "BiasAdd FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3 LeakyRelu MaxPool": 3,
@@ -82,6 +86,8 @@ _SLOWER = _each(
         "Acos Asin Atan Atan2 Cosh Digamma Lgamma Sinh Softplus Tan TopKV2": 60,
     }
 )
+# These were measured on an AMD EPYC with AVX2 and OpenBLAS.
+NUMPY = Speeds(2e-6, 1e-10, 2.3e-11, 2e-10, _SLOWER, has_im2col=True)
 # Multiply-adds of a product that take as long, for each n**3 of a matrix.
 _FACTORINGS = _each(
     {
@@ -92,30 +98,31 @@ _FACTORINGS = _each(
 )
 
 
-def estimate(kernel: Kernel) -> float:
-    """About what NumPy takes on one core: a call, a pass over each tensor, and any arithmetic."""
+def estimate(kernel: Kernel, speeds: Speeds = NUMPY) -> float:
+    """Its time on one core, by default on NumPy: a call, a pass over each tensor, any arithmetic."""
     if kernel.op in _VIEWS:
-        return _CALL
+        return speeds.call
     tensors = (*kernel.inputs, *kernel.outputs)
     if kernel.op in _GATHERS:
         tensors = (*kernel.outputs, *tensors[1:])
-    passes = _PER_ELEMENT * _SLOWER.get(kernel.op, 1) * sum(map(math.prod, tensors))
-    return _CALL + passes + _arithmetic(kernel.op, tensors)
+    passes = speeds.element * speeds.slower.get(kernel.op, 1) * sum(map(math.prod, tensors))
+    return speeds.call + passes + _arithmetic(kernel.op, tensors, speeds)
 
 
-def _arithmetic(op: str, tensors: Shapes) -> float:
+def _arithmetic(op: str, tensors: Shapes, speeds: Speeds) -> float:
     if op in _PRODUCTS and len(tensors) == 3:
-        return _PER_MULTIPLY_ADD * _multiply_adds(tensors)
+        return speeds.multiply_add * _multiply_adds(tensors)
     if op.startswith(_CONVOLUTIONS) and len(tensors) >= 3:
         # The third is the convolution's result, or the gradient of that.
         filter, result = tensors[-1 if "Filter" in op else 1], tensors[2]
         if op.startswith("Depthwise"):
-            return _PER_DEPTHWISE_MULTIPLY_ADD * math.prod(result) * math.prod(filter[:2])
+            return speeds.depthwise_multiply_add * math.prod(result) * math.prod(filter[:2])
         windows = math.prod(result) / max([*filter[-1:], 1]) * math.prod(filter[:-1])
-        return _PER_ELEMENT * windows + _PER_MULTIPLY_ADD * windows * math.prod(filter[-1:])
+        copying = speeds.element if speeds.has_im2col else 0
+        return windows * (copying + speeds.multiply_add * math.prod(filter[-1:]))
     if op in _FACTORINGS and tensors:
         side = min(tensors[0][-2:], default=0)
-        return _PER_MULTIPLY_ADD * _FACTORINGS[op] * math.prod(tensors[0]) * side
+        return speeds.multiply_add * _FACTORINGS[op] * math.prod(tensors[0]) * side
     return 0.0
 
 

@@ -8,6 +8,8 @@ from functools import cache, partial
 
 from attrs import evolve
 
+from devices.costs import Kernel
+from devices.dtypes import DType
 from scheduler.compiler.backend import Bindings
 from scheduler.compiler.call_graph import CallGraph, PlacedFunction
 from scheduler.compiler.generator import CodeGenerator
@@ -15,6 +17,7 @@ from scheduler.compiler.program import Program
 from scheduler.compiler.region_pass import RegionPass
 from scheduler.compiler.shortcut import Shortcut
 from scheduler.graph.graph import Body, Graph
+from scheduler.graph.nodes import Node
 from scheduler.passes.bundles import bundle_transfers
 from scheduler.passes.optimize import optimize
 from scheduler.passes.order import order_plain_ops, sends_first
@@ -34,11 +37,12 @@ def compile_program(
     # Weights may be moved to a loop only if that can't send them to another memory.
     is_all_native = all(bindings.is_native(d.name) and not d.is_remote for d in devices)
     has_gpu = any(device.name.type == "GPU" for device in devices)
+    native_cost = _native_cost if bindings.is_native(site.device) else None
     optimized = cache(lambda body: optimize(body.graph, for_native=is_all_native, has_gpu=has_gpu))
 
     def place_function(body: Body, site: Site) -> Graph:
         graph = optimized(body)
-        graph = place(graph, site, devices, bindings, placement)
+        graph = place(graph, site, devices, bindings, placement, native_cost)
         for backend in backends:
             graph = backend.relocate(graph)
         return graph
@@ -70,3 +74,11 @@ def compile_program(
     for backend in backends:
         program = backend.finish(program)
     return program
+
+
+def _native_cost(node: Node, kernel: Kernel, dtypes: list[DType]) -> float | None:
+    try:
+        from scheduler.compiler.native.speeds import native_cost  # This loads LLVM.
+    except (ImportError, OSError):  # Then every region will run on NumPy.
+        return None
+    return native_cost(node, kernel, dtypes)

@@ -8,7 +8,7 @@ from scheduler.compiler.backend import Bindings
 from scheduler.compiler.call_graph import CallGraph, PlacedFunction
 from scheduler.compiler.fallbacks import Fallbacks, fallbacks_of
 from scheduler.compiler.outlining import outline, why_not_native
-from scheduler.compiler.regions import Outliner, pure_runs
+from scheduler.compiler.regions import Dims, Outliner, pure_runs
 from scheduler.graph.graph import Body, Graph, callees, with_callees
 from scheduler.graph.nodes import Node, Output
 from scheduler.graph.structure import ARG, RETURN
@@ -19,6 +19,7 @@ from scheduler.passes.deadness import conditions_of, possibly_dead, steers_deadn
 from scheduler.passes.order import has_overlap
 from scheduler.passes.place import Site
 from scheduler.passes.strands import segments
+from scheduler.passes.weights import is_read
 
 
 class RegionPass:
@@ -29,7 +30,8 @@ class RegionPass:
 
     def outline(self, graph: Graph, site: Site) -> Graph:
         declared = zip(graph.parameters, site.shapes, strict=False)
-        outliner = Outliner(graph, {Output(name): shape.dims for name, shape in declared})
+        dims = {Output(name): shape.dims for name, shape in declared}
+        outliner = Outliner(graph, dims | _variables_dims(graph))
         dead, overlaps = conditions_of(graph), has_overlap(graph, self._bindings.devices)
 
         def is_pure(node: Node) -> bool:
@@ -80,6 +82,12 @@ class RegionPass:
             return self._lowered[callee]
 
         return with_callees(node, lowered)
+
+
+def _variables_dims(graph: Graph) -> dict[Output, Dims]:
+    """The declared shapes of what is read. A step's weights get kernels that suit their size."""
+    handles = ((node, graph[node.inputs[0].node]) for node in graph.nodes if is_read(node))
+    return {Output(read.name): h.attrs["shape"].dims for read, h in handles if "shape" in h.attrs}
 
 
 def _is_kernel(node: Node) -> bool:

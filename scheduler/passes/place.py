@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Final, Literal, Protocol
 
 from attrs import evolve, field, frozen
 
+from devices.costs import Kernel
 from devices.device import Device
 from devices.device_set import DeviceSet, spec_of
-from devices.dtypes import RESOURCE
+from devices.dtypes import RESOURCE, DType
 from devices.errors import Error, invalid
 from devices.kernels import Trait
 from devices.names import ANYWHERE, DeviceSpec
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 AUTO: Final = "auto"
 Placement = Callable[[Node], str | Device | None] | Literal["auto"]
+# The seconds that a node takes on inputs of these dtypes, or None if it has no native code.
+NativeCost = Callable[[Node, Kernel, list[DType]], float | None]
 
 
 class ResourcePlacement(Protocol):
@@ -70,6 +73,7 @@ def place(
     devices: DeviceSet,
     resources: ResourcePlacement,
     placement: Placement | None = None,
+    native_cost: NativeCost | None = None,
 ) -> PlacedGraph:
     """Set each node's `device` to a full name, but for constants, which any device can have.
 
@@ -118,7 +122,7 @@ def place(
         from scheduler.passes.auto import schedule  # Most programs never load it.
 
         free = evolve(graph, nodes=tuple(nodes))
-        nodes, scheduled = schedule(free, site, devices, groups, settled)
+        nodes, scheduled = schedule(free, site, devices, groups, settled, native_cost)
     group_of = {node.name: members for members in groups for node in members}
     for node in nodes:
         if node.name in group_of:

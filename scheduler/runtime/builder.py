@@ -20,7 +20,7 @@ from scheduler.functions.subgraph import Subgraph
 from scheduler.graph.definitions import ModelDef
 from scheduler.passes.check import UnknownOps
 from scheduler.passes.optimize import optimize
-from scheduler.passes.place import Site
+from scheduler.passes.place import AUTO, Site
 from scheduler.runtime.environment import Environment, RemoteFunction
 from scheduler.runtime.executable import Executable, Execute, Request
 from scheduler.runtime.resources import ModelState
@@ -147,7 +147,8 @@ class Builder:
     ) -> R:
         """Build without holding up the loop. A cancelled wait leaves the work for the next."""
         try:
-            if request.function.size <= MAX_NODES_ON_THE_LOOP:
+            may_time_kernels = request.placement == AUTO and request.jit
+            if request.function.size <= MAX_NODES_ON_THE_LOOP and not may_time_kernels:
                 with holding_off_forks():
                     return build(request)
             key = (_models(request), request.key, stage)

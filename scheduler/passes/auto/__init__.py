@@ -24,7 +24,7 @@ from scheduler.passes.auto.work import TaskGraph
 from scheduler.passes.colocate import LOAN
 
 if TYPE_CHECKING:
-    from scheduler.passes.place import Site
+    from scheduler.passes.place import NativeCost, Site
 from scheduler.passes.shapes.abstract_values import AbstractValue
 from scheduler.passes.shapes.inference import LARGE, SMALL, InferredGraph, ShapeInference
 
@@ -48,6 +48,7 @@ def schedule(
     devices: DeviceSet,
     groups: Sequence[Sequence[Node]],
     settled: Callable[[Sequence[Node]], DeviceSpec | None],
+    native_cost: "NativeCost | None",
 ) -> tuple[Sequence[Node], Mapping[str, DeviceSpec]]:
     """The nodes in the order in which they should run, and a device for each.
 
@@ -58,7 +59,10 @@ def schedule(
         return graph.nodes, dict.fromkeys(graph.by_name, site.device)
     constraints = ColocationConstraints.of(graph, groups, settled)
     machine = Machine(usable, [devices[name] for name in constraints.homes.values()])
-    works = [TaskGraph(inferred, machine, constraints) for inferred in _inferred(graph, site)]
+    works = [
+        TaskGraph(inferred, machine, constraints, native_cost)
+        for inferred in _inferred(graph, site)
+    ]
     proposal, simulation = _best(works)
     loans = dict(_loans(works, proposal, simulation))
     nodes = [graph.nodes[task] for task in proposal.order] if any(proposal.devices) else graph.nodes

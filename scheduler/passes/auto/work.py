@@ -1,7 +1,7 @@
 """A graph as the scheduler sees it: numbered tasks, what each needs, and what each costs."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,9 @@ from scheduler.passes.auto.machine import Machine
 from scheduler.passes.deadness import possibly_dead
 from scheduler.passes.shapes.inference import InferredGraph
 from scheduler.passes.weights import weight_arithmetic, weights_in
+
+if TYPE_CHECKING:
+    from scheduler.passes.place import NativeCost
 
 # Each NumPy kernel holds the interpreter's lock, or waits to get it back, for this long.
 LOCKED_SECONDS = 2e-5
@@ -43,7 +46,11 @@ class TaskGraph:
     """The tasks to schedule. A task is a node, named by its position in the graph."""
 
     def __init__(
-        self, inferred: InferredGraph, machine: Machine, constraints: ColocationConstraints
+        self,
+        inferred: InferredGraph,
+        machine: Machine,
+        constraints: ColocationConstraints,
+        native_cost: "NativeCost | None",
     ) -> None:
         self.inferred, self.machine, self.groups = inferred, machine, constraints.groups
         self.homes = {group: machine.numbers[name] for group, name in constraints.homes.items()}
@@ -67,7 +74,8 @@ class TaskGraph:
         kinds, self.kinds = _kinds(machine.devices, inferred)
         # What may not run at all is no reason to split.
         dead = possibly_dead(graph, lambda node: node.op in SWITCHES)
-        costs = np.array([_CostModel(d).costs(inferred) for d in kinds])  # By kind, task and part.
+        # By kind, task and part.
+        costs = np.array([_CostModel(d, native_cost).costs(inferred) for d in kinds])
         costs[:, [node.name in dead for node in graph.nodes]] = 0
         self.costs = costs[:, :, 0].T.copy()  # For each task and kind, of what can overlap.
         self.locked_seconds = float(costs[0, :, 1].sum())
@@ -100,9 +108,10 @@ class Cost(NamedTuple):
 class _CostModel:
     """What nodes cost on one device. A call costs what its callees do, were they kept whole."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, native_cost: "NativeCost | None") -> None:
         self._device = device
         self._is_numpy = runs_numpy(device)
+        self._native_cost = native_cost if self._is_numpy else None
         self._totals: dict[InferredGraph, NDArray[np.float64]] = {}
 
     def costs(self, inferred: InferredGraph) -> list[Cost]:
@@ -125,10 +134,13 @@ class _CostModel:
             )
         if not _is_kernel(node):
             return Cost()
-        seconds = self._device.cost(_kernel(node, inferred))
+        kernel, dtypes = _kernel(node, inferred), [*map(inferred.graph.dtype, node.inputs)]
+        if self._native_cost and (native := self._native_cost(node, kernel, dtypes)) is not None:
+            return Cost(native)  # It does not hold the interpreter's lock.
+        seconds = self._device.cost(kernel)
         if not self._is_numpy:
             return Cost(seconds)
-        has_strings = STRING in (*node.dtypes, *map(inferred.graph.dtype, node.inputs))
+        has_strings = STRING in (*node.dtypes, *dtypes)
         locked = seconds if has_strings else min(seconds, LOCKED_SECONDS)
         return Cost(seconds - locked, locked)
 

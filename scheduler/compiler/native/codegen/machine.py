@@ -21,6 +21,7 @@ _TRIPLE: str = llvm.get_process_triple()
 _CPU: str = llvm.get_host_cpu_name()
 _FEATURES: str = llvm.get_host_cpu_features().flatten()
 _COMPILER = repr((llvmlite.__version__, llvm.llvm_version_info, _TRIPLE, _CPU, _FEATURES))
+MACHINE_KEY = hashlib.sha256(_COMPILER.encode()).hexdigest()[:40]
 
 THREADS = usable_cores()
 IS_X86 = _TRIPLE.startswith("x86_64")
