@@ -99,7 +99,7 @@ _FACTORINGS = _each(
 
 
 def estimate(kernel: Kernel, speeds: Speeds = NUMPY) -> float:
-    """Its time on one core, by default on NumPy: a call, a pass over each tensor, any arithmetic."""
+    """Its time on one core, by default on NumPy: a call, a pass over each tensor, arithmetic."""
     if kernel.op in _VIEWS:
         return speeds.call
     tensors = (*kernel.inputs, *kernel.outputs)

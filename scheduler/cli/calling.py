@@ -52,16 +52,18 @@ class ModelCall:
         args: Iterable[Any],
         kwargs: Mapping[str, Any],
         announce: Callable[[str], None],
+        **options: Any,
     ) -> Any:
-        return self.use(function, lambda call: call(*args, **kwargs), announce)
+        return self.use(function, lambda call: call(*args, **kwargs), announce, **options)
 
     def use(
         self,
         function: scheduler.Function,
         work: Callable[[scheduler.Instance], Awaitable[Any]],
         announce: Callable[[str], None],
+        **options: Any,
     ) -> Any:
-        """Instantiate the function, and do some work with it."""
+        """Instantiate the function, with any other options, and do some work with it."""
 
         async def main() -> Any:
             self._cancel = partial(trio.lowlevel.current_trio_token().run_sync_soon, scope.cancel)
@@ -70,7 +72,7 @@ class ModelCall:
                 async with scheduler.open_runtime(self._devices, cluster=self.cluster) as runtime:
                     self._runtime = runtime
                     announce("compiling the model")
-                    call = await runtime.instantiate(function, **self._options)
+                    call = await runtime.instantiate(function, **self._options | options)
                     announce("running the model")
                     with self._tracing() as self._trace:
                         results = await work(call)
@@ -79,6 +81,7 @@ class ModelCall:
             raise click.Abort  # Nobody sees it: the supervisor is about to end this process.
 
         scope = trio.CancelScope()
+        self._closed.clear()
         try:
             return trio.run(main)
         finally:

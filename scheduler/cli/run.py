@@ -1,5 +1,6 @@
 """`trioflow run`: call a model once, from files or JSON, and write or print its results."""
 
+from functools import partial
 from os.path import realpath
 from typing import Any
 
@@ -53,6 +54,9 @@ def _by_name(context: click.Context, _: click.Parameter, given: tuple[str, ...])
 @jit_option
 @precision_option
 @click.option(
+    "--compare", is_flag=True, help="With --precision: run exactly too, and show the difference."
+)
+@click.option(
     "--trace",
     metavar="FILE",
     type=click.Path(dir_okay=False, readable=False),
@@ -68,6 +72,7 @@ def run(
     targets: list[str],
     tags: list[str],
     ops: tuple[str, ...],
+    compare: bool,
     trace: str | None,
     timeout: float | None,
     **options: Any,
@@ -78,12 +83,15 @@ def run(
     needs, inputs are named as the graph's tensors are.
     """
     from scheduler.cli.calling import ModelCall
+    from scheduler.cli.comparing import difference
     from scheduler.cli.inputs import read_inputs
     from scheduler.cli.outputs import check_writable, print_results, save_results
     from scheduler.cli.supervisor import supervised
 
     if signature is not None and (fetches or targets):
         raise click.UsageError("Give either --signature, or --fetch and --target.")
+    if compare and not options["precision"]:
+        raise click.UsageError("--compare needs --precision.")
     if output is not None:
         check_writable(output)
         if trace is not None and realpath(trace) == realpath(output):
@@ -99,12 +107,20 @@ def run(
                 subgraph = model.subgraph(sources, fetches, targets)
                 specs = dict(zip(sources, subgraph.inputs.values(), strict=True))
                 feeds = read_inputs(sources, specs).values()
-                results = dict(zip(fetches, call.run(subgraph, feeds, {}, announce), strict=True))
+
+                def evaluate(**options: Any) -> Any:
+                    values = call.run(subgraph, feeds, {}, announce, **options)
+                    return dict(zip(fetches, values, strict=True))
+
             else:
                 function = choose_signature(model, signature, sources)
                 sources = {k: v for k, v in sources.items() if k not in function.constants}
                 inputs = read_inputs(sources, function.inputs, optional=function.defaults)
-                results = call.run(function, (), inputs, announce)
+                evaluate = partial(call.run, function, (), inputs, announce)
+            exact = evaluate(precision=None) if compare else {}
+            results = evaluate()
+        for name, right in exact.items():
+            click.echo(f"{name!a}: {difference(results[name], right)}", err=True)
         if output is None:
             print_results(results)
         else:

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 import scheduler
@@ -153,3 +154,25 @@ def test_threads_and_automatic_placement_reach_the_runtime(succeeds, monkeypatch
     ]:
         assert json.loads(succeeds(*arguments, *options)) == {"neg": -3}
     assert seen == [([True], None), ([False], None), ([False, False], "auto")]
+
+
+def test_int8_is_compared_with_the_exact_answer(capfd, fails):
+    rng = np.random.default_rng(0)
+    w, x = scheduler.Variable(rng.standard_normal((300, 200), np.float32)), np.ones((2, 300), "f")
+
+    @scheduler.function
+    def layer(x):
+        return {"y": x @ w.read(), "positive": x > 0, "twice": x * 2}
+
+    with scheduler.open_blocking_runtime() as runtime:
+        runtime.save(layer, "model", x)
+    np.save("x.npy", x)
+    command = ["run", "model", "--input", "x=x.npy", "--compare"]
+    assert execute([*command, "--precision", "int8"]) == 0
+    out, err = capfd.readouterr()
+    assert np.shape(json.loads(out)["y"]) == (2, 200)
+    positive, twice, y = err.splitlines()
+    assert (positive, twice) == ("'positive': 0 of 600 values differ", "'twice': the same")
+    assert y.startswith("'y': cosine 0.999")
+    assert "needs --precision" in fails(*command, status=2)
+    assert "needs native code" in fails(*command, "--precision", "int8", "--no-jit")

@@ -65,11 +65,23 @@ class Lowered:
     With `is_open`, every size of the others is a symbol.
     """
 
-    def __init__(self, build, *arguments, steady=0, target=HOST, however_small=True, is_open=False):
+    is_int8 = False
+
+    def __init__(
+        self,
+        build,
+        *arguments,
+        steady=0,
+        target=HOST,
+        however_small=True,
+        is_open=False,
+        is_int8=False,
+    ):
         self.g = Graph()
         self.feeds = [self.g.placeholder(f"x{n}", a.dtype) for n, a in enumerate(arguments)]
         self.fetches = as_tuple(build(self.g, *self.feeds))
         self._options = arguments, steady, target, however_small
+        self.is_int8 = is_int8
         self._plan(is_open)
 
     @staticmethod
@@ -94,7 +106,7 @@ class Lowered:
         self.graph = evolve(graph, nodes=tuple(nodes))
         devices = DeviceSet(["CPU:0"])
         (device,) = devices
-        setting = Setting(device.name, devices, OnTheSpot)
+        setting = Setting(device.name, devices, OnTheSpot, self.is_int8)
         setting.target, setting.however_small = target, however_small
         self.region = region = NativeRegion(self.graph, setting)
         plain, module = link_plainly(self.graph, setting, None)

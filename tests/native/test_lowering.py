@@ -90,14 +90,14 @@ def test_generated_loops(data, shape, target):
 
 def test_programs_run_on_both_sides_of_what_falls_back():
     def build(g, x):
-        wide = g.Cast(g.Exp(x), DstT=np.dtype(np.float16), name="wide")
+        wide = g.Cast(g.Exp(x), DstT=np.dtype(np.int16), name="wide")
         return g.AddV2(g.Atan(g.Tanh(x), name="angle"), g.Neg(x)), wide
 
     lowered = check(build, floats(5), may_fall_back=True)
     assert len(lowered.programs) == 2
     assert set(lowered.fallbacks) == {
         ("angle", "Atan", "The op has no native code."),
-        ("wide", "Cast", "It has no native code for float16."),
+        ("wide", "Cast", "It has no native code for int16."),
     }
 
 

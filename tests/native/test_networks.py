@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scheduler.compiler.native.codegen.machine import HOST
-from scheduler.compiler.native.codegen.target import Target
+from scheduler.compiler.native.codegen.target import Dots, Target
 from tests.native.lowered import TARGETS, Lowered, check, floats, instructions
 
 targets = st.sampled_from(TARGETS)
@@ -197,6 +197,13 @@ def test_new_weights_are_packed_again_by_the_same_program():
 
 
 def test_the_widest_vectors_are_chosen():
-    assert Target.of("+avx,+avx2,+avx512f", 2, is_x86=True) == Target(16, 32, 2)
-    assert Target.of("+avx,+avx2,-avx512f", 2, is_x86=True) == Target(8, 16, 2)
+    def of(features):
+        return Target.of(f"+avx,+avx2,+f16c,{features}", 2, is_x86=True)
+
+    assert of("+avx512f,+avx512bw,+avx512vnni") == Target(16, 32, 2, Dots.VNNI)
+    assert of("+avx512f,+avx512bw,+avxvnni") == Target(16, 32, 2, Dots.PAIRS)
+    assert of("+avx512f") == Target(16, 32, 2, Dots.PLAIN)
+    assert of("-avx512f") == Target(8, 16, 2, Dots.PAIRS)
+    assert of("+avxvnni") == Target(8, 16, 2, Dots.VNNI)
+    assert Target.of("+sse2", 2, is_x86=True) == Target(4, 16, 2, converts_float16=False)
     assert Target.of("+neon", 2, is_x86=False) == Target(4, 32, 2)

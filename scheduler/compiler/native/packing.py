@@ -198,7 +198,8 @@ def _elements(weight: Weight, *, keep: bool) -> NDArray[Any]:
     """The original's, in the order in which they lie in memory."""
     flat: NDArray[Any] = weight.array(keep=keep).ravel("K")
     if weight.is_borrowed:  # Whoever uses the weight holds the original meanwhile.
-        return np.asarray(SimpleNamespace(__array_interface__=flat.__array_interface__))
+        unowned = np.asarray(SimpleNamespace(__array_interface__=flat.__array_interface__))
+        return unowned.view(flat.dtype)  # The interface has no name for bfloat16.
     return flat
 
 

@@ -61,6 +61,7 @@ def listed(work: TaskGraph, *, by_rank: bool = False, reserved: int = 0) -> Prop
     ready = [(0.0, -work.ranks[task], task) for task, count in enumerate(waiting_for) if not count]
     heapq.heapify(ready)
     spans = {}
+    returned = {need.task: need.size for need in work.needs[-1]}
     while ready:
         since, _, task = heapq.heappop(ready)
         is_free = work.is_free[task]
@@ -70,6 +71,8 @@ def listed(work: TaskGraph, *, by_rank: bool = False, reserved: int = 0) -> Prop
             if (source := assignment.device_of(producer)) is not None:
                 np.maximum(starts, ends[producer] + machine.delays(source, size), out=starts)
                 moves[source] -= _RELUCTANCE
+        if task in returned:  # It has yet to reach the caller.
+            moves += machine.delays(0, returned[task])
         done = starts + work.costs[task][kinds]
         best = None
         if not is_free:

@@ -252,7 +252,7 @@ def erfc(x: Value) -> Value:
 
 
 def rough_erfc(x: Value) -> Value:
-    """For float32, in half the time. Its error is a few times what rounding `x` would cause."""
+    """For float32, in half the time. Its error is ten times what rounding `x` would cause."""
     form, size = _format(x), abs(x)
     power = (size * _polynomial(size, _LOG_ERFC)).at_least(-form.bias)
     rounded = power + (form.rounder + form.bias)
