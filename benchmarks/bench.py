@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 from attrs import define
 
-from benchmarks.engines import OURS, PEERS
+from benchmarks.engines import OURS, PEERS, VARIANTS
 from benchmarks.processes import ROOT, EngineProcess, environment
 from benchmarks.rounds import Reading
 
@@ -53,7 +53,8 @@ class Bench:
     def process(
         self, engine: str, extra: Mapping[str, str] | None = None, package: str = "engines"
     ) -> EngineProcess:
-        python = sys.executable if engine in OURS else self.peers
+        is_ours = engine in OURS or (engine in VARIANTS and VARIANTS[engine].module == "trioflow")
+        python = sys.executable if is_ours else self.peers
         return EngineProcess([python, "-m", f"benchmarks.{package}", engine], extra)
 
     def fresh_turn(

@@ -10,7 +10,7 @@ from benchmarks.report import Figure
 Key = TypeVar("Key")
 Reading = Mapping[str, float]  # In seconds and bytes.
 
-UNITS = {"s": 1, "ms": 1e-3, "µs": 1e-6, "MiB": 2**20, "ppm": 1e-6}
+UNITS = {"": 1, "s": 1, "ms": 1e-3, "µs": 1e-6, "MiB": 2**20, "ppm": 1e-6}
 MAX_REASON_LENGTH = 300
 
 

@@ -19,6 +19,13 @@ ENGINES = {
     "openvino": Engine("openvino", "play"),
 }
 
+# Only some sections run these.
+VARIANTS = {
+    "asyncio": Engine("trioflow", "play_under_asyncio"),
+    "blocking": Engine("trioflow", "play_from_blocking_code"),
+    "int8": Engine("trioflow", "play_int8"),
+    "onnxruntime int8": Engine("onnxruntime", "play_int8"),
+}
+
 OURS = [name for name, engine in ENGINES.items() if engine.module == "trioflow"]
-TENSORFLOWS = [name for name, engine in ENGINES.items() if engine.module == "tensorflow"]
 PEERS = [name for name in ENGINES if name not in OURS]

@@ -6,12 +6,12 @@ It reads a workload's folder from each line of its input, and writes a line of J
 import sys
 from importlib import import_module
 
-from benchmarks.engines import ENGINES
+from benchmarks.engines import ENGINES, VARIANTS
 from benchmarks.engines.turns import Turn, open_requests
 
 
 def main(name: str) -> None:
-    requests, engine = open_requests(), ENGINES[name]
+    requests, engine = open_requests(), (ENGINES | VARIANTS)[name]
     play = getattr(import_module(f"benchmarks.engines.{engine.module}"), engine.function)
     play(Turn(folder, replies) for folder, replies in requests)
 

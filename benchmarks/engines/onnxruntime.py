@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnxruntime
 
-from benchmarks.engines.turns import Call, Turn, play_blocking
+from benchmarks.engines.turns import Call, Turn, inexact, play_blocking
 from benchmarks.workloads import INPUT, OUTPUT, SIGNATURE
 
 
@@ -15,10 +15,32 @@ def play(turns: Iterable[Turn]) -> None:
     play_blocking(load, turns)
 
 
+def play_int8(turns: Iterable[Turn]) -> None:
+    play_blocking(_load_int8, inexact(turns))
+
+
 def load(folder: Path) -> Call:
-    model = folder / "model.onnx"
-    if not model.exists():
+    return _open(_converted(folder))
+
+
+def _load_int8(folder: Path) -> Call:
+    from onnxruntime.quantization import quantize_dynamic
+
+    if not (model := folder / "int8.onnx").exists():
+        # Its integer convolutions are slower than its float ones.
+        ops, partial = ["MatMul", "Gather"], model.with_name("partial.onnx")
+        quantize_dynamic(_converted(folder), partial, op_types_to_quantize=ops)
+        partial.rename(model)
+    return _open(model)
+
+
+def _converted(folder: Path) -> Path:
+    if not (model := folder / "model.onnx").exists():
         _convert(folder, model)
+    return model
+
+
+def _open(model: Path) -> Call:
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     outputs = [OUTPUT]
     return lambda x: session.run(outputs, {INPUT: x})[0]

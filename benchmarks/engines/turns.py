@@ -1,11 +1,12 @@
 """One engine's turn at one workload: time it, check its answers, and report."""
 
+import itertools
 import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, TextIO
@@ -14,18 +15,20 @@ import numpy as np
 
 from benchmarks.system import peak_bytes, settle
 from benchmarks.timing import Stopwatch
-from benchmarks.workloads import ANSWERS_FILE, INPUTS_FILE
+from benchmarks.workloads import ANSWERS_FILE, INPUTS_FILE, WORKLOADS, Group
 
 Array = np.ndarray[Any, Any]
 Call = Callable[[Array], Array]
 
 TOLERANCE = 1e-3  # Of the largest element of the answer.
+NARROW_COSINE = 0.999  # Rounding after each op magnifies any difference in the order of a sum.
 
 
 @dataclass(frozen=True)
 class Turn:
     folder: Path
     replies: TextIO
+    is_exact: bool = True  # If not, the answers' cosine is only reported.
 
     @contextmanager
     def stopwatch(self) -> Iterator[Stopwatch]:
@@ -41,8 +44,22 @@ class Turn:
                 "peak_bytes": peak_bytes(),
             }
             expected = np.load(self.folder / ANSWERS_FILE).values()
-            for answer, right in zip(watch.answers, expected, strict=True):
+            pairs = list(zip(watch.answers, expected, strict=True))
+            is_narrow = WORKLOADS[self.folder.name].group is Group.NARROW
+            for answer, right in pairs if self.is_exact and not is_narrow else ():
                 check_answer(answer, right)
+            reply["cosine"] = cosine = min(itertools.starmap(_cosine, pairs))
+            if is_narrow and not cosine >= NARROW_COSINE:
+                raise ValueError(f"Wrong answer: its cosine is {cosine:.4f}.")
+
+
+def inexact(turns: Iterable[Turn]) -> Iterator[Turn]:
+    return (replace(turn, is_exact=False) for turn in turns)
+
+
+def _cosine(answer: Array, right: Array) -> float:
+    a, b = answer.astype(float).ravel(), right.astype(float).ravel()
+    return float((a * b).sum() / np.sqrt((a * a).sum() * (b * b).sum()))
 
 
 def open_requests() -> Iterator[tuple[Path, TextIO]]:

@@ -1,4 +1,4 @@
-"""The smallest call, over an empty trio nursery."""
+"""The smallest call, over an empty trio nursery; and small calls from other kinds of code."""
 
 from functools import partial
 
@@ -27,7 +27,24 @@ def measure(bench: Bench) -> list[Table]:
     for engine in engines:
         call = results[engine].best("median", "µs")
         rows.append([engine, call, nursery, call.over(nursery).against(TARGETS[RATIO].get(engine))])
-    return [Table("The cost of a call", ["engine", "call", "empty nursery", RATIO], rows)]
+    return [
+        Table("The cost of a call", ["engine", "call", "empty nursery", RATIO], rows),
+        _callers(bench),
+    ]
+
+
+def _callers(bench: Bench) -> Table:
+    callers, targets = ("trioflow", "asyncio", "blocking"), TARGETS["another caller / trio"]
+    turns = {
+        (folder.name, caller): partial(bench.fresh_turn, caller, folder)
+        for folder in bench.build(*targets)
+        for caller in callers
+    }
+    results, rows = interleave(turns, bench.rounds), list[list[Cell]]()
+    for name, target in targets.items():
+        base, *others = (results[name, caller].best("median", "µs") for caller in callers)
+        rows.append([name, base, *(time.over(base).against(target) for time in others)])
+    return Table("Other callers", ["workload", "trio", "asyncio / trio", "blocking / trio"], rows)
 
 
 async def _time_empty_nursery() -> Reading:

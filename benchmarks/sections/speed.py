@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from benchmarks.bench import Bench
-from benchmarks.engines import PEERS, TENSORFLOWS
+from benchmarks.engines import PEERS
 from benchmarks.report import NOT_RUN, Cell, Figure, Table
 from benchmarks.rounds import interleave
 from benchmarks.targets import TARGETS
@@ -18,6 +18,7 @@ Times = Mapping[str, Mapping[str, Figure]]  # By workload, then by engine.
 FASTEST_PEER = "fastest peer"
 
 MEAN = "geometric mean"
+APART = ("call", "pingpong", "fan", "gpt2")  # These have other peers, and are in no mean.
 
 _RATIOS = [("trioflow", FASTEST_PEER), ("trioflow", "tf.function"), ("numpy", "tf.function")]
 
@@ -66,7 +67,7 @@ def _ratio_tables(group: Group, times: Times, engines: Sequence[str]) -> list[Ta
     if ("trioflow", FASTEST_PEER) in ratios:
         note = f"The peers are {', '.join(peers)}."
         if group is Group.MAIN:
-            note += " Across devices only TensorFlow's count."
+            note += " Across devices only the Session counts, which makes the transfers."
     return [Table(f"Ratios of the {group.value} workloads", ["workload", *columns], rows, note)]
 
 
@@ -77,11 +78,12 @@ def _ratio_column(group: Group, times: Times, engine: str, base: str) -> dict[st
         baseline = _fastest_peer(workload, row) if base == FASTEST_PEER else row[base]
         target = targets.get(workload, targets.get(group.value))
         column[workload] = row[engine].over(baseline).against(target)
-    return {**column, MEAN: _mean([*column.values()])}
+    of_kernels = [ratio for name, ratio in column.items() if name not in APART]
+    return {**column, MEAN: _mean(of_kernels).against(targets.get(f"{group.value} mean"))}
 
 
 def _fastest_peer(workload: str, times: Mapping[str, Figure]) -> Figure:
-    peers = TENSORFLOWS if WORKLOADS[workload].devices else PEERS
+    peers = ["session"] if WORKLOADS[workload].devices else PEERS
     figures = [times[peer] for peer in peers if peer in times]
     return min(figures, key=lambda figure: figure.value or math.inf, default=NOT_RUN)
 
