@@ -14,6 +14,8 @@ from scheduler.compiler.native.codegen.ir import BITS, Local, Operand, Type, Val
 _EXP = (0.49999997, 0.16666546, 0.041667435, 0.008366272, 0.0013870696)
 # (sin(r) / r - 1) / r² in r², for |r| <= pi / 2
 _SIN = (-0.16666658, 0.00833303, -0.00019806842, 2.5994661e-06)
+# (tanh(r) / r - 1) / r² in r², for |r| <= log(2) / 4
+_TANH = (-0.33331266, 0.13110234)
 # (log(1 + f) - f) / f², for 1 + f within a factor of sqrt(2) of one
 _LOG = (
     *(-0.49999988, 0.33333325, -0.250016, 0.20002, -0.16608763),
@@ -42,6 +44,7 @@ class _Format(NamedTuple):
     bias: int
     exp: Sequence[float]
     sin: Sequence[float]
+    tanh: Sequence[float]
     pi: Sequence[float]  # A sum, for more digits than one float has. So is the next.
     log_2: Sequence[float]
     sqrt_half_bits: int
@@ -55,12 +58,21 @@ class _Format(NamedTuple):
         return float(3 << (self.mantissa - 1))
 
 
+def _tanh_series(count: int) -> list[float]:
+    """Each term follows from those before it, since the derivative of tanh is 1 - tanh²."""
+    terms = [1.0]
+    for n in range(1, count + 1):
+        terms.append(-sum(a * b for a, b in zip(terms, terms[::-1], strict=True)) / (2 * n + 1))
+    return terms[1:]
+
+
 _FORMATS = {
     "float": _Format(
         mantissa=23,
         bias=127,
         exp=_EXP,
         sin=_SIN,
+        tanh=_TANH,
         pi=(3.1415927, -8.742278e-08, -3.430249e-15),
         log_2=(0.6931472, -1.9046542e-09),
         sqrt_half_bits=0x3F3504F3,
@@ -73,6 +85,7 @@ _FORMATS = {
         bias=1023,
         exp=[1 / math.factorial(n) for n in range(2, 14)],
         sin=[(-1) ** n / math.factorial(2 * n + 1) for n in range(1, 12)],
+        tanh=_tanh_series(9),
         pi=(math.pi, 1.2246467991473532e-16, -2.9947698097183397e-33),
         log_2=(math.log(2), 2.3190468138462996e-17),
         sqrt_half_bits=0x3FE6A09E667F3BCD,
@@ -169,9 +182,16 @@ def expm1(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    size = abs(x).at_most(_format(x).negligible / 2)
-    grown = _moderate_expm1(size + size)
-    return (grown / (grown + 2.0)).intrinsic("copysign", x)
+    """By the rule for a sum: of a small rest, and an `a` whose exp(2a) is a power of two."""
+    form = _format(x)
+    size, rounder = abs(x).at_most(form.negligible / 2), form.rounder + form.bias
+    rounded = multiply_add(size, 2 * math.log2(math.e), rounder)
+    rest = _fused(rounded - rounder, -form.log_2[0] / 2, size)
+    square, power = rest * rest, _from_bits(_bits(rounded) << form.mantissa)
+    small = multiply_add(rest * square, _polynomial(square, form.tanh), rest)
+    less, more = power - 1.0, power + 1.0
+    quotient = multiply_add(more, small, less) / multiply_add(less, small, more)
+    return quotient.intrinsic("copysign", x)
 
 
 def sigmoid(x: Value) -> Value:
