@@ -7,7 +7,7 @@ from attrs import define
 from scheduler.compiler.native.codegen import indexing, quantized, winograd
 from scheduler.compiler.native.codegen.driver import TURN_TIME
 from scheduler.compiler.native.codegen.launch import LAUNCH_TIME, WORTH_SHARING, Launch, task_time
-from scheduler.compiler.native.codegen.sweep import launch_sweep
+from scheduler.compiler.native.codegen.sweep import launch_sweep, launch_test
 from scheduler.compiler.native.codegen.target import Target
 from scheduler.compiler.native.codegen.tiles import launch_tiles
 from scheduler.compiler.native.steps import (
@@ -80,9 +80,12 @@ class _Assembler:
                     (self.add_loop if step.repeats else self.add_branch)(step)
 
     def add_loop(self, loop: Choice) -> None:
-        """The test comes last, so that a trip takes one jump."""
+        """The test comes last, so that a trip takes one jump. A counter's kernel makes its own."""
         enter, start = self.add(indexing.launch_jump()), len(self.calls)
         self.add_block(loop.if_true)
+        match loop.if_true, loop.test:
+            case [*_, Nest() as last], [] if test := launch_test(last, loop.flag):
+                self.calls[-1] = Invocation(test, start)
         enter.target = len(self.calls)
         self.add_block(loop.test)
         self.add(indexing.launch_jump(loop.flag)).target = start

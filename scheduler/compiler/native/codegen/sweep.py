@@ -63,10 +63,17 @@ def launch_sweep(nest: Nest, target: Target) -> list[Launch]:
     return [transpose.only_if(suits), plain.only_if(1 - suits)] if transpose else [plain]
 
 
+def launch_test(nest: Nest, flag: View) -> Launch | None:
+    """If it is a scalar nest that stores the flag, a launch that also jumps when that is true."""
+    terms = [store.term for store in nest.stores if store.view == flag]
+    if nest.shape or not terms:
+        return None
+    formula, operands = Formula.of(_arranged(nest))
+    return Launch(_write_strip, (formula, 1, terms[0]), operands)
+
+
 def _launch(nest: Nest, target: Target) -> Launch:
     formula, operands = Formula.of(nest)
-    if nest.shape == (1, 1) and not nest.folds:
-        return Launch(_write_scalar, formula, operands)
     *outer, rows, columns = nest.shape
     views = [*nest.loads(), *nest.targets()]
     strided = sum(view.strides[-1] not in (0, 1) for view in views)
@@ -85,6 +92,8 @@ def _launch(nest: Nest, target: Target) -> Launch:
         while is_static(columns) and widest > max(columns, lanes):
             widest //= 2
         widths = strip_widths(columns, widest, lanes)
+        if widths and nest.shape == (1, widths[0]):
+            return Launch(_write_strip, (formula, columns, None), operands)
     multiple = None if nest.folds else widths[0]
     shape = math.prod(outer), rows, columns
     block_rows, block_columns, down, across, time = deferred_items(
@@ -151,11 +160,15 @@ def _arranged(nest: Nest) -> Nest:
     return with_views(nest, sizes, arrange)
 
 
-def _write_scalar(kernel: KernelScope, formula: Formula, arguments: Any) -> None:
-    """Counters and conditions are worth a kernel that has no loops."""
-    zero = kernel.code.constant(0)
-    row = Operands(formula, *arguments).at(zero)
-    evaluate([row], Strip(zero, 1))
+def _write_strip(
+    kernel: KernelScope, form: tuple[Formula, int, int | None], arguments: Any
+) -> None:
+    """Counters, conditions and short vectors are worth a kernel that has no loops."""
+    (formula, width, jump_term), zero = form, kernel.code.constant(0)
+    values = evaluate([Operands(formula, *arguments).at(zero)], Strip(zero, width))
+    if jump_term is not None:
+        with kernel.code.when(values[jump_term]):
+            kernel.code.return_(1)
 
 
 def _write(kernel: KernelScope, form: _Form, arguments: Any) -> None:
