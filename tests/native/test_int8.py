@@ -86,6 +86,18 @@ def test_no_row_changes_anothers_answer():
         assert_near(together[row].astype(float), x[row].astype(float) @ W)
 
 
+def test_no_image_changes_anothers_answer():
+    def build(g, x, *filters):
+        for filter in filters:
+            x = g.Conv2D(x, filter, strides=(1, 1, 1, 1), padding="SAME")
+        return x
+
+    x, filters = floats(2, 12, 12, 32), (floats(3, 3, 32, 32), floats(3, 3, 32, 128))
+    clean, _ = quantized(build, x, *filters, steady=2)
+    x[1, 3, 3, 3] = np.nan
+    np.testing.assert_array_equal(quantized(build, x, *filters, steady=2)[0][0], clean[0])
+
+
 def test_a_weight_that_is_not_finite_spoils_only_its_column():
     w = W.copy()
     w[3, 4], w[5, 6] = np.nan, np.inf

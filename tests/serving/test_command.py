@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import scheduler
 from scheduler.cli.command import execute
 from scheduler.compiler.native.codegen import accounting
 from tests.cli.models import finish, start_python
@@ -99,6 +100,17 @@ def test_native_code_is_the_default(flags, is_native, tmp_path, monkeypatch):
         assert status == 200
     compiled = list(tmp_path.glob("kernels/*"))
     assert (len(compiled) > len(accounting.write_functions())) == is_native
+
+
+def test_precision(tmp_path):
+    rng = np.random.default_rng(0)
+    w, x = (rng.normal(size=(rows, 256)).astype(np.float32) for rows in (256, 3))
+    with scheduler.open_blocking_runtime() as runtime:
+        runtime.save(scheduler.function(lambda x: x @ w), tmp_path / "dense", x)
+    with command("--precision=int8", tmp_path / "dense") as server:
+        status, answer = server.call("", x.tolist())
+    assert status == 200
+    assert 1e-4 < np.linalg.norm(answer["outputs"] - x @ w) / np.linalg.norm(x @ w) < 0.03
 
 
 def test_one_saved_model_and_a_sigterm_during_a_batch(tmp_path):

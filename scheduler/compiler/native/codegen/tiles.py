@@ -39,7 +39,7 @@ from scheduler.compiler.native.symbols import ceil_div, deferred, deferred_items
 
 CYCLE_TIME = 0.28
 _DOTS_FACTOR = 1.5  # A step of bytes takes this much longer than one of floats.
-_BLOCK_TILES = 12  # A panel of weights serves this many tiles while it is near.
+_BLOCK_TILES = 24  # A panel of weights serves this many tiles while it is near.
 _LONGEST_CELL = 100_000  # Nanoseconds.
 _NEAR_BYTES = 16 << 10  # Half of a first-level cache.
 _FAR_BYTES = 256 << 10  # Weights of this size are not in the second-level cache when next wanted.

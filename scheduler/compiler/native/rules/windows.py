@@ -94,7 +94,8 @@ def _correlate(builder: StepBuilder, x: View, filter: View, windows: Sequence[Ax
     x, windows = _without_padding(builder, x, windows)
     if groups == 1 and quantized.is_quantized(builder, filter):
         return _as_images(builder, quantized.convolution(builder, x, filter, windows), x, windows)
-    if groups == 1 and (side := winograd.side_for(filter, windows)):
+    # Winograd's way leaves a batch with a NaN to NumPy, which would undo int8 for every image.
+    if groups == 1 and not builder.is_int8 and (side := winograd.side_for(filter, windows)):
         return winograd.convolution(builder, x, filter, windows, side)
     if groups > 1:
         grouped = builder.reshape(x, (*x.shape[:-1], groups, depth)).move_axis(-2, 1)
