@@ -17,8 +17,16 @@ STINT_SECONDS = 0.004
 PAUSE_SECONDS = 1e-5  # The system rounds this up to about the time that a thread takes to wake.
 
 
+_breaks = threading.local()
+
+
+def note_break() -> None:
+    """This thread has just been without the GIL for long enough, as in a long native turn."""
+    _breaks.last = perf_counter()
+
+
 class Stint:
-    """How long a thread has worked since it last slept.
+    """How long a thread has worked since it last slept, or had such a break.
 
     A poll or a small kernel lets go of the GIL too briefly for another thread to wake and take it,
     yet restarts the wait after which that thread would demand it. Only a real pause lets it in.
@@ -31,7 +39,10 @@ class Stint:
         self._start = perf_counter()
 
     def pause_if_long(self) -> None:
-        if perf_counter() - self._start > STINT_SECONDS:
+        if (now := perf_counter()) - self._start <= STINT_SECONDS:
+            return
+        self._start = getattr(_breaks, "last", self._start)
+        if now - self._start > STINT_SECONDS:
             pause()
             self.restart()
 

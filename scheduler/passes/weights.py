@@ -175,6 +175,7 @@ def reading_weights(graph: Graph) -> Graph:
         if parameter.attrs["steady"] and is_read(graph[value.node])
     }
     variables = {(graph[name].inputs[0], graph[name].dtypes) for name in taken}
+    devices = {graph[name].device for name in taken}
     used = {value.node for node in graph.nodes for value in node.inputs}
     is_in_any_order = bool(taken) and not may_write(graph) and not possibly_dead(graph)
 
@@ -187,7 +188,9 @@ def reading_weights(graph: Graph) -> Graph:
             nothing = make_node(node.name, "NoOp", [], [])
             return evolve(nothing, control_inputs=node.control_inputs, device=node.device)
         attrs = {"dtype": node.dtypes[0], "is_gathered": False}
-        is_weight = is_idle or node.name in taken
+        # Any other unused read is only a check, which a `Shortcut` can then make once for all.
+        is_a_check = node.name not in used and is_in_any_order and node.device in devices
+        is_weight = is_idle or is_a_check or node.name in taken
         return evolve(node, schema=READ_WEIGHT, attrs=attrs) if is_weight else node
 
     nodes = map(changed, graph.nodes)

@@ -76,6 +76,23 @@ async def test_an_error_is_still_the_nodes_own(runtime, prepared):
         await call(np.int32([1, 800]))
 
 
+@pytest.mark.parametrize("is_returned", [False, True])
+async def test_a_read_that_no_kernel_uses(runtime, prepared, is_returned):
+    w, spare = scheduler.Variable(W), scheduler.Variable(X)
+
+    @scheduler.function
+    def layer(x):
+        value, y = spare.read(), np.tanh(x @ w.read())
+        return (y, value) if is_returned else (y, x)
+
+    call = await runtime.instantiate(layer)
+    for _ in range(4):
+        y, other = await call(X)
+        np.testing.assert_allclose(y, np.tanh(X @ W), atol=1e-4)
+        np.testing.assert_array_equal(other, X)
+    assert bool(prepared) != is_returned
+
+
 async def test_a_regions_results_travel_together(runtime):
     @scheduler.function
     def fan(x):

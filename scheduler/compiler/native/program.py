@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from devices.dtypes import INT64, UINT8
 from devices.kernels import Waits
 from devices.shapes import max_tensor_bytes
+from devices.sharing import note_break
 from devices.weights import Layout, Weight, as_weight
 from scheduler.compiler.native.assembly import assemble, kernels, pace
 from scheduler.compiler.native.builder import StepBuilder
@@ -226,6 +227,7 @@ class NativeProgram:
                         inputs[number] = yield from _in_c_order(run, array)
                 arrays, position = (block, *results, *inputs, *forms, *self._own_forms), 0
             while position >= 0:
+                note_break()
                 if run.clock() > run.slice_end:
                     yield
                 position = self._drive(binding.address, arrays, position)
