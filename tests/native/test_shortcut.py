@@ -8,7 +8,9 @@ import trio
 
 import devices
 import scheduler
+from devices.shapes import Shape
 from scheduler.compiler.shortcut import Shortcut
+from tests.graphs import Graph
 from tests.native.lowered import floats
 
 W, X = floats(800, 700) / 28, floats(2, 800)
@@ -76,21 +78,19 @@ async def test_an_error_is_still_the_nodes_own(runtime, prepared):
         await call(np.int32([1, 800]))
 
 
-@pytest.mark.parametrize("is_returned", [False, True])
-async def test_a_read_that_no_kernel_uses(runtime, prepared, is_returned):
-    w, spare = scheduler.Variable(W), scheduler.Variable(X)
-
-    @scheduler.function
-    def layer(x):
-        value, y = spare.read(), np.tanh(x @ w.read())
-        return (y, value) if is_returned else (y, x)
-
-    call = await runtime.instantiate(layer)
+async def test_a_read_that_nothing_uses_is_still_a_check(runtime, prepared):
+    g = Graph()
+    x, w, spare = g.placeholder("x"), g.variable("w", shape=Shape(W.shape)), g.variable("spare")
+    g.on_load(g.NoOp(after=[g.AssignVariableOp(w, W), g.AssignVariableOp(spare, X)]))
+    y, read, destroy = g.MatMul(x, g.read(w)), g.read(spare), g.DestroyResourceOp(spare)
+    model = g.model()
+    call = await runtime.instantiate(model.subgraph([x], [y], [read]))
     for _ in range(4):
-        y, other = await call(X)
-        np.testing.assert_allclose(y, np.tanh(X @ W), atol=1e-4)
-        np.testing.assert_array_equal(other, X)
-    assert bool(prepared) != is_returned
+        np.testing.assert_allclose((await call(X))[0], X @ W, atol=1e-4)
+    assert prepared
+    await runtime.run(model.subgraph([], [], [destroy]))
+    with pytest.raises(scheduler.Error, match="has no value"):
+        await call(X)
 
 
 async def test_a_regions_results_travel_together(runtime):
