@@ -91,7 +91,7 @@ FAULTS = [
           "_InTransit(value,", "_InTransit(value.copy() if hasattr(value, 'flags') else value,"),
 
     Fault(8, "plain", "a result may be an argument or another result", VALUES,
-          " and id(_owner(value)) not in taken", ""),
+          " and (owner := _owner_id(value)) not in taken", ""),
     Fault(8, "mixed", "a variable keeps the caller's array", "devices/kernels/variables.py",
           "frozen_copy(value), is_lent", "value, is_lent"),
 
