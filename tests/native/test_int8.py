@@ -111,6 +111,17 @@ def test_small_weights_and_arguments_stay_exact():
         np.testing.assert_allclose(result, exact, atol=1e-4)
 
 
+@pytest.mark.parametrize("is_int8", [False, True])
+@pytest.mark.parametrize("steady", [0, 1])
+def test_a_convolution_of_int32_is_not_taken_for_one_of_bytes(steady, is_int8):
+    def build(g, x, filter):
+        return g.Conv2D(x, filter, strides=(1, 1, 1, 1), padding="SAME")
+
+    x, filter = ((100 * a).astype(np.int32) for a in (floats(1, 9, 9, 8), floats(3, 3, 8, 16)))
+    lowered = Lowered(build, x, filter, steady=steady, is_int8=is_int8)
+    np.testing.assert_array_equal(lowered(x, filter), lowered.expected(x, filter))
+
+
 def test_a_loop_quantizes_its_state_on_each_trip():
     def build(g, x, w):
         loop = counted(g, lambda f, i, h, w: (f.AddV2(f.MatMul(h, w), h), w), 2, x, w)

@@ -13,6 +13,7 @@ from devices.kernels.windows import Axis
 from scheduler.compiler.native.builder import StepBuilder
 from scheduler.compiler.native.codegen.operations import FLOATS
 from scheduler.compiler.native.codegen.tiling import LONGEST_SUM, MAX_ROWS, panel_width
+from scheduler.compiler.native.quantizing import Quantized
 from scheduler.compiler.native.rules.registry import require
 from scheduler.compiler.native.steps import HEAD, PADDING, PRODUCT, Head, Nest, Store, Term
 from scheduler.compiler.native.symbols import Size, ceil_div, is_static, typical
@@ -79,7 +80,9 @@ def over_windows(
 
 
 def with_head(builder: StepBuilder, shape: Sequence[Size], head: Head) -> View:
-    is_quantized = head.source.dtype == INT32 and head.kind == PRODUCT
+    # A kernel takes int32s for words of four bytes, which only a quantized product's are.
+    form = head.weights and builder.forms.get(head.weights.buffer)
+    is_quantized = bool(form and isinstance(form[1], Quantized))
     require(head.source.dtype in FLOATS or is_quantized, "It has native code only for floats.")
     result = builder.scratch(shape, head.source.dtype)
     builder.steps.append(Nest(result.shape, (Term(HEAD, result.dtype),), (Store(0, result),), head))
