@@ -56,9 +56,8 @@ def string_split_v2(
     check_rank(input, 1, "input")
     separator = text(sep, "sep") or None
     rows = [item.split(separator, maxsplit) if maxsplit else [item] for item in input.tolist()]
-    if (
-        separator is None and maxsplit > 0
-    ):  # What follows the last split counts even if it is empty.
+    # On white space, what follows the last allowed split counts even if it is empty.
+    if separator is None and maxsplit > 0:
         rows = [[*row, b""] if len(row) == maxsplit else row for row in rows]
     indices, shape = sparse_layout(lengths(rows))
     return indices, strings(chain.from_iterable(rows)), shape

@@ -186,7 +186,7 @@ class StrandWriter:
         elif op.name == "Identity":
             yield from [f"{targets}{inputs[0]}"] if targets else []
         elif op.name not in ("NoOp", "ControlTrigger"):
-            yield self._shortcut(node, inputs) or (
+            yield self._quicker_call(node, inputs) or (
                 f"{targets}{'yield from ' if op.waits else ''}{self._call(node, inputs)}"
             )
             yield from self._offer_to_yield(node, is_kept=bool(targets))
@@ -223,7 +223,7 @@ class StrandWriter:
         arguments = [*map(_listed, grouped), *(f"{k}={text}" for k, text in keywords.items())]
         return f"{self._module.bind(op.name, op.run)}({', '.join(arguments)})"
 
-    def _shortcut(self, node: Node, inputs: Sequence[str]) -> str | None:
+    def _quicker_call(self, node: Node, inputs: Sequence[str]) -> str | None:
         """The statement that runs a node by a quicker function than its kernel, if it has one."""
         op, fast_paths = node.schema, self._scope.fast_paths
         if op.prepare and (function := self._prepared(node, op.prepare)):

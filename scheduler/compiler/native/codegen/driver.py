@@ -20,10 +20,9 @@ from scheduler.compiler.native.codegen.ir import (
     IrFunction,
     Local,
     Pointer,
-    Type,
     Value,
 )
-from scheduler.compiler.native.codegen.objects import ArrayField
+from scheduler.compiler.native.codegen.objects import INT, ArrayField
 
 # How threads wait, in nanoseconds. An idle worker looks for work for a while, and then sleeps. It
 # yields its core between looks, and so learns whether another thread wants it. If one does, the
@@ -34,7 +33,6 @@ _CROWDED_TIME = 200_000_000
 # A caller that waits longer for a worker's cells sleeps, since that worker has lost its core.
 _WAITING_TIME, _NAP = 150_000, 20_000
 _LOOKS = 64  # Between two readings of the clock.
-_INT = Type("i32")
 _IS_X86 = platform.machine() == "x86_64"
 _HAS_AFFINITY = hasattr(os, "sched_setaffinity")
 _MASK_WORDS = 16  # The size of the C library's set of cores.
@@ -151,7 +149,7 @@ def write_worker() -> IrFunction:
         end = now.value + is_crowded.choose(code.constant(_CROWDED_IDLE_TIME), _IDLE_TIME)
         with code.while_(lambda: _spin(code, is_idle) & (now.value < end)):
             with code.when(~is_crowded):
-                code.call(_INT, "sched_yield")
+                code.call(INT, "sched_yield")
             before, now.value = now.value, _clock(code)
             with code.when(now.value - before > _LONG_YIELD, rarely=True):
                 has_moved = _leave_callers_core(code, pool)
@@ -160,7 +158,7 @@ def write_worker() -> IrFunction:
             # Work that is dealt just now may be missed, and then the caller does it.
             _publish(lane + LaneField.IS_ASLEEP, 1)
             alarm = _pointer(lane + LaneField.ALARM).address
-            code.call(_INT, "PyThread_acquire_lock", alarm, code.constant(1, _INT))
+            code.call(INT, "PyThread_acquire_lock", alarm, code.constant(1, INT))
             _leave_callers_core(code, pool)
         _drain(code, lane)
         with code.loop(0, _observe(pool + Pool.LANES)) as number:
@@ -178,23 +176,23 @@ def _leave_callers_core(code: IrFunction, pool: Pointer) -> Value:
     has_moved = Local(code.constant(0))
     if _HAS_AFFINITY:
         core, mask = _core(code), code.stack("i64", _MASK_WORDS)
-        arguments = code.constant(0, _INT), code.constant(8 * _MASK_WORDS), mask.address
+        arguments = code.constant(0, INT), code.constant(8 * _MASK_WORDS), mask.address
         is_shared = core.equals(_observe(pool + Pool.CALLERS_CORE))
         with (
             code.when(is_shared & (core >= 0) & (core < 64 * _MASK_WORDS), rarely=True),
-            code.when(code.call(_INT, "sched_getaffinity", *arguments).equals(0)),
+            code.when(code.call(INT, "sched_getaffinity", *arguments).equals(0)),
         ):
             allowed = (word := mask + (core >> 6)).load()
             word.store(allowed & ~(code.constant(1) << (core & 63)))
-            with code.when(code.call(_INT, "sched_setaffinity", *arguments).equals(0)):
+            with code.when(code.call(INT, "sched_setaffinity", *arguments).equals(0)):
                 word.store(allowed)
-                code.call(_INT, "sched_setaffinity", *arguments)
+                code.call(INT, "sched_setaffinity", *arguments)
                 has_moved.value = code.constant(1)
     return has_moved.value.differs(0)
 
 
 def _core(code: IrFunction) -> Value:
-    return code.call(_INT, "sched_getcpu").resize("i64")
+    return code.call(INT, "sched_getcpu").resize("i64")
 
 
 def _share(
@@ -240,7 +238,7 @@ def _wait(code: IrFunction, is_waiting: Callable[[], Value]) -> None:
     with code.when(_spin(code, is_waiting)):
         end = _clock(code) + _WAITING_TIME
         with code.while_(lambda: _spin(code, is_waiting)), code.when(_clock(code) > end):
-            code.call(_INT, "usleep", code.constant(_NAP // 1000, _INT))
+            code.call(INT, "usleep", code.constant(_NAP // 1000, INT))
 
 
 def _spin(code: IrFunction, is_waiting: Callable[[], Value]) -> Value:
@@ -255,7 +253,7 @@ def _spin(code: IrFunction, is_waiting: Callable[[], Value]) -> Value:
 
 def _clock(code: IrFunction) -> Value:
     reading = code.stack("i64", 2)  # Seconds, and nanoseconds.
-    code.call(_INT, "clock_gettime", code.constant(time.CLOCK_MONOTONIC, _INT), reading.address)
+    code.call(INT, "clock_gettime", code.constant(time.CLOCK_MONOTONIC, INT), reading.address)
     return reading.load() * 10**9 + (reading + 1).load()
 
 

@@ -33,8 +33,12 @@ class NumpyApi(IntEnum):
     NEW_FROM_DESCR = 94
 
 
+def pointer_to(address: Value, element: str) -> Pointer:
+    return Pointer(address.convert("inttoptr", "ptr"), element)
+
+
 def words_at(address: Value) -> Pointer:
-    return Pointer(address.convert("inttoptr", "ptr"), "i64")
+    return pointer_to(address, "i64")
 
 
 def field(instance: Value, number: int, element: str = "i64") -> Value:

@@ -125,10 +125,8 @@ def launch_outputs(nest: Nest, target: Target) -> Launch:
     (count, height, width, channels), side = nest.shape, nest.head.depth
     formula, operands = Formula.of(nest)
     sizes = ceil_div(height, side), ceil_div(width, side)
-    form, cells = (
-        (side, strip_widths(channels, _STRIP, target.lanes), formula),
-        count * math.prod(sizes),
-    )
+    form = side, strip_widths(channels, _STRIP, target.lanes), formula
+    cells = count * math.prod(sizes)
     arguments = nest.head.source, operands, sizes, height, width, channels
     return Launch(_write_outputs, form, arguments, cells, _time(side, cells, channels))
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, overload
 
 from devices.dtypes import BOOL, INT64, DType
 from scheduler.compiler.native.codegen.ir import ADDRESS, Local, Pointer, Value
+from scheduler.compiler.native.codegen.objects import pointer_to
 from scheduler.compiler.native.codegen.operations import ELEMENTS
 
 if TYPE_CHECKING:
@@ -46,13 +47,13 @@ class Vector:
         low.store(value.resize("i32"))
 
     def read(self, index: Word, dtype: DType) -> Value:
-        value = _pointer(self._address(index, 1), ELEMENTS[dtype]).load()
+        value = pointer_to(self._address(index, 1), ELEMENTS[dtype]).load()
         return value.differs(0) if dtype == BOOL else value
 
     def write(self, index: Word, dtype: DType, value: Value | float) -> None:
         value = self.frame.constant(value, dtype)
         stored = value.convert("zext", "i8") if dtype == BOOL else value
-        _pointer(self._address(index, 1), ELEMENTS[dtype]).store(stored)
+        pointer_to(self._address(index, 1), ELEMENTS[dtype]).store(stored)
 
     def of_dtype(self, dtype: DType) -> "Vector":
         """The same vector, which is quicker to index for knowing its dtype."""
@@ -65,9 +66,9 @@ class Vector:
         for width in (4, 8):  # A call would take longer than these do.
             with code.when(size.equals(width)):
                 element = f"i{8 * width}"
-                _pointer(target, element).store(_pointer(origin, element).load())
+                pointer_to(target, element).store(pointer_to(origin, element).load())
         with code.when(size.differs(4) & size.differs(8)):
-            places = (_pointer(address, "i8").address for address in (target, origin))
+            places = (pointer_to(address, "i8").address for address in (target, origin))
             code.call(ADDRESS, "memcpy", *places, size)
 
     def fill(self, value: "Array") -> None:
@@ -115,7 +116,7 @@ class Vector:
     def _halves(self, index: Word) -> tuple[Pointer, Pointer]:
         """An integer's low half and its high one. For one of 32 bits they are the same."""
         address = self._address(index, 1)
-        return _pointer(address, "i32"), _pointer(address + self.itemsize - 4, "i32")
+        return pointer_to(address, "i32"), pointer_to(address + self.itemsize - 4, "i32")
 
 
 class Array(Vector):
@@ -188,7 +189,3 @@ def write_point(point: Vector, place: Value, dims: Vector) -> None:
 
 def row_of(matrix: Vector, row: Value, width: Value) -> Vector:
     return matrix[row * width : (row + 1) * width]
-
-
-def _pointer(address: Value, element: str) -> Pointer:
-    return Pointer(address.convert("inttoptr", "ptr"), element)
