@@ -128,7 +128,9 @@ def _numbers(array: NDArray[Any], dtype: DType) -> NDArray[Any]:
     with np.errstate(all="ignore"):
         converted = array.astype(dtype)
         if kind_of(dtype) in "fc":
-            changed = np.isfinite(array) & ~np.isfinite(converted)
+            if (are_finite := np.isfinite(converted)).all():
+                return converted
+            changed = np.isfinite(array) & ~are_finite
         else:
             changed = converted != array
             if dtype.kind in "iu" and kind_of(array.dtype) == "f":  # 2.0**63 "equals" the maximum.

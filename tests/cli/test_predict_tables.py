@@ -11,12 +11,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import scheduler
 from devices.dtypes import FLOAT32, INT64, STRING
 from scheduler.cli.command import execute
+from scheduler.cli.scoring import output
 from scheduler.cli.tables import delimited, json_lines
 from scheduler.cli.tables.examples import examples_of, feature_entries
+from scheduler.cli.tables.reading import read_ahead
+from scheduler.cli.tables.source import Chunk
+from scheduler.cli.tables.texts import json_texts
 from scheduler.formats.examples.reading import read_example
 from tests.cli.tables import ROWS, echo, model_of, parser, read_lines, write, write_records
 
@@ -116,6 +122,48 @@ def test_rows_and_their_numbers_survive_the_cuts_between_blocks(predicts, refuse
 def test_bad_json_lines(refuses, monkeypatch, line, words, block_bytes):
     monkeypatch.setattr(json_lines, "CHUNK_BYTES", block_bytes)
     assert words in refuses(BOTH, write("t.jsonl", '{"x": 1, "s": "a"}\n' + line))
+
+
+def test_json_lines_that_threads_share_keep_their_order_and_text(predicts, monkeypatch):
+    monkeypatch.setattr(json_lines, "CHUNK_BYTES", 4000)
+    monkeypatch.setattr(json_lines, "_BYTES_FOR_A_THREAD", 1)
+    rows = [{"x": n, "s": "𝄞" * (200 if n % 97 == 0 else n % 5)} for n in range(2000)]
+    write("t.jsonl", "\n".join(json.dumps(row, ensure_ascii=False) for row in rows))
+    assert predicts(BOTH, "t.jsonl") == [{"x_out": row["x"], "s_out": row["s"]} for row in rows]
+
+
+@given(st.lists(st.none() | st.text(st.characters(max_codepoint=0x80), max_size=3), max_size=3))
+def test_text_is_spelled_as_pythons_json_spells_it(texts):
+    column = pa.array(["\n", *texts], pa.string()).slice(1)
+    assert json_texts(column).to_pylist() == [*map(json.dumps, texts)]
+
+
+def test_reading_ahead_is_bounded_and_a_failure_comes_in_its_turn():
+    read = []
+
+    def chunks():
+        for n in range(20):
+            read.append(n)
+            yield Chunk(n, 0)
+        raise ValueError("damaged")
+
+    ahead = read_ahead(chunks())
+    for n in range(20):
+        assert next(ahead).rows == n
+        assert len(read) <= n + 3
+    with pytest.raises(ValueError, match="damaged"):
+        next(ahead)
+
+
+def test_a_cell_that_cannot_be_written_is_named_among_many_pieces(capfd, monkeypatch):
+    monkeypatch.setattr(output, "MAX_BATCHES_HELD", 2)
+    with scheduler.open_blocking_runtime() as runtime:
+        runtime.save(scheduler.function(lambda x: x + 1), "model", x=scheduler.Spec("int64", ROWS))
+    write("t.csv", "id,x\n" + "a,1\n" * 50 + "=b,1\n" + "a,1\n" * 50)
+    line = "predict model --input t.csv --output out.csv --keep id --batch-size 3"
+    assert execute(line.split()) == 1
+    assert "Row 51 of 't.csv', column 'id'" in capfd.readouterr().err
+    assert not Path("out.csv").exists()
 
 
 def test_integers_are_exact(predicts, refuses):

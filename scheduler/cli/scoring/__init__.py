@@ -3,5 +3,6 @@
 rowwise   a function as one from rows to columns, and what its graph says about batches
 batches   a table's rows as batches of inputs
 checks    whether a row's answer depends on its batch, and which row and column made a call fail
-job       the loop over `map`, and the output
+output    the results, gathered and written on a thread
+job       the loop over `map`
 """

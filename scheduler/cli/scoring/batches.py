@@ -8,7 +8,7 @@ import numpy as np
 
 from scheduler.cli.tables.cells import BadCell, by_row, has_decimal_points, require_utf8
 from scheduler.cli.tables.feeding import Columns, Feed, Uneven
-from scheduler.cli.tables.reading import in_multiples
+from scheduler.cli.tables.reading import in_multiples, read_ahead
 from scheduler.cli.tables.source import Array, Source
 from scheduler.functions.composite_specs import CompositeSpec
 
@@ -57,8 +57,10 @@ class Batches:
 
     def __iter__(self) -> Iterator[tuple[Rows, dict[str, Any]]]:
         number, before = 0, 0.0
-        for table, after in in_multiples(self.source.chunks(self._names), self.size):
-            columns = {name: table[name].combine_chunks() for name in self._names}
+        chunks = read_ahead(self.source.chunks(self._names))
+        for table, after in in_multiples(chunks, self.size):
+            table = table.combine_chunks()  # A column's own method copies even a single piece.
+            columns = {name: table[name].chunk(0) for name in self._names}
             chunk = Rows(columns, 0, len(table), number, after)
             with self._naming_rows(chunk):
                 self._check(columns)

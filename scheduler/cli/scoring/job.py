@@ -13,17 +13,15 @@ from devices.errors import invalid
 from scheduler.api.instance import Instance
 from scheduler.cli.scoring.batches import Batches, Rows
 from scheduler.cli.scoring.checks import Checks
+from scheduler.cli.scoring.output import Output
 from scheduler.cli.scoring.rowwise import RowwiseFunction, Scored
-from scheduler.cli.tables.cells import BadCell
 from scheduler.cli.tables.feeding import Wants, require_columns
 from scheduler.cli.tables.reading import open_table
-from scheduler.cli.tables.source import Array, Source
+from scheduler.cli.tables.source import Source
 from scheduler.cli.tables.writing import CsvSink, JsonLinesSink, ParquetSink, Sink
 from scheduler.text import counted, listed
 
 CALLS_IN_FLIGHT = 4
-MAX_BYTES_HELD = 2 << 20
-MAX_BATCHES_HELD = 1024
 _BAR_WIDTH = 20
 
 
@@ -64,8 +62,8 @@ class Job:
         feeds, defaulted = wants.match(source)
         kept = self._kept(source, function)
         batches = Batches(source, feeds, kept, *function.batch_sizes(feeds, self.batch_size))
-        with closing(self._sink(kept, function)) as sink:
-            output = _Output(sink, source)
+        sink = self._sink(kept, function)
+        with closing(Output(sink, source)) as output:
             await self._map(instance, function, batches, kept, output)
             if not output.count:
                 sink.write(dict.fromkeys(kept, pa.array([], pa.string())) | function.no_results())
@@ -77,7 +75,7 @@ class Job:
         function: RowwiseFunction,
         batches: Batches,
         kept: Sequence[str],
-        output: "_Output",
+        output: Output,
     ) -> None:
         checks = Checks(instance, function, batches)
         in_flight: deque[tuple[Rows, bool]] = deque()
@@ -122,35 +120,6 @@ class Job:
         if format == "csv":
             return CsvSink(stream, kept, function.cell_shapes, self.writing.formulas)
         return ParquetSink(stream, kept) if format == "parquet" else JsonLinesSink(stream)
-
-
-class _Output:
-    """Gathers batches, since writing is quicker, and a Parquet file smaller, in large pieces."""
-
-    def __init__(self, sink: Sink, source: Source) -> None:
-        self._sink, self._source = sink, source
-        self._held: list[pa.RecordBatch] = []
-        self._bytes = 0
-        self.count = 0  # The rows that have been written.
-
-    def add(self, columns: Mapping[str, Array]) -> None:
-        batch = pa.RecordBatch.from_arrays([*columns.values()], [*columns])
-        if self._held and batch.schema != self._held[0].schema:
-            self.flush()
-        self._held.append(batch)
-        self._bytes += batch.nbytes
-        if self._bytes >= MAX_BYTES_HELD or len(self._held) >= MAX_BATCHES_HELD:
-            self.flush()
-
-    def flush(self) -> None:
-        if not self._held:
-            return
-        rows, self._held, self._bytes = pa.concat_batches(self._held), [], 0
-        try:
-            self._sink.write(dict(zip(rows.schema.names, rows.columns, strict=True)))
-        except BadCell as bad:
-            raise self._source.bad_row(self.count + bad.row, [bad.column], bad.why) from None
-        self.count += len(rows)
 
 
 def _bar(share: float, rows: int) -> str:

@@ -24,6 +24,7 @@ from scheduler.formats.records import read_records
 from scheduler.formats.wire import Malformed
 
 _MAX_CHUNK_ROWS = 1 << 16
+_COLUMN_BUFFER_BYTES = 1 << 16
 _CLUTTER = ("Thumbs.db", "desktop.ini", "__MACOSX")  # File managers hide these too.
 
 
@@ -40,14 +41,14 @@ class Parquet(Source):
             for number in range(file.num_row_groups):
                 group = file.metadata.row_group(number)
                 size = _rows_in_a_chunk(group.total_byte_size / max(group.num_rows, 1))
-                for rows in file.iter_batches(size, [number], list(names), use_threads=False):
+                for rows in file.iter_batches(size, [number], list(names)):
                     count += len(rows)
                     yield Chunk(pa.table(rows), count / total)
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
         File(self.path)  # This refuses a pipe, and a Git LFS pointer.
-        options = {"buffer_size": CHUNK_BYTES, "pre_buffer": False}
+        options = {"buffer_size": _COLUMN_BUFFER_BYTES, "pre_buffer": False}
         try:
             with pyarrow.parquet.ParquetFile(
                 pa.OSFile(os.fspath(self.path)), page_checksum_verification=True, **options

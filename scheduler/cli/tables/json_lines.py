@@ -21,6 +21,9 @@ from scheduler.cli.tables.streams import ENCODING_ADVICE, is_garbled, reading_te
 
 _DECODER = json.JSONDecoder(object_pairs_hook=unique_keys)
 _MAX_EXACT_FLOAT = 2**53
+_FIRST_BLOCK_BYTES = 1 << 20
+_BYTES_FOR_A_THREAD = 1 << 18  # Arrow parses pieces of this size at once. No line may be longer.
+_MAX_BYTES_IN_A_CHARACTER = 4
 
 
 class JsonLines(Source):
@@ -47,7 +50,9 @@ class JsonLines(Source):
 
     def _blocks(self) -> Generator[tuple[list[str], float], None, None]:
         with reading_text(self, self._encoding) as (text, progress):
-            while lines := text.readlines(CHUNK_BYTES):
+            size = min(_FIRST_BLOCK_BYTES, CHUNK_BYTES)
+            while lines := text.readlines(size):
+                size = CHUNK_BYTES
                 if filled := [*filter(None, (x.removeprefix("\ufeff").strip() for x in lines))]:
                     yield filled, progress()
 
@@ -69,10 +74,12 @@ def _parse_quickly(lines: Sequence[str], schema: pa.Schema) -> Table | None:
     if not all(line[0] == "{" and line[-1] == "}" for line in lines):
         return None
     try:
-        block = "\n".join(lines).encode()
+        # The block is in Arrow's own memory, which its threads can free without the GIL.
+        block = pa.scalar("\n".join(lines), pa.large_string()).as_buffer()
+        longest = _MAX_BYTES_IN_A_CHARACTER * max(map(len, lines))
         table = pyarrow.json.read_json(
             pa.BufferReader(block),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
+            pyarrow.json.ReadOptions(block_size=max(_BYTES_FOR_A_THREAD, longest + 1)),
             pyarrow.json.ParseOptions(schema, unexpected_field_behavior="ignore"),
         )
         table.validate(full=True)

@@ -1,6 +1,8 @@
-"""Open a table by its format, and cut its rows into whole batches."""
+"""Open a table by its format, read it ahead, and cut its rows into whole batches."""
 
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pyarrow as pa
@@ -10,6 +12,8 @@ from scheduler.cli.tables.binary import Arrays, Folder, Parquet, Records
 from scheduler.cli.tables.delimited import Delimited
 from scheduler.cli.tables.json_lines import JsonLines
 from scheduler.cli.tables.source import Chunk, Source
+
+_CHUNKS_AHEAD = 2  # The first chunk of a Parquet row group takes longer than the others.
 
 
 def open_table(
@@ -35,6 +39,18 @@ def open_table(
             "each file of a folder is one row of bytes, but these are tables. Give one at a time"
         )
     return folder
+
+
+def read_ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    """Read chunks on a thread while earlier ones are used, as Arrow parses without the GIL."""
+    thread = ThreadPoolExecutor(1)
+    try:
+        coming = deque(thread.submit(next, chunks, None) for _ in range(_CHUNKS_AHEAD))
+        while chunk := coming.popleft().result():
+            coming.append(thread.submit(next, chunks, None))
+            yield chunk
+    finally:
+        thread.shutdown(cancel_futures=True)
 
 
 def in_multiples(chunks: Iterable[Chunk], size: int) -> Iterator[Chunk]:

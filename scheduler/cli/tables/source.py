@@ -14,7 +14,7 @@ from scheduler.text import listed
 Array: TypeAlias = Any  # One of Arrow's, which has no type annotations.
 Table: TypeAlias = Any
 
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 4 << 20
 
 
 class Chunk(NamedTuple):

@@ -31,10 +31,16 @@ def json_texts(column: Array) -> Array:
             )
     elif pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_decimal(kind):
         texts = column.cast(pa.string())
+    elif kind == pa.string() and not _needs_escapes(column):
+        texts = joined('"', column, '"')
     else:
         values = column.cast(pa.string()) if pa.types.is_temporal(kind) else column
         texts = pa.array(map(_ENCODER.encode, values.to_pylist()), pa.string(), size=len(column))
     return texts.fill_null("null")
+
+
+def _needs_escapes(texts: Array) -> bool:
+    return bool(pc.match_substring_regex(texts.view(pa.binary()), r'["\\]|[^ -~]').true_count)
 
 
 def joined(*parts: Any) -> Array:
