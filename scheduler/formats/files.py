@@ -117,7 +117,9 @@ def writing(path: Path, cleaning_up: CleaningUp = nullcontext) -> Iterator[IO[by
             with tempfile.TemporaryFile() as whole:
                 yield whole
                 whole.seek(0)
-                with path.open("wb") as stream:
+                number = _descriptor(path)  # Opened anew, a file would lose what it holds.
+                stream = path.open("wb") if number is None else os.fdopen(os.dup(number), "wb")
+                with stream:
                     shutil.copyfileobj(whole, stream)
             return
         target = Path(os.path.realpath(path))  # A link is kept, and its target is replaced.
@@ -133,8 +135,17 @@ def writing(path: Path, cleaning_up: CleaningUp = nullcontext) -> Iterator[IO[by
 
 
 def is_stream(path: Path) -> bool:
-    """Whether the path is a pipe or a device, which must be written to and not replaced."""
+    """Whether the path is a pipe, a device or an open file, which must not be replaced."""
     try:
-        return not stat.S_ISREG(path.stat().st_mode)
+        return not stat.S_ISREG(path.stat().st_mode) or _descriptor(path) is not None
     except FileNotFoundError:
         return False
+
+
+def _descriptor(path: Path) -> int | None:
+    """The number of the open file that an existing path stands for, as /dev/stdout does for 1."""
+    while path.parent.resolve() != Path("/dev/fd").resolve():
+        if not path.is_symlink():
+            return None
+        path = path.parent / path.readlink()
+    return int(path.name)

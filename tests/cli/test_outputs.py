@@ -130,6 +130,19 @@ def test_a_pipe_is_written_to_and_not_replaced(succeeds):
     assert Path("pipe").is_fifo() and load("y.npz") == {"y": 1}
 
 
+@pytest.mark.parametrize("name", ["/dev/fd/{}", "link"])
+def test_a_redirected_stream_keeps_what_comes_before_and_after(succeeds, name):
+    with Path("log").open("wb", buffering=0) as log:
+        Path("link").symlink_to(f"/dev/fd/{log.fileno()}")
+        log.write(b"before")
+        succeeds("run", write_echo(), "--input", "x=1", "--output", name.format(log.fileno()))
+        log.write(b"after")
+    written = Path("log").read_bytes()
+    assert written.startswith(b"before") and written.endswith(b"after")
+    Path("y.npz").write_bytes(written[6:-5])
+    assert load("y.npz") == {"y": 1}
+
+
 def test_results_can_be_thrown_away(succeeds):
     succeeds("run", write_echo(), "--input", "x=1", "--output", os.devnull)
 
