@@ -223,6 +223,27 @@ def test_a_size_that_data_decides_is_passed_on_to_the_next_program():
     assert len(lowered.programs) == 2
 
 
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_large_open_matrices_have_a_few_plans_of_their_own(target, is_transposed):
+    def build(g, a, b):
+        return g.Tanh(g.MatMul(a, b, transpose_b=is_transposed))
+
+    def operands(rows, inner, columns):
+        b = floats(*((columns, inner) if is_transposed else (inner, columns)))
+        return floats(rows, inner), b / np.float32(inner**0.5)
+
+    lowered = Lowered(build, *operands(2, 3, 4), target=target, is_open=True)
+    kinds = [(9, 20, 30), (1, 400, 400), (7, 400, 400), (150, 400, 400), (3, 5000, 40)]
+    for shape in kinds:
+        compare(lowered, *operands(*shape))
+    assert len(lowered.programs) > 1
+    plans = lowered.programs
+    for rows, inner, columns in kinds:
+        compare(lowered, *operands(rows + 2 * (rows > 1), inner + 5, columns + 3))
+    assert set(lowered.programs) == set(plans)
+
+
 def test_long_sums_stay_accurate():
     x = np.full((1_000_000, 3), 0.1, FLOAT32)
     lowered = Lowered(

@@ -51,6 +51,7 @@ class Head:
     depth: Size = 1
     weights: View | None = None  # [*batch, taps * depth, columns], unless they are packed
     is_packed: bool = False  # As [*batch, panels, taps * depth, the columns of a panel].
+    is_large: bool = False  # Whether the weights are known to be, though their sizes may be open.
 
 
 @frozen(eq=False, slots=False)

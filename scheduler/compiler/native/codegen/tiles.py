@@ -75,11 +75,11 @@ def _launch(nest: Nest, head: Head, rows: Any, target: Target) -> Launch:
     tile = choose_tile(head.kind, rows, columns, panel, dtype, target)
     taps = head.table.shape[0] if head.table else 1
     inner = taps * head.depth
-    matrix_bytes = typical(inner * columns) * dtype.itemsize
+    matrix_bytes = max(typical(inner * columns) * dtype.itemsize, _FAR_BYTES * head.is_large)
     may_waste = not is_static(rows) or (rows < _FEW_ROWS and -rows % tile.rows >= _SHORTER_BY)
     formula, operands = Formula.of(nest)
     rest = columns % tile.columns if is_static(columns) else columns
-    is_long = not head.table and not (is_static(inner) and inner <= LONGEST_SUM)
+    is_long = not head.table and not ((head.is_large or is_static(inner)) and inner <= LONGEST_SUM)
     is_far = is_product and matrix_bytes >= _FAR_BYTES
     in_bands = is_far and not (panel or head.table or is_long)
     form = Form(

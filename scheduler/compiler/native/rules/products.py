@@ -10,7 +10,7 @@ from scheduler.compiler.native.codegen.operations import FLOATS
 from scheduler.compiler.native.rules import quantized
 from scheduler.compiler.native.rules.reductions import reduced
 from scheduler.compiler.native.rules.registry import require, rule
-from scheduler.compiler.native.rules.tiling import matrix_product
+from scheduler.compiler.native.rules.tiling import is_large, matrix_product
 from scheduler.compiler.native.symbols import (
     all_equal,
     equal,
@@ -26,6 +26,8 @@ _PARTS = 8  # This is fixed, since no bit may depend on the number of threads.
 _MIN_SIZE_TO_SPLIT = 1 << 19
 _MIN_SYMMETRIC_SIDE = 256
 _MIN_LONG_DOT = 1 << 15
+_FEW_ROWS_TO_TURN = 128
+_TURNED_RESULT_COST = 4  # For an element, as a multiple of the cost of turning one of an operand.
 _EXACT_BYTES, _MAX_PARTS = 1 << 10, 64  # So many products of int8s add up to 2**24 at most.
 
 
@@ -111,17 +113,26 @@ def multiply(builder: StepBuilder, a: View, b: View) -> View:
         terms = builder.apply("Mul", a, builder.with_contiguous_rows(turned))
         return builder.reshape(reduced(builder, "Add", terms, [terms.rank - 1]), shape)
     is_by_columns = not (b.buffer.is_steady or b.has_contiguous_rows) and b.strides[-2] == 1
-    if is_by_columns and typical(rows) < typical(columns):  # It is less work to turn the smaller.
-        if rows == 1:
-            return builder.reshape(
-                _turned(multiply(builder, turned, _turned(a, True)), True), shape
-            )
+    if is_by_columns and (rows == 1 or (is_large(b) and equal(rows, 1))):
+        vector = _turned(a.span(-2, 0, 1), True)
+        return builder.reshape(_turned(multiply(builder, turned, vector), True), shape)
+    if is_by_columns and _is_less_to_turn(a, b):
         product = matrix_product(builder, turned, _turned(a, True))
         return builder.reshape(_turned(product, True), shape)
     if unscaled := _before_scaling(builder, a):
         product = builder.apply("Mul", matrix_product(builder, unscaled[0], b), unscaled[1])
         return builder.reshape(product, shape)
     return builder.reshape(matrix_product(builder, a, b), shape)
+
+
+def _is_less_to_turn(a: View, b: View) -> bool:
+    """Whether transposing `a` and the result is less work than transposing `b`."""
+    rows, (inner, columns) = a.shape[-2], b.shape[-2:]
+    if not is_large(b):
+        return typical(rows) < typical(columns)
+    if is_static(rows, inner, columns):
+        return bool(rows * (inner + _TURNED_RESULT_COST * columns) < inner * columns)
+    return bool(rows <= _FEW_ROWS_TO_TURN)  # One limit for all layers makes for few plans.
 
 
 def _before_scaling(builder: StepBuilder, a: View) -> tuple[View, View] | None:

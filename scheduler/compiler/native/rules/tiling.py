@@ -26,14 +26,20 @@ _NEAR_STRIDE = 256  # Rows of a panel that are further apart than this crowd the
 _LARGE_MATRIX = 1 << 17
 
 
+def is_large(matrices: View) -> bool:
+    """Whether so much depends on how these are read that it is worth guards, such as this one."""
+    return bool(math.prod(matrices.shape[-2:]) >= _LARGE_MATRIX)
+
+
 def matrix_product(builder: StepBuilder, x: View, weights: View) -> View:
     """[*batch, rows, inner] by [*batch, inner, columns]. Nothing is empty."""
     x = builder.with_contiguous_rows(x)
     rows = x.restrided(x.shape[:-1], x.strides[:-1])
-    has_bands = is_static(inner := x.shape[-1]) and inner <= LONGEST_SUM
+    inner, is_far = x.shape[-1], is_large(weights)
+    has_bands = (is_far or is_static(inner)) and inner <= LONGEST_SUM
     few = _FEW_ROWS_IN_BANDS if has_bands else _FEW_ROWS
     weights_read, is_packed = _as_read(builder, PRODUCT, weights, x.shape[-2], few)
-    head = Head(PRODUCT, rows, None, None, 0.0, x.shape[-1], weights_read, is_packed)
+    head = Head(PRODUCT, rows, None, None, 0.0, inner, weights_read, is_packed, is_far)
     return with_head(builder, (*rows.shape, weights.shape[-1]), head)
 
 
@@ -136,10 +142,10 @@ def _can_stay(weights: View, rows: Size, few: int) -> bool:
     """Whether weights are read too few times, or lie too well already, to be worth packing."""
     if not weights.has_contiguous_rows:
         return False
-    size = math.prod(weights.shape[-2:])
-    if is_static(size) and size >= _LARGE_MATRIX:  # So much depends on it that it is worth a guard.
-        rows = 1 if rows <= few else 2 * _FEW_ROWS
-    return typical(rows) <= _FEW_ROWS or abs(typical(weights.strides[-2])) < _NEAR_STRIDE
+    stride = weights.strides[-2]
+    if is_large(weights):
+        return bool(rows <= few or abs(stride) < _NEAR_STRIDE)
+    return typical(rows) <= _FEW_ROWS or abs(typical(stride)) < _NEAR_STRIDE
 
 
 def _packed_now(builder: StepBuilder, weights: View, width: int) -> View:
