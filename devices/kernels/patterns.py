@@ -1,91 +1,25 @@
-"""Regular expressions. RE2 runs them, in time linear in the text whatever the pattern."""
+"""The ops that match and replace by regular expressions."""
 
 import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from itertools import islice, repeat
 from operator import methodcaller
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from devices.dtypes import BOOL, UINT8
-from devices.errors import Error, invalid
 from devices.kernels import Tensor, kernel
-from devices.kernels.characters import Characters, CharacterTable, run_edges
-from devices.kernels.texts import check_bytes, listed, shown, strings, text
+from devices.kernels.characters import Characters, run_edges
+from devices.kernels.regexes import Search, Spans, compiled, searcher
+from devices.kernels.scanning import MIN_SCANNED_BYTES, OTHER, RUN, SINGLE, classes_of, sequence_of
+from devices.kernels.texts import check_bytes, listed, strings, text
 
 _ESCAPE = re.compile(rb"\\(.?)", re.DOTALL)
 _CHARACTER = re.compile(
     rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}|.?", re.DOTALL
 )
-# What matches one character: a class in brackets, a named class, an escape or a plain character.
-_ONE = (
-    r"\[(?!\^?\])(?:\\.|\[:\^?[a-z]++:\]|\[(?!:)|[^]\\[])++\]|\\[pPx]\{\^?\w++\}|\\[pP][A-Z]"
-    r"|\\[dswDSWfnrtv]|\\[^0-9A-Za-z]|[^][\\^$.|?*+(){}]"
-)
-_ALTERNATIVES = rf"(?:(?P<run>{_ONE})\+|{_ONE})(?:\|(?:{_ONE}))*+"
-_CLASSES = re.compile(rf"(?P<group>\()?{_ALTERNATIVES}(?(group)\))")
-_SEQUENCE = re.compile(rf"(?:{_ONE}|\((?:{_ONE})\)){{1,8}}")
-_MIN_SCANNED_BYTES = 1000  # On less, RE2 is done before NumPy has begun.
-
-# The kinds of character, to a pattern that is only classes.
-OTHER, SINGLE, RUN = 1, 2, 3
-
-Spans: TypeAlias = list[tuple[int, int]]  # Of a match and of each group. No match is (-1, -1).
-Search: TypeAlias = Callable[[bytes | memoryview, int, int], Spans]  # Within two offsets.
-
-
-@lru_cache(256)
-def compiled(pattern: bytes, *, captures: bool = True) -> Any:
-    import re2
-
-    options = re2.Options()
-    options.log_errors, options.never_capture = False, not captures
-    try:
-        return re2.compile(pattern, options)
-    except re2.error as error:
-        raise invalid(f"The pattern {shown(pattern)} is invalid: {shown(error.args[0])}.") from None
-
-
-@lru_cache(256)
-def searcher(pattern: bytes, *, captures: bool = True) -> Search:
-    """RE2's own search. The public one, which wraps it, takes four times as long on a word."""
-    import re2
-
-    return partial(compiled(pattern, captures=captures)._regexp.Match, re2._Anchor.UNANCHORED)
-
-
-@lru_cache(64)
-def is_one_group(pattern: bytes) -> bool:
-    """Whether its first group is all of it. RE2 is several times as quick if it captures none."""
-    if pattern[:1] != b"(" or pattern[1:2] == b"?" or pattern[-1:] != b")":
-        return False
-    try:
-        compiled(pattern[1:-1])  # This fails if the two parentheses are no pair.
-    except Error:
-        return False
-    return True
-
-
-@lru_cache(64)
-def classes_of(pattern: bytes) -> CharacterTable | None:
-    """The kind of each character, if the pattern matches only one character or a run of a class.
-
-    Most patterns of text models do, such as `\\s+|\\p{P}`. RE2 is then asked once about each
-    character, and NumPy finds the matches, which is many times quicker than a call for each.
-    """
-    regex = compiled(pattern)
-    if not (form := _CLASSES.fullmatch(pattern.decode(errors="replace"))):
-        return None
-    run = form["run"] and compiled(form["run"].encode())
-
-    def kind_of(point: int) -> int:
-        if not regex.fullmatch(character := chr(point).encode()):
-            return OTHER
-        return RUN if run and run.fullmatch(character) else SINGLE
-
-    return CharacterTable(kind_of)
 
 
 @kernel("StaticRegexFullMatch", shaped_by="")
@@ -156,22 +90,12 @@ def _replace_classes(items: list[bytes], pattern: bytes, rewrite: bytes) -> Any:
     return characters.replaced(starts, ends, [rewrite] * len(matches))
 
 
-@lru_cache(64)
-def _sequence_of(pattern: bytes) -> list[tuple[CharacterTable | None, bool]]:
-    """If it matches a few characters in a row: the classes of each, and whether it is a group."""
-    compiled(pattern)
-    if not _SEQUENCE.fullmatch(form := pattern.decode(errors="replace")) or "\ufffd" in form:
-        return []
-    atoms = re.findall(rf"(\(?)({_ONE})\)?", form)
-    return [(classes_of(atom.encode()), bool(group)) for group, atom in atoms]
-
-
 def _replace_sequences(items: list[bytes], pattern: bytes, rewrite: bytes) -> Any:
-    """Find all the matches of such a pattern at once. It gives None if it can't."""
-    sequence, (parts, is_whole) = _sequence_of(pattern), _template(rewrite)
+    """Find all the matches of a few characters in a row at once. It gives None if it can't."""
+    sequence, (parts, is_whole) = sequence_of(pattern), _template(rewrite)
     groups = [(0, len(sequence)), *((n, n + 1) for n, (_, flag) in enumerate(sequence) if flag)]
     is_usable = is_whole and all(isinstance(p, bytes) or p < len(groups) for p in parts)
-    if not (sequence and is_usable) or sum(map(len, items)) < _MIN_SCANNED_BYTES:
+    if not (sequence and is_usable) or sum(map(len, items)) < MIN_SCANNED_BYTES:
         return None
     if not (characters := Characters(items)).is_valid:
         return None

@@ -7,7 +7,7 @@ import numpy as np
 
 from devices.dtypes import INT32
 from devices.kernels import Tensor, kernel
-from devices.kernels.patterns import compiled
+from devices.kernels.regexes import compiled
 from devices.kernels.texts import listed
 
 _INVALID = -1

@@ -24,6 +24,7 @@ from devices.kernels.type_attrs import Tsplits
 from devices.shapes import checked_shape
 
 _BYTES = strings(bytes([byte]) for byte in range(256))
+_FEW_STRINGS = 16
 
 
 @kernel("StringSplit", outputs="indices values shape")
@@ -35,17 +36,11 @@ def string_split(
     if not delimiters:
         indices, shape = sparse_layout(lengths(items))
         return indices, _BYTES.take(np.frombuffer(b"".join(items), UINT8)), shape
-    # Each byte of it is a delimiter. The strings are split as one, with one more after each.
-    first = delimiters[:1]
-    whole = first.join([*items, b""])
-    if len(delimiters) > 1:
-        whole = whole.translate(bytes.maketrans(delimiters, first * len(delimiters)))
-    tokens = strings(whole.split(first))[:-1]
-    ends = (np.frombuffer(whole, UINT8) == first[0]).nonzero()[0]
-    sizes = lengths(items)
-    splits = ends.searchsorted(splits_of(sizes + 1))
+    tokens, splits = _split_at_bytes(items, delimiters)
     # An empty string has no token, not even an empty one.
-    kept = tokens.astype(bool) if skip_empty else (sizes > 0).repeat(splits[1:] - splits[:-1])
+    kept = (
+        tokens.astype(bool) if skip_empty else input.astype(bool).repeat(splits[1:] - splits[:-1])
+    )
     return _sparse(tokens[kept], splits_of(kept)[splits])
 
 
@@ -55,12 +50,24 @@ def string_split_v2(
 ) -> tuple[Tensor[np.int64], Tensor[bytes], Tensor[np.int64]]:
     check_rank(input, 1, "input")
     separator = text(sep, "sep") or None
+    if separator and len(separator) == 1 and maxsplit < 0 and len(input) > _FEW_STRINGS:
+        return _sparse(*_split_at_bytes(input.tolist(), separator))
     rows = [item.split(separator, maxsplit) if maxsplit else [item] for item in input.tolist()]
     # On white space, what follows the last allowed split counts even if it is empty.
     if separator is None and maxsplit > 0:
         rows = [[*row, b""] if len(row) == maxsplit else row for row in rows]
     indices, shape = sparse_layout(lengths(rows))
     return indices, strings(chain.from_iterable(rows)), shape
+
+
+def _split_at_bytes(items: list[bytes], delimiters: bytes) -> tuple[Any, Any]:
+    """The tokens and their row splits. The strings are joined, and split as one."""
+    first = delimiters[:1]
+    whole = first.join([*items, b""])
+    if len(delimiters) > 1:
+        whole = whole.translate(bytes.maketrans(delimiters, first * len(delimiters)))
+    ends = (np.frombuffer(whole, UINT8) == first[0]).nonzero()[0]
+    return strings(whole.split(first))[:-1], ends.searchsorted(splits_of(lengths(items) + 1))
 
 
 def _sparse(tokens: Any, splits: Any) -> tuple[Any, Any, Any]:

@@ -78,6 +78,14 @@ def test_splits(op, separator, attrs, rows):
     assert shape.tolist() == [3, max(map(len, rows))]
 
 
+def test_many_strings_are_split_as_each_is():
+    items = [b"a, b", b"", b",", b",c,,"] * 10
+    indices, values, shape = call("StringSplitV2", strings(items), strings(b","))
+    rows = [item.split(b",") for item in items]
+    assert indices.tolist() == [[i, j] for i, row in enumerate(rows) for j in range(len(row))]
+    assert (values.tolist(), shape.tolist()) == ([x for row in rows for x in row], [40, 4])
+
+
 def ngrams(splits, widths, pad_width=0, preserve=False):
     values, splits = call(
         "StringNGrams",

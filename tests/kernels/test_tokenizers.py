@@ -8,11 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from devices.dtypes import INT64, STRING, UINT8
 from devices.errors import Code, Error
+from devices.kernels.characters import Characters
+from devices.kernels.regexes import compiled
+from devices.kernels.scanning import scanner_of
 from devices.kernels.text import memo
 from devices.kernels.text.sentencepiece import SentencePiece, model_proto
 from tests.kernels.calling import call
@@ -95,6 +98,41 @@ def test_a_pattern_of_classes_matches_as_any_other_does(items, pattern):
         assert (
             replace(pattern=pattern.encode()).tolist() == replace(pattern=general.encode()).tolist()
         )
+
+
+_ATOMS = st.sampled_from([*"ab é", r"\s", r"\pL", r"[^a\s]", r"\]", r"\\", "-", r"\p{Han}", r"\^"])
+_BRANCH = st.lists(st.tuples(_ATOMS, st.sampled_from(["", "", "?", "+"])), min_size=1, max_size=3)
+
+
+@seeded
+@given(
+    st.lists(st.text("aab  é\n中]\\-^\0\U0010ffff", max_size=12), min_size=1, max_size=4),
+    st.lists(_BRANCH.map(lambda items: "".join(map("".join, items))), min_size=1, max_size=4),
+)
+def test_a_scanner_finds_the_matches_that_re2_does(items, branches):
+    pattern, items = "|".join(branches).encode(), [item.encode() for item in items]
+    assume(scanner := scanner_of(pattern))
+    bases = np.cumsum([0, *map(len, items)])
+    wanted = [
+        (base + match.start(), base + match.end())
+        for base, item in zip(bases, items, strict=False)
+        for match in compiled(pattern).finditer(item)
+    ]
+    assert [*zip(*scanner.matches(Characters(items)), strict=True)] == wanted
+
+
+@pytest.mark.parametrize("last", ["", "x", " " * 100_000 + "x", b"\xff b"])
+def test_a_batch_is_split_at_many_matches_as_each_of_its_strings_is(last):
+    pattern = r"('s|\s+[\n६]| ?\p{L}+| ?\p{N}+|[,.])"
+    items = [*(f"It's {n} o'clock,  é中 \n६ now!" * (n % 3) for n in range(60)), last]
+    alone = [regex_split(texts(item), f"(?:{pattern})", r" ?\pL+") for item in items]
+    wanted = [[result[part][0] for result in alone] for part in range(3)]
+    assert regex_split(texts(*items), pattern, r" ?\pL+") == wanted
+
+
+@pytest.mark.parametrize("pattern", [b"a?", b"a|", b"a+b+c", b"(ab)+", b"a$", b"a+?", b"(?i)a"])
+def test_a_pattern_that_python_may_match_otherwise_or_slowly_has_no_scanner(pattern):
+    assert scanner_of(pattern) is None
 
 
 def test_splitting_at_white_space():

@@ -12,13 +12,15 @@ from devices.errors import invalid
 from devices.kernels import Tensor, kernel
 from devices.kernels.characters import MAX_POINT, Characters, CharacterTable, run_edges
 from devices.kernels.operands import check_rank
-from devices.kernels.patterns import OTHER, SINGLE, classes_of, compiled, is_one_group, searcher
+from devices.kernels.regexes import compiled, is_one_group, searcher
+from devices.kernels.scanning import MIN_SCANNED_BYTES, OTHER, SINGLE, classes_of, scanner_of
 from devices.kernels.text import library
 from devices.kernels.text.memo import Memo, Split, joined
 from devices.kernels.texts import checked_splits, listed, shown, splits_of, strings, text
 from devices.kernels.type_attrs import Tsplits
 
 LETTER, SPACE = 1, 2
+_SAMPLE_BYTES, _BYTES_PER_MATCH = 128, 16
 
 _OF_POINTS = (
     "output_values output_values_inner_splits output_offset_starts output_offset_limits "
@@ -38,9 +40,13 @@ def regex_split(
     is_kept = _keeper(keep_pattern := text(keep_delim_regex_pattern, "keep_delim_regex_pattern"))
     # TensorFlow hands each string to RE2 as a C string, which ends at a NUL.
     items = [item.partition(b"\0")[0] if 0 in item else item for item in listed(input)]
-    classes = compiled(pattern).groups and classes_of(pattern)
-    if classes and (characters := Characters(items)).is_valid:
-        starts, ends = _between_classes(characters, classes, is_kept)
+    if compiled(pattern).groups and (scanned := _scanned(items, pattern)):
+        characters, edges, is_token = scanned
+        starts, ends = edges[:-1], edges[1:]
+        matches = (~is_token).nonzero()[0]
+        delimiters = characters.cut(starts[matches], ends[matches])
+        is_token[matches] = np.fromiter(map(is_kept, delimiters), BOOL, len(matches))
+        starts, ends = starts[is_token], ends[is_token]
         splits, bases = characters.rows(starts)
         return strings(characters.cut(starts, ends)), starts - bases, ends - bases, splits
     tokens, counts, starts, ends = joined(map(_splitter(pattern, keep_pattern), items))
@@ -53,18 +59,35 @@ def _keeper(pattern: bytes) -> Callable[[bytes], bool]:
     return Memo(lambda delimiter: bool(pattern and regex.fullmatch(delimiter))).__getitem__
 
 
-def _between_classes(
-    characters: Characters, classes: CharacterTable, is_kept: Callable[[bytes], bool]
-) -> tuple[Any, Any]:
-    kinds = classes[characters.points]
-    edges = run_edges(kinds, characters.splits, SINGLE)
-    is_token = kinds[edges[:-1]] == OTHER
-    edges = characters.offsets[edges]
-    starts, ends = edges[:-1], edges[1:]
-    matches = (~is_token).nonzero()[0]
-    delimiters = characters.cut(starts[matches], ends[matches])
-    is_token[matches] = np.fromiter(map(is_kept, delimiters), BOOL, len(matches))
-    return starts[is_token], ends[is_token]
+def _scanned(items: list[bytes], pattern: bytes) -> tuple[Characters, Any, Any] | None:
+    """The strings, the offsets of their pieces' edges, and which pieces lie between matches."""
+    if classes := classes_of(pattern):
+        if not (characters := Characters(items)).is_valid:
+            return None
+        kinds = classes[characters.points]
+        edges = run_edges(kinds, characters.splits, SINGLE)
+        return characters, characters.offsets[edges], kinds[edges[:-1]] == OTHER
+    if not _has_many_matches(items, pattern) or not (scanner := scanner_of(pattern[1:-1])):
+        return None
+    characters = Characters(items)
+    if not characters.is_valid or not (matches := scanner.matches(characters)):
+        return None
+    starts, ends = matches
+    is_edge, is_match = np.zeros((2, len(characters.whole) + 1), BOOL)
+    is_edge[characters.byte_splits] = is_edge[starts] = is_edge[ends] = is_match[starts] = True
+    edges = is_edge.nonzero()[0]
+    return characters, edges, ~is_match[edges[:-1]]
+
+
+def _has_many_matches(items: list[bytes], pattern: bytes) -> bool:
+    """Whether the pattern is all delimiter, and a sample has one every few words.
+
+    RE2 costs more than a scanner for each match, but far less for each byte between matches.
+    """
+    if not is_one_group(pattern) or sum(map(len, items)) < MIN_SCANNED_BYTES:
+        return False
+    sample = b" ".join(item[:_SAMPLE_BYTES] for item in items[:_SAMPLE_BYTES])[:_SAMPLE_BYTES]
+    return len(compiled(pattern).findall(sample)) >= _SAMPLE_BYTES // _BYTES_PER_MATCH
 
 
 @lru_cache(8)
