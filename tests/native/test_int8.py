@@ -11,10 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import scheduler
+from devices.dtypes import BFLOAT16, INT32
+from devices.weights import Weight
 from scheduler.compiler.native.codegen.ir import ADDRESS, IrFunction, Pointer
 from scheduler.compiler.native.codegen.machine import HOST, IS_X86
 from scheduler.compiler.native.codegen.quantized import add_dots
 from scheduler.compiler.native.codegen.target import Dots
+from scheduler.compiler.native.quantizing import Spill
 from tests.native.lowered import AVX512, SSE, Lowered, counted, floats
 from tests.simulation import bits
 
@@ -122,6 +125,12 @@ def test_a_convolution_of_int32_is_not_taken_for_one_of_bytes(steady, is_int8):
     np.testing.assert_array_equal(lowered(x, filter), lowered.expected(x, filter))
 
 
+def test_a_product_of_int8s_stays_exact():
+    x, w = ((40 * a).clip(-128, 127).astype(np.int8) for a in (floats(9, 1024), floats(1024, 70)))
+    result, exact = quantized(lambda g, x, w: g.BatchMatMulV3(x, w, Tout=INT32), x, w)
+    np.testing.assert_array_equal(result, exact)
+
+
 def test_a_loop_quantizes_its_state_on_each_trip():
     def build(g, x, w):
         loop = counted(g, lambda f, i, h, w: (f.AddV2(f.MatMul(h, w), h), w), 2, x, w)
@@ -186,6 +195,12 @@ async def test_the_original_leaves_memory_and_comes_back_whole(runtime):
     assert bits([await runtime.read(w)]) == bits([W * 2])
     await runtime.assign(w, -W)
     assert_near(await quick(x), x @ -W)
+
+
+def test_bfloat16_comes_back_whole_from_its_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRIOFLOW_CACHE", str(tmp_path))
+    w, spill = W.astype(BFLOAT16), Spill()
+    assert bits([spill.unpack(spill.pack(Weight(w)), w.size)]) == bits([w.ravel()])
 
 
 async def test_without_a_disk_the_original_stays(runtime, monkeypatch, tmp_path):

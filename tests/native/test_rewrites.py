@@ -50,7 +50,7 @@ def test_the_squares_suit_the_image_and_no_bit_depends_on_the_threads(sides):
     assert sorted(set(sides)) == [2, 4]
 
 
-@pytest.mark.parametrize("value", [np.nan, np.inf, 1e37])
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e37, 1e18, -1e9, -9999])
 def test_a_wild_pixel_reaches_only_its_own_windows(sides, value):
     x = floats(1, 24, 24, 35)
     x[0, 5, 6, 7] = value
@@ -59,6 +59,13 @@ def test_a_wild_pixel_reaches_only_its_own_windows(sides, value):
     [result], [expected] = lowered(*arguments), lowered.expected(*arguments)
     assert sides
     np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_image_that_is_large_throughout_stays_native(sides, target):
+    x = floats(1, 24, 24, 35) * np.float32(1e6)
+    check(convolution("SAME"), x, FILTER, floats(41), steady=2, target=target)
+    assert sides
 
 
 @given(st.sampled_from(TARGETS), st.sampled_from([1, 2, 19]), st.booleans(), st.booleans())

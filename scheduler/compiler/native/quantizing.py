@@ -124,7 +124,7 @@ class Spill:
 
     def pack(self, weight: Weight) -> tuple[int, Any]:
         start = self._file.tell()
-        self._file.write(np.ascontiguousarray(weight.array()).data)
+        self._file.write(np.ascontiguousarray(weight.array()).view(np.uint8).data)
         self._file.flush()
         return start, weight.dtype
 
@@ -133,7 +133,7 @@ class Spill:
 
     def unpack(self, packed: tuple[int, Any], size: int) -> NDArray[Any]:
         start, dtype = packed
-        rest = (array := np.empty(size, dtype)).data.cast("B")
+        rest = (array := np.empty(size, dtype)).view(np.uint8).data
         while rest:  # Not `read`, whose position a forked child shares.
             if not (count := os.preadv(self._file.fileno(), [rest], start)):
                 raise OSError("The file of a weight's exact values has been cut short.")

@@ -7,8 +7,8 @@ The matrices follow from the points at which the two are evaluated as polynomial
 
 import math
 import operator
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterable, Sequence
+from functools import cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +32,7 @@ from scheduler.compiler.native.symbols import ceil_div, deferred
 TAPS = 3
 # By side. The last point is infinity. These round less than whole numbers would.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+_MAX_CONTRAST = 1024  # Between the root mean squares of two pixels, if each is taken as 1 at least.
 _STRIP = 16  # A cache line, since the places lie far apart.
 
 
@@ -113,10 +114,35 @@ def _write_inputs(kernel: KernelScope, form: tuple[int, Any], arguments: Any) ->
                 values = [(halfway + (row * span + n) * _STRIP).load(lanes) for n in range(span)]
                 for n, value in enumerate(_combinations(matrix, values)):
                     (target.at(row * span + n, cell).start + channel).store(value)
-        is_unsafe = code.constant(0, Type("i32"))
-        for square in squares.values():
-            is_unsafe |= (~(square.value < math.inf)).any().convert("zext", "i32")
-        (flags.start + cell).store(is_unsafe)
+        flag = flags.start + cell
+        flag.store(code.constant(0, Type("i32")))
+        power = _total(squares.values())
+        with code.when(
+            ~(power < channels.convert("sitofp", "float") * _MAX_CONTRAST**2), rarely=True
+        ):
+            is_unsafe = _has_wild_pixel(starts, span, zeros, channels, widths)
+            flag.store((is_unsafe | ~(power < math.inf)).convert("zext", "i32"))
+
+
+def _total(sums: Iterable[Local]) -> Value:
+    return reduce(operator.add, (each.value.fold(operator.add) for each in sums))
+
+
+def _has_wild_pixel(starts: Pointer, span: int, zeros: Any, channels: Value, widths: Any) -> Value:
+    """Whether one pixel dwarfs another, as "no data" does. Its rounding would swamp that one."""
+    code = channels.code
+    least, most = (Local(code.constant(x, Type("float"))) for x in (math.inf, 0))
+    with code.loop(0, span * span) as place:
+        pixel = Pointer((starts + place).load(), "float")
+        squares = {lanes: Local(code.constant(0, Type("float", lanes))) for lanes in widths}
+        for channel, lanes in strips(code.constant(0), channels, widths):
+            value = (pixel + channel).load(lanes)
+            squares[lanes].value = multiply_add(value, value, squares[lanes].value)
+        mean = _total(squares.values()) / channels.convert("sitofp", "float")
+        is_padding = pixel.address.equals(zeros.start.address)
+        least.value = least.value.at_most(is_padding.choose(math.inf, mean))
+        most.value = most.value.at_least(mean)
+    return most.value > least.value.at_least(1) * _MAX_CONTRAST**2
 
 
 def launch_outputs(nest: Nest, target: Target) -> Launch:

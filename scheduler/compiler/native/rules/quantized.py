@@ -7,7 +7,7 @@ no caller's rows change another's answer.
 import math
 from collections.abc import Sequence
 
-from devices.dtypes import FLOAT32, INT32
+from devices.dtypes import FLOAT32, INT8, INT32
 from devices.kernels.windows import Axis, at_least_zero
 from scheduler.compiler.native.builder import StepBuilder
 from scheduler.compiler.native.codegen.quantized import WORD_BYTES
@@ -27,6 +27,8 @@ MAX_INNER = 1 << 16  # No int32 sum of so many products overflows.
 def is_quantized(builder: StepBuilder, weights: View) -> bool:
     """Whether to quantize weights, which are [*taps, depth, columns]."""
     if not (builder.is_int8 and weights.is_steady and weights.dtype == FLOAT32):
+        return False
+    if builder.original_of(weights)[0].dtype == INT8:  # Their product must stay exact.
         return False
     *_, depth, columns = weights.shape
     is_large = weights.size >= MIN_SIZE and depth >= MIN_DEPTH and columns >= MIN_COLUMNS

@@ -54,7 +54,7 @@ def side_for(filter: View, windows: Sequence[Axis]) -> int | None:
 def convolution(
     builder: StepBuilder, x: View, filter: View, windows: Sequence[Axis], side: int
 ) -> View:
-    """An infinity or a NaN would spread over its whole square, so those are left to NumPy."""
+    """An infinity, a NaN or a wild pixel would spread over its square, so NumPy takes those."""
     (count, *_, depth), columns, places = x.shape, filter.shape[-1], (side + 2) ** 2
     original, layout = builder.original_of(builder.pack(filter))
     layout = Packed.by(*layout.packings, _Transformed(side))
