@@ -127,10 +127,10 @@ def writing(path: Path, cleaning_up: CleaningUp = nullcontext) -> Iterator[IO[by
         remove_draft = partial(draft.unlink, missing_ok=True)
         with cleaning_up(remove_draft), ExitStack() as stack:
             stack.callback(remove_draft)
-            with draft.open("xb") as stream:
+            with draft.open("x+b") as file:
                 if target.exists():
                     shutil.copymode(target, draft)
-                yield stream
+                yield file
             draft.replace(target)
 
 

@@ -88,6 +88,7 @@ def test_tables_as_people_save_them(predicts, text, encoding, options):
         ('x,s\n1,"Hi" he said\n', "utf-8", "Row 1 of 't.csv': a quote is not closed"),
         ("x,s\n1,a\n,b", "utf-8", "Row 2 of 't.csv', column 'x': it is empty"),
         ("x,s\n1,a\n1e50,b", "utf-8", "Row 2 of 't.csv', column 'x': float32 can't hold 1e+50"),
+        ("x,s\n-inf,a\n1e999,b", "utf-8", "Row 2 of 't.csv', column 'x': '1e999' is not float32"),
         ("", "utf-8", "it is empty"),
     ],
 )
@@ -170,7 +171,7 @@ def test_integers_are_exact(predicts, refuses):
     model = echo(n=("int64", ROWS))
     rows = predicts(model, write("t.csv", f"n\n{2**63 - 1}\n+5\n-3.0\n007"))
     assert [row["n_out"] for row in rows] == [2**63 - 1, 5, -3, 7]
-    for bad in ("1.5", "1.2E+11", str(2**63)):
+    for bad in ("1.5", "1.2E+11", str(2**63), "0xFFFFFFFFFFFFFFFF", " 0X10"):
         assert "Row 2 of 't.csv', column 'n'" in refuses(model, write("t.csv", f"n\n1\n{bad}"))
 
 
@@ -259,6 +260,93 @@ def test_kept_json_is_unchanged(predicts, monkeypatch):
     for size in (1, 1000):
         monkeypatch.setattr(json_lines, "CHUNK_BYTES", size)
         assert [row["k"] for row in predicts(TEXTS, "t.jsonl", "--keep", "k")] == kept
+
+
+@pytest.mark.parametrize(
+    ("kept", "kind"),
+    [
+        ([None, None, 5, None], pa.int64()),
+        ([1, 2.5, 3], pa.float64()),
+        ([[], [None], ["007"]], pa.list_(pa.string())),
+        ([True, None, 5], pa.json_()),
+        ([1, True], pa.json_()),
+        ([[1], ["007"]], pa.json_()),
+        (["7", 7, {"a": 1}], pa.json_()),
+        ([2**53 + 1, 0.5], pa.json_()),
+        ([0.5, 2**53 + 1], pa.json_()),
+    ],
+)
+@pytest.mark.parametrize("block_bytes", [1, 1000])
+def test_a_parquet_column_holds_all_its_rows_wherever_their_type_changes(
+    command_for, succeeds, monkeypatch, kept, kind, block_bytes
+):
+    monkeypatch.setattr(json_lines, "CHUNK_BYTES", block_bytes)
+    write("t.jsonl", "\n".join(json.dumps({"k": k, "s": str(n)}) for n, k in enumerate(kept)))
+    succeeds(*command_for(TEXTS, "t.jsonl", "--keep", "k", "--batch-size", 1, output="o.parquet"))
+    table = pq.read_table("o.parquet")
+    values = table["k"].to_pylist()
+    assert (table["k"].type, table["s_out"].to_pylist()) == (kind, [*map(str, range(len(kept)))])
+    if kind == pa.json_():
+        assert values == [None if k is None else json.dumps(k) for k in kept]
+    else:
+        assert values == kept
+
+
+def test_a_late_string_that_is_not_text_makes_its_column_binary(command_for, succeeds, monkeypatch):
+    monkeypatch.setattr(output, "MAX_BATCHES_HELD", 1)
+    pq.write_table(pa.table({"s": [b"a", b"\xff", b"b"]}), "t.parquet")
+    succeeds(*command_for(TEXTS, "t.parquet", "--batch-size", 1, output="o.parquet"))
+    assert pq.read_table("o.parquet")["s_out"].to_pylist() == [b"a", b"\xff", b"b"]
+
+
+def test_row_groups_may_have_dictionaries_of_their_own(command_for, succeeds):
+    texts = [str(n) for n in range(200)]
+    schema = pa.schema({"s": pa.dictionary(pa.int8(), pa.string())})
+    with pq.ParquetWriter("t.parquet", schema) as writer:
+        for some in texts[:100], texts[100:]:
+            writer.write_table(pa.table({"s": some}, schema))
+    succeeds(*command_for(TEXTS, "t.parquet", "--keep", "s", output="o.parquet"))
+    assert pq.read_table("o.parquet").to_pydict() == {"s": texts, "s_out": texts}
+
+
+def test_kept_json_stays_within_its_line(predicts, refuses):
+    def table(*texts):
+        pq.write_table(pa.table({"k": pa.array(texts, pa.json_()), "s": ["a"] * 2}), "t.parquet")
+        return "t.parquet", "--keep", "k"
+
+    rows = predicts(TEXTS, *table('{\r\n "a": "\\n"\n}', None))
+    assert [row["k"] for row in rows] == [{"a": "\n"}, None]
+    assert "Row 2 of 't.parquet', column 'k'" in refuses(TEXTS, *table("1", '1, "s_out": "b"'))
+
+
+def test_unusual_types_are_kept_as_text(command_for, succeeds):
+    when = pa.array([{"at": 1}, None], pa.struct({"at": pa.timestamp("ns")}))
+    key = pa.array([bytes(15) + b"\1", None], pa.uuid())
+    pq.write_table(pa.table({"when": when, "key": key, "s": ["a", "b"]}), "t.parquet")
+    succeeds(*command_for(TEXTS, "t.parquet", "--keep", "when,key", output="o.csv"))
+    assert [*csv.reader(Path("o.csv").read_text().splitlines())][1:] == [
+        ['{"at": "1970-01-01 00:00:00.000000001"}', "00000000-0000-0000-0000-000000000001", "a"],
+        ["", "", "b"],
+    ]
+
+
+def test_an_empty_parquet_file_keeps_its_types(command_for, succeeds):
+    pq.write_table(pa.schema({"id": pa.int64(), "s": pa.string()}).empty_table(), "t.parquet")
+    succeeds(*command_for(TEXTS, "t.parquet", "--keep", "id", output="o.parquet"))
+    assert pq.read_table("o.parquet").schema.field("id").type == pa.int64()
+
+
+def test_a_feature_that_first_comes_late_is_not_said_to_be_absent(predicts, monkeypatch):
+    monkeypatch.setattr(json_lines, "CHUNK_BYTES", 1)
+    write("t.jsonl", '{"age": 1, "tags": "a"}\n{"age": 2, "tags": "b", "count": 3}')
+    assert [row["c"] for row in predicts(EXAMPLES, "t.jsonl")] == [7, 3]
+
+
+@pytest.mark.parametrize("place", range(1, 9))
+def test_a_value_that_is_bad_only_beside_others_is_named(refuses, place):
+    rows = [{"x": True if n == place else n, "s": ""} for n in range(9)]
+    message = refuses(BOTH, write("t.jsonl", "\n".join(map(json.dumps, rows))))
+    assert f"Row {place + 1} of 't.jsonl', column 'x': its value is of another kind" in message
 
 
 def test_parquet_keeps_its_types(command_for, succeeds):

@@ -52,6 +52,7 @@ class Batches:
         if twice := [name for name in names if source.names.count(name) > 1]:
             raise source.unreadable(f"it has several columns named {twice[0]!r}")
         self._names = names
+        self.filled: set[str] = set()  # The fed columns that have had a value.
         numeric = [name for feed in feeds.values() for name in feed.numeric_columns]
         self._in_doubt = numeric if source.spelling.decimal is None else []
 
@@ -94,6 +95,7 @@ class Batches:
         return inputs
 
     def _check(self, columns: Columns) -> None:
+        self.filled.update(x for x in self.fed if columns[x].null_count < len(columns[x]))
         self._in_doubt = [x for x in self._in_doubt if not has_decimal_points(columns[x], x)]
         for name in self._kept if self.source.spelling.is_all_text else ():
             by_row(require_utf8, columns[name], name)

@@ -16,9 +16,10 @@ from scheduler.cli.scoring.checks import Checks
 from scheduler.cli.scoring.output import Output
 from scheduler.cli.scoring.rowwise import RowwiseFunction, Scored
 from scheduler.cli.tables.feeding import Wants, require_columns
+from scheduler.cli.tables.parquet_writing import ParquetSink
 from scheduler.cli.tables.reading import open_table
 from scheduler.cli.tables.source import Source
-from scheduler.cli.tables.writing import CsvSink, JsonLinesSink, ParquetSink, Sink
+from scheduler.cli.tables.writing import CsvSink, JsonLinesSink, Sink
 from scheduler.text import counted, listed
 
 CALLS_IN_FLIGHT = 4
@@ -66,8 +67,9 @@ class Job:
         with closing(Output(sink, source)) as output:
             await self._map(instance, function, batches, kept, output)
             if not output.count:
-                sink.write(dict.fromkeys(kept, pa.array([], pa.string())) | function.no_results())
-        return defaulted
+                empty = {name: pa.nulls(0, source.type_of(name)) for name in kept}
+                sink.write(empty | function.no_results())
+        return [name for name in defaulted if name not in batches.filled]
 
     async def _map(
         self,

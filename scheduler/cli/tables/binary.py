@@ -16,7 +16,7 @@ import pyarrow.parquet
 from devices.errors import Error
 from scheduler.cli.archives import Npz, read_npy_header
 from scheduler.cli.tables.columns import as_column, as_text_if_utf8, column_of
-from scheduler.cli.tables.source import CHUNK_BYTES, Array, Chunk, Source
+from scheduler.cli.tables.source import CHUNK_BYTES, Array, Chunk, Source, Table
 from scheduler.cli.tables.streams import reading_bytes
 from scheduler.formats.examples.reading import read_example
 from scheduler.formats.files import File, accessing
@@ -32,7 +32,11 @@ class Parquet(Source):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         with self._opened() as file:
-            self.names = file.schema_arrow.names
+            self._schema = file.schema_arrow
+        self.names = self._schema.names
+
+    def type_of(self, name: str) -> Any:
+        return self._schema.field(name).type
 
     def chunks(self, names: Collection[str]) -> Iterator[Chunk]:
         with self._opened() as file:
@@ -43,7 +47,7 @@ class Parquet(Source):
                 size = _rows_in_a_chunk(group.total_byte_size / max(group.num_rows, 1))
                 for rows in file.iter_batches(size, [number], list(names)):
                     count += len(rows)
-                    yield Chunk(pa.table(rows), count / total)
+                    yield Chunk(_with_wide_indices(pa.table(rows)), count / total)
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
@@ -56,6 +60,15 @@ class Parquet(Source):
                 yield file
         except (pa.ArrowException, OSError) as why:
             raise self.unreadable(str(why).strip().removesuffix(".")) from None
+
+
+def _with_wide_indices(rows: Table) -> Table:
+    """Each row group has dictionaries of its own, and together they may need wider indices."""
+    for number, field in enumerate(rows.schema):
+        if isinstance(kind := field.type, pa.DictionaryType):
+            wide = pa.dictionary(pa.int32(), kind.value_type, kind.ordered)
+            rows = rows.set_column(number, field.with_type(wide), rows[number].cast(wide))
+    return rows
 
 
 class Records(Source):
@@ -196,10 +209,8 @@ class Folder(Source):
         paths, to_read = tee(self.files())
         for contents in _in_chunks((file := File(path)).read(0, file.size) for path in to_read):
             count += len(contents)
-            labels = [
-                path.relative_to(self.path).as_posix() for path in islice(paths, len(contents))
-            ]
-            columns = [column_of(labels), pa.array(contents, pa.binary())]
+            labels = [bytes(path.relative_to(self.path)) for path in islice(paths, len(contents))]
+            columns = [as_text_if_utf8(pa.array(labels)), pa.array(contents, pa.binary())]
             yield Chunk(pa.table(columns, names=self.names), count / total)
 
 

@@ -1,6 +1,7 @@
 """Convert a column's cells to the dtype that a model takes, or find the row that can't be."""
 
 import json
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
@@ -43,24 +44,21 @@ class Cells(NamedTuple):
 
 
 def by_row(convert: Callable[[Array], T], column: Array, name: str) -> T:
-    """Convert a column. If that raises ValueError, halve it until the first bad cell is found."""
-    try:
+    """Convert a column. If that raises ValueError, find the first row with which it does."""
+    with suppress(ValueError):
         return convert(column)
-    except ValueError as error:
-        why = str(error)
-    start, count = 0, len(column)
-    while count > 1:
+
+    def complaint(start: int, stop: int) -> str | None:
         try:
-            convert(column.slice(start, half := count // 2))
-            start, count = start + half, count - half
-        except ValueError:
-            count = half
-    try:
-        convert(column.slice(start, 1))
-        why = "its lists are nested to another depth than those of the rows around it"
-    except ValueError as error:
-        why = str(error)
-    raise BadCell(start, name, why)
+            convert(column[start:stop])
+        except ValueError as error:
+            return str(error)
+        return None
+
+    # Whole beginnings are tried, since a cell may be bad only beside those before it.
+    row = bisect_left(range(len(column) - 1), True, key=lambda n: bool(complaint(0, n + 1)))
+    unlike = "its value is of another kind, or depth of lists, than those of the rows before it"
+    raise BadCell(row, name, complaint(row, row + 1) or unlike)
 
 
 def require_utf8(column: Array) -> Array:
@@ -207,13 +205,25 @@ def _parsed(column: Array, dtype: DType, spelling: Spelling) -> Array:
     if spelling.decimal == ",":  # Swapped, so that a point is refused as a comma otherwise is.
         texts = pc.replace_substring(pc.replace_substring(texts, ".", "?"), ",", ".")
     with suppress(pa.ArrowInvalid):
-        return texts.cast(kind)
+        return _cast(texts, kind)
     texts = pc.utf8_trim_whitespace(require_utf8(texts))
     if dtype in INTEGERS:
         texts = pc.replace_substring_regex(texts, r"^(?:\+|(-))?(\d+)(?:\.0*)?$", r"\1\2")
     with suppress(pa.ArrowInvalid):
-        return texts.cast(kind)
+        return _cast(texts, kind)
     raise ValueError(_not_a_number(to_text(column.view(pa.binary())[0].as_py()), dtype, spelling))
+
+
+def _cast(texts: Array, kind: Any) -> Array:
+    """Arrow's cast, which by itself takes 0xFFFFFFFFFFFFFFFF for -1, and 1e999 for an infinity."""
+    numbers = texts.cast(kind)
+    if pa.types.is_integer(kind):
+        is_misread = any(pc.starts_with(texts, prefix).true_count for prefix in ("0x", "0X"))
+    elif is_misread := kind == pa.float64() and np.isinf(numbers.to_numpy()).any():
+        is_misread = pc.match_substring_regex(texts.filter(pc.is_inf(numbers)), r"\d").true_count
+    if is_misread:
+        raise pa.ArrowInvalid
+    return numbers
 
 
 def _not_a_number(text: str, dtype: DType, spelling: Spelling) -> str:

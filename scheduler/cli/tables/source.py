@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+import pyarrow as pa
 from attrs import frozen
 
 from devices.errors import Error, invalid
@@ -46,6 +47,10 @@ class Source(ABC):
     @abstractmethod
     def chunks(self, names: Collection[str]) -> Iterator[Chunk]:
         """Read these columns."""
+
+    def type_of(self, name: str) -> Any:
+        """A column's type, for a table that has no rows to show it."""
+        return pa.string()
 
     def __str__(self) -> str:
         return quoted(self.path)

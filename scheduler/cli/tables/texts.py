@@ -1,6 +1,7 @@
 """Columns as JSON, spelled as `trioflow run` prints it."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -13,10 +14,26 @@ from scheduler.cli.tables.source import Array
 
 
 def json_texts(column: Array) -> Array:
-    """The JSON of each cell, in ASCII."""
+    """The JSON of each cell, on one line."""
+    return json_cells(column).fill_null("null")
+
+
+def json_objects(texts: Mapping[str, Array]) -> Array:
+    """An object for each row, from the JSON of its values."""
+    parts: list[Any] = []
+    for name, column in texts.items():
+        parts += [f"{', ' if parts else '{'}{json.dumps(name)}: ", column]
+    return joined(*parts, "}")
+
+
+def json_cells(column: Array) -> Array:
+    """As `json_texts`, but a missing value stays missing."""
     kind = column.type
     if kind == pa.json_():
-        texts = column.storage
+        texts = _on_one_line(column.storage)
+    elif isinstance(kind, pa.StructType) and kind.num_fields:
+        fields = map(json_texts, column.flatten())
+        texts = json_objects(dict(zip((field.name for field in kind), fields, strict=True)))
     elif isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
         splits = splits_of(pc.list_value_length(column).fill_null(0).to_numpy(), INT32)
         lists = pa.ListArray.from_arrays(
@@ -36,7 +53,17 @@ def json_texts(column: Array) -> Array:
     else:
         values = column.cast(pa.string()) if pa.types.is_temporal(kind) else column
         texts = pa.array(map(_ENCODER.encode, values.to_pylist()), pa.string(), size=len(column))
-    return texts.fill_null("null")
+    return pc.if_else(column.is_null(), None, texts) if column.null_count else texts
+
+
+def _on_one_line(texts: Array) -> Array:
+    """A Parquet file may hold anything as JSON. In real JSON, a line break is only white space."""
+    for text in texts.drop_null().to_pylist():
+        try:
+            json.loads(text)
+        except (ValueError, RecursionError):
+            raise ValueError(f"{text!r:.80} is not valid JSON") from None
+    return pc.replace_substring_regex(texts, r"[\r\n]", " ")
 
 
 def _needs_escapes(texts: Array) -> bool:

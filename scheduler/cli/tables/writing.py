@@ -1,24 +1,21 @@
-"""The three kinds of table that results are written to."""
+"""What every kind of output table offers, and the two kinds that are text."""
 
 import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
 from functools import partial
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-import pyarrow.parquet
 
 from devices.errors import invalid
 from scheduler.cli.tables.cells import by_row
-from scheduler.cli.tables.columns import as_text_if_utf8
 from scheduler.cli.tables.source import Array
-from scheduler.cli.tables.texts import joined, json_texts
+from scheduler.cli.tables.texts import joined, json_cells, json_objects, json_texts
 
 MAX_CSV_COLUMNS = 4096  # For one result. A larger one is a single cell of JSON.
 
@@ -41,57 +38,10 @@ class Sink(ABC):
 
 class JsonLinesSink(Sink):
     def write(self, columns: Mapping[str, Array]) -> None:
-        parts: list[Any] = []
-        for name, column in columns.items():
-            parts += [f"{', ' if parts else '{'}{json.dumps(name)}: ", json_texts(column)]
-        lines = joined(*parts, "}\n")
+        texts = {name: by_row(json_texts, column, name) for name, column in columns.items()}
+        lines = joined(json_objects(texts), "\n")
         text = pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "")
         self._stream.write(text[0].as_buffer())
-
-
-class ParquetSink(Sink):
-    """The first rows fix each column's type. A model's strings are text if those are UTF-8."""
-
-    def __init__(self, stream: IO[bytes], kept: Collection[str]) -> None:
-        super().__init__(stream)
-        self._kept = kept
-        self._writer: Any = None
-
-    def write(self, columns: Mapping[str, Array]) -> None:
-        if self._writer is None:
-            schema = pa.schema((name, self._type(name, x)) for name, x in columns.items())
-            # Trying a dictionary on floats takes longer than the rest of writing them.
-            texts = [field.name for field in schema if field.type in (pa.string(), pa.binary())]
-            self._writer = pyarrow.parquet.ParquetWriter(self._stream, schema, use_dictionary=texts)
-        schema = self._writer.schema
-        fitted = [by_row(partial(_fitted, x.type), columns[x.name], x.name) for x in schema]
-        self._writer.write_table(pa.table(fitted, schema=schema))
-
-    def _type(self, name: str, column: Array) -> Any:
-        if column.type == pa.null():
-            return pa.string()
-        return (column if name in self._kept else as_text_if_utf8(column)).type
-
-    def close(self) -> None:
-        if self._writer:
-            self._writer.close()
-
-
-def _fitted(kind: Any, column: Array) -> Array:
-    if column.type == kind:
-        return column
-    if kind == pa.json_():
-        return json_texts(column).cast(kind)
-    is_number = pa.types.is_primitive(column.type)
-    if column.null_count == len(column) or (
-        column.type != pa.json_() and is_number == pa.types.is_primitive(kind)
-    ):
-        with suppress(pa.ArrowException):
-            return column.cast(kind)
-    raise ValueError(
-        f"{column[0]!s:.80} does not fit the {kind} of earlier rows, and a Parquet column has one "
-        "type. Write JSON Lines instead"
-    )
 
 
 class CsvSink(Sink):
@@ -144,7 +94,9 @@ class CsvSink(Sink):
             pairs = ((text, text and json.loads(text)) for text in column.storage.to_pylist())
             column = pa.array([x if type(x) is str else text for text, x in pairs], pa.string())
         elif pa.types.is_nested(column.type):
-            return json_texts(column)
+            return json_cells(column)
+        elif column.type == pa.uuid():
+            return pa.array([x and str(x) for x in column.to_pylist()], pa.string())
         elif pa.types.is_primitive(column.type) or pa.types.is_decimal(column.type):
             return column
         try:
