@@ -60,8 +60,7 @@ class Batches:
         number, before = 0, 0.0
         chunks = read_ahead(self.source.chunks(self._names))
         for table, after in in_multiples(chunks, self.size):
-            table = table.combine_chunks()  # A column's own method copies even a single piece.
-            columns = {name: table[name].chunk(0) for name in self._names}
+            columns = {name: _in_one_piece(table[name]) for name in self._names}
             chunk = Rows(columns, 0, len(table), number, after)
             with self._naming_rows(chunk):
                 self._check(columns)
@@ -126,3 +125,8 @@ class Batches:
         except BadCell as bad:
             row = rows.part(bad.row)
             raise self.source.bad_row(row.number, [bad.column], bad.why, row.columns) from None
+
+
+def _in_one_piece(column: Any) -> Array:
+    """Arrow's own method copies even a single piece."""
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
