@@ -1,5 +1,6 @@
 """`trioflow predict`: call a model on each row of a table, and write a table of the results."""
 
+import gc
 import os
 from collections.abc import Collection
 from pathlib import Path
@@ -137,6 +138,8 @@ def predict(
     _refuse_overwriting(Path(source), Path(output))
     check_writable(output)
     call = ModelCall(trace_to=None, **options)
+    gc.freeze()  # So that a full collection needn't look through every module.
+    click.get_current_context().call_on_close(gc.unfreeze)
     # The draft is opened before the fork, so that the supervisor can remove it too.
     with writing(Path(output)) as stream, supervised(call, timeout) as announce:
         announce("loading the model")

@@ -58,3 +58,4 @@ class Output:
         except BadCell as bad:
             raise self._source.bad_row(self.count + bad.row, [bad.column], bad.why) from None
         self.count += len(rows)
+        pa.default_memory_pool().release_unused()  # Arrow keeps what each thread has freed.

@@ -45,7 +45,7 @@ class Parquet(Source):
             for number in range(file.num_row_groups):
                 group = file.metadata.row_group(number)
                 size = _rows_in_a_chunk(group.total_byte_size / max(group.num_rows, 1))
-                for rows in file.iter_batches(size, [number], list(names)):
+                for rows in file.iter_batches(size, [number], list(names), use_threads=False):
                     count += len(rows)
                     yield Chunk(_with_wide_indices(pa.table(rows)), count / total)
 
