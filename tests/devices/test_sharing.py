@@ -57,38 +57,26 @@ def test_a_busy_asyncio_loop_pauses_only_while_it_waits_for_a_call(pauses):
 
 
 @pytest.mark.parametrize(("threads", "expected"), [(1, 0), (2, 1)])
+@pytest.mark.parametrize(
+    "rest", [sharing.Stint.restart, lambda _: sharing.note_break()], ids=["sleep", "native code"]
+)
 def test_only_a_long_stint_beside_another_thread_ends_in_a_pause(
-    pauses, monkeypatch, threads, expected
+    pauses, monkeypatch, threads, expected, rest
 ):
-    now, stint = 0.0, sharing.Stint()
+    now = 0.0
     monkeypatch.setattr(sharing, "_breaks", threading.local())
     monkeypatch.setattr(sharing, "perf_counter", lambda: now)
     monkeypatch.setattr(threading, "active_count", lambda: threads)
-    for _ in range(5):
-        stint.restart()
-        now += 0.9 * sharing.STINT_SECONDS
-        stint.pause_if_long()
-    assert not pauses
-    now += 0.2 * sharing.STINT_SECONDS
-    stint.pause_if_long()
-    stint.pause_if_long()
-    assert pauses.total() == expected
-
-
-def test_a_break_in_native_code_counts_as_a_pause(pauses, monkeypatch):
-    now = 0.0
-    monkeypatch.setattr(sharing, "perf_counter", lambda: now)
-    monkeypatch.setattr(sharing, "_breaks", threading.local())
-    monkeypatch.setattr(threading, "active_count", lambda: 2)
     stint = sharing.Stint()
     for _ in range(5):
-        sharing.note_break()
+        rest(stint)
         now += 0.9 * sharing.STINT_SECONDS
         stint.pause_if_long()
     assert not pauses
     now += 0.2 * sharing.STINT_SECONDS
-    stint.pause_if_long()
-    assert pauses.total() == 1
+    for _ in range(2):
+        stint.pause_if_long()
+        assert pauses.total() == expected
 
 
 def test_a_setting_that_the_user_has_changed_meanwhile_stays():

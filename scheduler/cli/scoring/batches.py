@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from scheduler.cli.tables.cells import BadCell, by_row, has_decimal_points, require_utf8
+from scheduler.cli.tables.columns import in_one_piece
 from scheduler.cli.tables.feeding import Columns, Feed, Uneven
 from scheduler.cli.tables.reading import in_multiples, read_ahead
 from scheduler.cli.tables.source import Array, Source
@@ -60,7 +61,7 @@ class Batches:
         number, before = 0, 0.0
         chunks = read_ahead(self.source.chunks(self._names))
         for table, after in in_multiples(chunks, self.size):
-            columns = {name: _in_one_piece(table[name]) for name in self._names}
+            columns = {name: in_one_piece(table[name]) for name in self._names}
             chunk = Rows(columns, 0, len(table), number, after)
             with self._naming_rows(chunk):
                 self._check(columns)
@@ -125,8 +126,3 @@ class Batches:
         except BadCell as bad:
             row = rows.part(bad.row)
             raise self.source.bad_row(row.number, [bad.column], bad.why, row.columns) from None
-
-
-def _in_one_piece(column: Any) -> Array:
-    """Arrow's own method copies even a single piece."""
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()

@@ -217,12 +217,12 @@ def _parsed(column: Array, dtype: DType, spelling: Spelling) -> Array:
 def _cast(texts: Array, kind: Any) -> Array:
     """Arrow's cast, which by itself takes 0xFFFFFFFFFFFFFFFF for -1, and 1e999 for an infinity."""
     numbers = texts.cast(kind)
-    if pa.types.is_integer(kind):
-        is_misread = any(pc.starts_with(texts, prefix).true_count for prefix in ("0x", "0X"))
-    elif is_misread := kind == pa.float64() and np.isinf(numbers.to_numpy()).any():
-        is_misread = pc.match_substring_regex(texts.filter(pc.is_inf(numbers)), r"\d").true_count
-    if is_misread:
+    if pa.types.is_integer(kind) and any(pc.starts_with(texts, x).true_count for x in ("0x", "0X")):
         raise pa.ArrowInvalid
+    if kind == pa.float64() and (are_infinite := np.isinf(numbers.to_numpy())).any():
+        with_digits = pc.match_substring_regex(texts.filter(are_infinite), r"\d")
+        if with_digits.true_count:
+            raise pa.ArrowInvalid
     return numbers
 
 

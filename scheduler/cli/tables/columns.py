@@ -39,6 +39,11 @@ def _flat_column(values: NDArray[Any]) -> Array:
     return pa.array(values, pa.binary() if values.dtype == STRING else None)
 
 
+def in_one_piece(column: Any) -> Array:
+    """A table's column as one array. Arrow's own method copies even a single piece."""
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
 def as_text_if_utf8(column: Array) -> Array:
     def with_text(kind: Any) -> Any:
         if isinstance(kind, pa.ListType):

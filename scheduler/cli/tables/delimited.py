@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from scheduler.cli.tables.columns import in_one_piece
 from scheduler.cli.tables.source import CHUNK_BYTES, Chunk, Source, Spelling, Table
 from scheduler.cli.tables.streams import ENCODING_ADVICE, is_garbled, reading_text
 
@@ -76,7 +77,7 @@ class Delimited(Source):
                 table = _without_empty_rows(table or self._parse_strictly(block, count))
                 count += len(table)
                 last = [column[-1].as_py() for column in table.columns] if len(table) else last
-                texts = [table[n].combine_chunks().view(pa.string()) for n in positions]
+                texts = [in_one_piece(table[n]).view(pa.string()) for n in positions]
                 yield Chunk(pa.table(texts, names=list(names)), progress())
         if count > 1 and _is_total(last):
             why = (

@@ -8,7 +8,7 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet
 
-from scheduler.cli.tables.columns import as_text_if_utf8
+from scheduler.cli.tables.columns import as_text_if_utf8, in_one_piece
 from scheduler.cli.tables.source import Array
 from scheduler.cli.tables.texts import json_cells
 from scheduler.cli.tables.writing import Sink
@@ -68,7 +68,7 @@ class ParquetSink(Sink):
             self._start(types)
             for number in range(earlier.num_row_groups):
                 rows = earlier.read_row_group(number, use_threads=False)
-                self._append({name: rows[name].combine_chunks() for name in types})
+                self._append({name: in_one_piece(rows[name]) for name in types})
 
 
 def _common_type(kind: Any, column: Array) -> Any:
@@ -85,9 +85,11 @@ def _common_type(kind: Any, column: Array) -> Any:
 
 def _if_exact(kind: Any, columns: Iterable[Array]) -> Any:
     """The type, or JSON if it would change a value, as float64 does a large integer."""
+    if kind == pa.json_():
+        return kind
     try:
         for column in columns:
-            _converted(column, kind)
+            column.cast(kind)
     except pa.ArrowException:
         return pa.json_()
     return kind

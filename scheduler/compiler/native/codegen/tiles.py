@@ -33,7 +33,7 @@ from scheduler.compiler.native.codegen.launch import (
 from scheduler.compiler.native.codegen.operations import ELEMENTS, cost_of
 from scheduler.compiler.native.codegen.sums import LINE_BYTES, Form, Sums, Taps, TileGrid
 from scheduler.compiler.native.codegen.target import Target
-from scheduler.compiler.native.codegen.tiling import LONGEST_SUM, choose_tile, cycles
+from scheduler.compiler.native.codegen.tiling import choose_tile, cycles, has_short_sums
 from scheduler.compiler.native.steps import PRODUCT, Head, Nest
 from scheduler.compiler.native.symbols import ceil_div, deferred, deferred_items, is_static, typical
 
@@ -79,7 +79,7 @@ def _launch(nest: Nest, head: Head, rows: Any, target: Target) -> Launch:
     may_waste = not is_static(rows) or (rows < _FEW_ROWS and -rows % tile.rows >= _SHORTER_BY)
     formula, operands = Formula.of(nest)
     rest = columns % tile.columns if is_static(columns) else columns
-    is_long = not head.table and not ((head.is_large or is_static(inner)) and inner <= LONGEST_SUM)
+    is_long = not head.table and not has_short_sums(inner, head.is_large)
     is_far = is_product and matrix_bytes >= _FAR_BYTES
     in_bands = is_far and not (panel or head.table or is_long)
     form = Form(

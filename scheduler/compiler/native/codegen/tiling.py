@@ -26,6 +26,11 @@ class Tile(NamedTuple):
         return self.vectors * self.lanes
 
 
+def has_short_sums(inner: Size, is_large: bool) -> bool:
+    """Whether each sum is known to have one part. Only a large matrix is worth a guard for it."""
+    return bool((is_large or is_static(inner)) and inner <= LONGEST_SUM)
+
+
 def panel_width(kind: str, columns: Size, dtype: DType, target: Target) -> int:
     """The columns in a panel. They ignore the rows, so one copy of the weights serves all calls."""
     return choose_tile(kind, _MANY, columns, None, dtype, target).columns

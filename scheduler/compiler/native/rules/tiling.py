@@ -12,7 +12,7 @@ from devices.dtypes import INT32
 from devices.kernels.windows import Axis
 from scheduler.compiler.native.builder import StepBuilder
 from scheduler.compiler.native.codegen.operations import FLOATS
-from scheduler.compiler.native.codegen.tiling import LONGEST_SUM, MAX_ROWS, panel_width
+from scheduler.compiler.native.codegen.tiling import MAX_ROWS, has_short_sums, panel_width
 from scheduler.compiler.native.quantizing import Quantized
 from scheduler.compiler.native.rules.registry import require
 from scheduler.compiler.native.steps import HEAD, PADDING, PRODUCT, Head, Nest, Store, Term
@@ -35,11 +35,10 @@ def matrix_product(builder: StepBuilder, x: View, weights: View) -> View:
     """[*batch, rows, inner] by [*batch, inner, columns]. Nothing is empty."""
     x = builder.with_contiguous_rows(x)
     rows = x.restrided(x.shape[:-1], x.strides[:-1])
-    inner, is_far = x.shape[-1], is_large(weights)
-    has_bands = (is_far or is_static(inner)) and inner <= LONGEST_SUM
-    few = _FEW_ROWS_IN_BANDS if has_bands else _FEW_ROWS
+    inner, large = x.shape[-1], is_large(weights)
+    few = _FEW_ROWS_IN_BANDS if has_short_sums(inner, large) else _FEW_ROWS
     weights_read, is_packed = _as_read(builder, PRODUCT, weights, x.shape[-2], few)
-    head = Head(PRODUCT, rows, None, None, 0.0, inner, weights_read, is_packed, is_far)
+    head = Head(PRODUCT, rows, None, None, 0.0, inner, weights_read, is_packed, large)
     return with_head(builder, (*rows.shape, weights.shape[-1]), head)
 
 
